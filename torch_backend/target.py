@@ -1,0 +1,84 @@
+"""What kernels are compiled for: a CPU's vector width and caches, or a GPU's architecture."""
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torch_backend.errors import Rejected, RestrideError
+
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_VECTORS = {"generic": (16, ()), "avx2": (32, _AVX2_FLAGS), "avx512": (64, _AVX512_FLAGS)}  # Weakest first.
+_EMULATOR = "cuda-emulator"
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str
+    vector_bytes: int
+    flags: tuple[str, ...]
+    l1_bytes: int
+    l2_bytes: int
+    last_cache_bytes: int
+    cores: int
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    architecture: int = 80
+    multiprocessors: int = 108
+    emulated: bool = False
+
+    @property
+    def name(self) -> str:
+        return _EMULATOR if self.emulated else f"sm_{self.architecture}"
+
+
+Target = CpuTarget | CudaTarget
+
+
+def target_for(device: torch.device) -> Target:
+    """The target that runs kernels on `device`'s tensors."""
+    if device.type == "cuda" and torch.version.hip is None:
+        gpu = torch.cuda.get_device_properties(device)
+        return CudaTarget(gpu.major * 10 + gpu.minor, gpu.multi_processor_count)
+    if device.type != "cpu":
+        raise Rejected(f"the {device.type} device is not supported", "move the model to the CPU or to an NVIDIA GPU")
+    name = os.environ.get("RESTRIDE_TARGET") or cpu_target_names()[-1]
+    if name == _EMULATOR:
+        return CudaTarget(emulated=True)
+    if name not in cpu_target_names():
+        known = ", ".join((*cpu_target_names(), _EMULATOR))
+        raise RestrideError(f"RESTRIDE_TARGET={name} cannot run on this machine; choose from {known}")
+    return cpu_target(name)
+
+
+@functools.cache
+def cpu_target_names() -> tuple[str, ...]:
+    """The CPU targets that this machine can run, weakest first."""
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    names = tuple(_VECTORS)
+    return names[: names.index(best) + 1] if best in names else names[:1]
+
+
+@functools.cache
+def cpu_target(name: str) -> CpuTarget:
+    caches = _data_caches()
+    l1, l2 = caches.get(1, 32 << 10), caches.get(2, 1 << 20)
+    return CpuTarget(name, *_VECTORS[name], l1, l2, caches.get(3, 8 * l2), os.cpu_count() or 1)
+
+
+def _data_caches() -> dict[int, int]:
+    """Bytes by cache level, where the system tells."""
+    caches = {}
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            kind, level, size = ((cache / field).read_text().strip() for field in ("type", "level", "size"))
+            if kind != "Instruction":
+                caches[int(level)] = int(size.removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return caches
