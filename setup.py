@@ -1,0 +1,30 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+README = ROOT / "README.md"
+# csrc/ is at the top of the checkout, and ships as data inside the package.
+HEADERS = {
+    ".".join(("torch_backend", *folder.relative_to(ROOT).parts)): folder.relative_to(ROOT).as_posix()
+    for folder in (ROOT / "csrc", *(ROOT / "csrc").rglob("*"))
+    if folder.is_dir()
+}
+EXPLAIN = ["rich>=13"]
+BENCHMARK = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
+DEV = [*EXPLAIN, *BENCHMARK, "expecttest", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
+
+setup(
+    name="restride",
+    version="0.1.0",
+    description="A torch.compile backend that fuses pads, resizes, broadcasts and transposes into C++ and CUDA kernels",
+    long_description=README.read_text(encoding="utf-8") if README.exists() else "",
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["torch_backend", "torch_backend.*"]), *HEADERS],
+    package_dir=HEADERS,
+    package_data={package: ["*.*"] for package in HEADERS},
+    install_requires=["torch>=2.11,<2.15", "sympy", "numpy", "ninja"],
+    extras_require={"explain": EXPLAIN, "benchmark": BENCHMARK, "dev": DEV},
+    entry_points={"torch_dynamo_backends": ["restride = torch_backend.backend:restride"]},
+)
