@@ -41,7 +41,7 @@ def build(recipe: Recipe, sources: Sequence[Source], load: Callable[[bytes, str]
 
 
 def _batches(sources: Sequence[Source]) -> list[list[Source]]:
-    """About one file for each core, of even length: a compiler's start and the headers cost more than a small kernel."""
+    """About one file a core, of even length: a compiler's start and the headers cost more than a small kernel."""
     total = sum(len(source.text) for source in sources)
     count = min(len(sources), max(len(ninja.cores()), -(-total // _BATCH_CHARACTERS)))
     batches: list[list[Source]] = [[] for _ in range(count)]

@@ -34,7 +34,7 @@ def cxx_command(flags: Sequence[str] = ()) -> tuple[str, ...]:
 
 
 def ninja_program() -> str:
-    """The ninja that was installed with us, which is not on PATH unless the environment is activated, or else PATH's."""
+    """The ninja installed with us, which is on PATH only in an activated environment, or else the one on PATH."""
     try:
         from ninja import BIN_DIR
     except ImportError:
