@@ -1,0 +1,47 @@
+"""Check this machine's set-up, or manage the kernel cache."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from torch_backend._doctor import describe_cache, examine
+from torch_backend.errors import RestrideError
+from torch_backend.runtime.cache import Cache
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m torch_backend", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check the toolchain, target, cache and GPU, and run a test kernel")
+    cache = commands.add_parser("cache", help="show the kernel cache's size, or clear it")
+    cache.add_argument("action", nargs="?", choices=("size", "clear"), default="size")
+    options = parser.parse_args(arguments)
+    try:
+        return _doctor() if options.command == "doctor" else _cache(options.action)
+    except (OSError, RestrideError) as error:
+        print(f"restride: {error}", file=sys.stderr)
+        return 1
+
+
+def _doctor() -> int:
+    healthy = True
+    for finding in examine():
+        label = f"{'ok' if finding.ok else 'FAIL':6}{finding.subject:10}"
+        print(label + finding.text.replace("\n", "\n" + " " * len(label)), flush=True)
+        healthy &= finding.ok
+    return 0 if healthy else 1
+
+
+def _cache(action: str) -> int:
+    cache = Cache()
+    if action == "clear":
+        kernels, size = cache.usage()
+        cache.clear()
+        print(f"Removed {kernels} kernels ({size / 2**20:.1f} MB) from {cache.folder}")
+    else:
+        print(describe_cache(cache))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
