@@ -1,0 +1,1 @@
+"""Benchmarks of restride beside eager and Inductor. Run `python -m benchmarks --help` in the checkout."""

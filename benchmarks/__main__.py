@@ -1,0 +1,95 @@
+"""Benchmarks of restride beside eager and Inductor. Each checks the results before it times them."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+
+# Before torch loads OpenMP. Two spinning threads on one core would cost milliseconds a call.
+os.environ.setdefault("OMP_PROC_BIND", "true")
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
+
+from benchmarks import common, generate, kernels, models, startup, sweep  # noqa: E402
+from torch_backend.runtime import ninja  # noqa: E402
+
+BENCHMARKS = {"kernels": kernels, "sweep": sweep, "startup": startup, "models": models, "generate": generate}
+HEADLINES = {
+    "kernels": "kernels",
+    "kernels-dynamic": "kernels --dynamic",
+    "kernels-others": "kernels --set others",
+    "kernels-backward": "kernels --set backward",
+    "startup": "startup",
+    "models": "models --cold",
+    "models-train": "models --train",
+    "models-pretrained": "models --set pretrained",
+    "generate": "generate",
+}
+LONG = {
+    "kernels-ttc": "kernels --set ttc",
+    "sweep": "sweep",
+    "models-dynamic": "models --dynamic",
+    "models-frozen": "models --frozen",
+    "models-stock-malloc": "models --stock-malloc",
+    "models-others": "models --set others",
+}
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    every = commands.add_parser("all", help="Run the benchmarks in turn, passing on any other options.")
+    every.add_argument("--long", action="store_true", help=f"add {', '.join(LONG)}")
+    every.add_argument("--out", default="build/benchmarks", metavar="FOLDER", help="(default: %(default)s)")
+    for name, module in BENCHMARKS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__.partition("\n")[0],
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument("names", nargs="*", metavar="NAME_PART", help="run only the rows whose names hold one")
+        command.add_argument("--backend", default="restride")
+        command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+        command.add_argument("--inductor", action=argparse.BooleanOptionalAction, default=True, help="time it too")
+        command.add_argument("--rounds", type=int, default=9, help="turns that each backend takes")
+        command.add_argument("--cold", action="store_true", help="start with empty compile caches")
+        command.add_argument("--stock-malloc", action="store_true", help="let glibc give freed memory back")
+        command.add_argument("--out", metavar="PATH", help="write PATH.json, and a chart to PATH.svg")
+        module.add_arguments(command)
+    options, rest = parser.parse_known_args()
+    if rest and options.command != "all":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options, rest
+
+
+def run_all(options, rest):
+    """A process for each, so that none inherits another's heap or compiled code."""
+    failed = []
+    for name, words in (HEADLINES | LONG if options.long else HEADLINES).items():
+        arguments = ["-m", "benchmarks", *words.split(), *rest, "--out", os.path.join(options.out, name)]
+        print("\n$ python", shlex.join(arguments), flush=True)
+        with ninja.unbound():
+            if subprocess.run([sys.executable, *arguments]).returncode:
+                failed.append(name)
+    print(f"\nFigures and charts are in {options.out}")
+    return f"Failed: {', '.join(failed)}" if failed else 0
+
+
+def main():
+    options, rest = parse()
+    if options.command == "all":
+        return run_all(options, rest)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(len(ninja.cores())))
+    if not options.stock_malloc:
+        common.keep_freed_memory()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if options.cold:
+            os.environ.update(common.caches_in(scratch))
+        print(common.machine(options.device))
+        return BENCHMARKS[options.command].run(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,21 @@
+"""Sets of kernel workloads.
+
+A workload takes a factor `n` for its batch size and returns `(fn, args)`. Its name starts with its family. If an
+argument requires grad, the backward pass is timed too.
+"""
+
+from benchmarks.workloads import backward, main, others, ttc
+
+FAMILIES = ("pad_", "resize_", "broadcast_", "transpose_")
+
+
+def _workloads_in(module):
+    return {name: value for name, value in vars(module).items() if name.startswith(FAMILIES)}
+
+
+SETS = {
+    "main": _workloads_in(main),
+    "others": _workloads_in(others),
+    "backward": _workloads_in(backward),
+    "ttc": ttc.WORKLOADS,
+}
