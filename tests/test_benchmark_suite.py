@@ -1,0 +1,47 @@
+"""The benchmarks run, check their results and write their files. Nothing here depends on a time."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import common, kernels
+from benchmarks.workloads import SETS
+
+
+def test_a_row_from_the_command_line(tmp_path):
+    pytest.importorskip("matplotlib")
+    arguments = ["kernels", "pad_reflect", "--no-inductor", "--rounds", "1", "--out", str(tmp_path / "row")]
+    subprocess.run([sys.executable, "-m", "benchmarks", *arguments], cwd=Path(__file__).parents[1], check=True)
+    record = json.loads((tmp_path / "row.json").read_text())
+    assert list(record["rows"]["pad_reflect"]["seconds"]) == ["eager", "restride", "copy"]
+    assert record["summary"]["share_fused"] == 1
+    assert "pad_reflect" in (tmp_path / "row.svg").read_text()
+
+
+@pytest.mark.parametrize("name", ["main", "others", "backward"])
+def test_workloads_grow_with_the_scale(name):
+    for workload in SETS[name].values():
+        with torch._subclasses.FakeTensorMode():
+            small, large = (tree_leaves(fn(*args))[0].numel() for fn, args in (workload(1), workload(3)))
+        assert large == 3 * small, workload.__name__
+
+
+def test_a_wrong_row_fails_the_run_and_stops_no_other(capsys):
+    table = common.Table(argparse.Namespace(names=[], out=None), {})
+    table.fill({"wrong": 1.01, "right": 1.0}, lambda value: kernels.assert_same(torch.tensor(value), torch.tensor(1.0)))
+    assert (list(table.rows), table.finish({})) == (["right"], 1)
+    assert "FAILED, and not in the summary: wrong" in capsys.readouterr().out
+
+
+def test_the_summary_takes_each_rows_best_peer():
+    times = [{"eager": 8, "inductor": 16, "ours": 1, "copy": 1}, {"eager": 4, "inductor": 2, "ours": 4, "copy": 1}]
+    summary = common.speedups({number: {"seconds": row} for number, row in enumerate(times)}, "ours")
+    assert [summary[key] for key in ("vs_best_peer", "worst_vs_best_peer", "share_of_copy")] == pytest.approx(
+        [2, 0.5, 0.5]
+    )
