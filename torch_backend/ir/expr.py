@@ -18,7 +18,7 @@ import torch
 from torch_backend.ir.dtypes import NAMES, extremes, holds, wide
 from torch_backend.symbolic.index import Axis, Extent, Index, Ix
 from torch_backend.symbolic.node import Node
-from torch_backend.symbolic.ranges import decide
+from torch_backend.symbolic.ranges import decide, reduced
 
 Operand: TypeAlias = "Expr | float"
 
@@ -299,7 +299,7 @@ def cases(condition: Ix, then: Expr, otherwise: Expr) -> Expr:
     assert then.dtype == otherwise.dtype
     holds = True if then is otherwise else decide(condition)
     if holds is None:
-        return Cases(condition, then, otherwise, then.dtype)
+        return Cases(reduced(condition), then, otherwise, then.dtype)
     return then if holds else otherwise
 
 

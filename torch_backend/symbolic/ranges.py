@@ -55,8 +55,21 @@ def decide(condition: Ix) -> bool | None:
 def pick(condition: Ix, then: Ix, otherwise: Ix, within: Extent | None = None) -> Ix:
     holds = True if then == otherwise else decide(condition)
     if holds is None:
-        return Pick(condition, then, otherwise, within)
+        return Pick(reduced(condition), then, otherwise, within)
     return then if holds else otherwise
+
+
+def reduced(condition: Ix) -> Any:
+    """An equivalent condition on fewer axes: `116 * a + b - 116 >= 0` is `a - 1 >= 0` where b < 116."""
+    groups = grouped(condition)
+    for monomial, factor in groups.items() if len(groups.keys() - {()}) > 1 else ():
+        step = factor if nonnegative(factor) else -factor
+        if monomial and step != 1 and nonnegative(step - 1):
+            quotient, rest = _take_multiples(condition, step)
+            carry = _settled_quotient(rest, step)
+            if carry is not None:
+                return reduced(quotient + carry)
+    return condition
 
 
 def maximum(a: Ix, b: Ix) -> Ix:
