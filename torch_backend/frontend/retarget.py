@@ -1,0 +1,149 @@
+"""Swap the calls in Dynamo's graph that AOTAutograd would break up, or trace with strides that are not eager's.
+
+y = F.interpolate(x, scale_factor=2.0)  =>  y = restride.interpolate(x, [2 * h, 2 * w], [2.0, 2.0], "nearest", ...)
+y = x.roll(1, 2)                        =>  y = x.roll(1, 2).contiguous(memory_format=<what eager returns>)
+
+The replacements are Python functions, which AOTAutograd traces through.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from torch_backend.ops import whole
+
+
+def retarget(gm: GraphModule) -> GraphModule:
+    """A copy of `gm` with the calls swapped, or `gm` itself if there are none. `gm` is never changed."""
+    nodes = [node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
+    # torch.func's transforms have no rules for our ops, and a failure inside one leaves its state broken.
+    if not any(map(_replacement, nodes)) or any(map(_is_functorch, nodes)):
+        return gm
+    return _swapped(gm)
+
+
+def _swapped(gm: GraphModule) -> GraphModule:
+    result = GraphModule(gm, copy.deepcopy(gm.graph))
+    # Dynamo leaves notes for AOTAutograd on the module, such as where each parameter came from.
+    vars(result).update({name: value for name, value in vars(gm).items() if name not in vars(result)})
+    result.meta.update(gm.meta)
+    for name, child in list(result.named_children()):
+        if isinstance(child, GraphModule):  # The body of a checkpoint, a cond or an autograd.Function.
+            setattr(result, name, _swapped(child))
+    for node in result.graph.nodes:
+        if replacement := _replacement(node):
+            node.op, node.target = "call_function", replacement
+            if replacement is _interpolate:
+                node.update_kwarg("dtype", node.meta["example_value"].dtype)
+    result.recompile()
+    return result
+
+
+def _is_functorch(node: Node) -> bool:
+    return node.op == "call_function" and "functorch" in (getattr(node.target, "__module__", None) or "")
+
+
+def _replacement(node: Node) -> Callable[..., Tensor] | None:
+    if node.op not in ("call_function", "call_method") or node.target not in _REPLACEMENTS:
+        return None
+    result = node.meta.get("example_value")
+    plain = isinstance(result, torch._subclasses.FakeTensor) and not is_traceable_wrapper_subclass(result)
+    return _REPLACEMENTS[node.target] if plain and result.layout == torch.strided else None
+
+
+def _interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Dynamo has already checked the arguments. `dtype` is the result's, which autocast may have widened."""
+    rank = input.dim() - 2
+    sizes, scales = (x if x is None or isinstance(x, Sequence) else [x] * rank for x in (size, scale_factor))
+    if mode not in whole.MODES or any(isinstance(x, Tensor) for x in sizes or scales or ()):
+        return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    if scales is not None:
+        scales = [float(scale) for scale in scales]
+        sizes = list(map(_scaled, input.shape[2:], scales))
+    scales = None if recompute_scale_factor else scales
+    return whole.interpolate(input.to(dtype), sizes, scales, mode, bool(align_corners), antialias)
+
+
+def _scaled(extent: int, scale: float) -> int:
+    numerator, denominator = scale.as_integer_ratio()
+    if numerator < 2**16:  # Eager's float64 product is then exact, and a symbolic extent stays an integer formula.
+        return extent * numerator // denominator
+    return torch.sym_int(extent * scale)
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    if mode == "circular" and _wraps_once(input.shape, pad):
+        return whole.circular_pad(input, pad)
+    if mode in ("reflect", "replicate") and input.is_cpu and input.dim() == len(pad) // 2 + 2:
+        return _in_format(suggest_memory_format(input), lambda x: torch._C._nn.pad(x, pad, mode, value), input)
+    return torch._C._nn.pad(input, pad, mode, value)
+
+
+def _wraps_once(shape: Sequence[int], widths: Sequence[Any]) -> bool:
+    """Eager checks this before it crops, and so lets a margin be wider than what is left to fill it."""
+    if any(isinstance(width, Tensor) for width in widths):
+        return False
+    pairs = zip(reversed(shape), widths[::2], widths[1::2], strict=False)
+    return all((a >= 0 and b >= 0) or (n + a + b >= 0 and max(a, b) <= n + min(a, b)) for n, a, b in pairs)
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """On the CPU this is a cat of two slices, which keeps channels last unless one of them is empty."""
+    dims = () if dims is None else dims
+    amounts, axes = (x if isinstance(x, Sequence) else [x] for x in (shifts, dims))
+    memory_format = suggest_memory_format(input) if input.is_cpu and axes else torch.contiguous_format
+    if memory_format != torch.contiguous_format and any(
+        amount % input.shape[axis] == 0 for amount, axis in zip(amounts, axes, strict=True)
+    ):
+        memory_format = torch.contiguous_format
+    return _in_format(memory_format, lambda x: torch.roll(x, shifts, dims), input)
+
+
+def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = F.group_norm(input, *args, **kwargs)
+    return result.contiguous(memory_format=suggest_memory_format(input)) if input.is_cpu else result
+
+
+def _in_format(memory_format: torch.memory_format, op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`op(x)` with its result and its gradient in `memory_format`. The copies fuse, and so cost nothing."""
+    if x.requires_grad and memory_format != torch.contiguous_format:
+        x = _GradientFormat.apply(x, memory_format)
+    return op(x).contiguous(memory_format=memory_format)
+
+
+class _GradientFormat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, memory_format: torch.memory_format) -> Tensor:
+        ctx.memory_format = memory_format
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad.contiguous(memory_format=ctx.memory_format), None
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    F.interpolate: _interpolate,
+    F.pad: _pad,
+    torch._C._nn.pad: _pad,
+    torch.roll: _roll,
+    "roll": _roll,
+    F.group_norm: _group_norm,
+}

@@ -1,0 +1,141 @@
+"""Sliding windows: which elements a window covers, and, for backward ops, which windows cover an element."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_backend.ir.dtypes import wide
+from torch_backend.ir.expr import Expr, apply, cases, const
+from torch_backend.ir.view import Indices, View, computed, reduction
+from torch_backend.lower.table import Spec, aten, dim_of, lowers, with_item
+from torch_backend.lower.views import reshaped
+from torch_backend.symbolic.index import Extent, Ix
+from torch_backend.symbolic.layout import Shape
+from torch_backend.symbolic.ranges import ceil_divide
+
+_MOST_UNROLLED = 27  # 5 x 5, and 3 x 3 x 3.
+
+
+def unrolled(extents: Sequence[Extent]) -> list[Indices] | None:
+    """Every index of a window, in order, if it is static and short."""
+    static = [extent for extent in extents if isinstance(extent, int)]
+    if len(static) == len(extents) and 0 < math.prod(static) <= _MOST_UNROLLED:
+        return list(itertools.product(*map(range, static)))
+    return None
+
+
+def combined(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) -> Expr:
+    """As `reduction`, but a short window becomes plain arithmetic, which fuses like any other."""
+    taps = unrolled(extents)
+    return functools.reduce(functools.partial(apply, op), map(at, taps)) if taps else reduction(op, extents, at)
+
+
+def provided(conditions: Iterable[Ix], then: Expr, otherwise: Expr) -> Expr:
+    """`then` where no condition is negative."""
+    for condition in reversed(list(conditions)):
+        then = cases(condition, then, otherwise)
+    return then
+
+
+def in_range(indices: Sequence[Ix], shape: Sequence[Extent]) -> list[Ix]:
+    return [condition for k, extent in zip(indices, shape, strict=True) for condition in (k, extent - 1 - k)]
+
+
+@dataclass(frozen=True)
+class Cover:
+    """If no condition is negative, an element is at tap `tap` of window `window`."""
+
+    window: Ix
+    tap: Ix
+    conditions: Sequence[Ix]
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """Windows along one dimension."""
+
+    size: Extent
+    stride: Extent
+    padding: Extent = 0
+    dilation: Extent = 1
+
+    def count(self, extent: Extent) -> Extent:
+        return (extent + 2 * self.padding - self.dilation * (self.size - 1) - 1) // self.stride + 1
+
+    def element(self, window: Ix, tap: Ix) -> Ix:
+        return window * self.stride - self.padding + tap * self.dilation
+
+    @property
+    def overlap(self) -> Extent:
+        """How many windows may cover one element."""
+        return ceil_divide(self.size, self.stride) if self.dilation == 1 else self.size
+
+    def cover(self, element: Ix, n: Ix) -> Cover:
+        """The n-th of those, from the earliest."""
+        back = self.overlap - 1 - n
+        if self.dilation == 1:
+            window = (element + self.padding) // self.stride - back
+            tap = element - self.element(window, 0)
+            return Cover(window, tap, [self.size - 1 - tap])
+        start = element + self.padding - back * self.dilation
+        return Cover(start // self.stride, back, [-(start % self.stride)])
+
+
+def slidings(rank: int, size: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> list[Sliding]:
+    """From ATen's arguments, in which one number stands for all dimensions and no stride means the size."""
+    lists = [list(x) if isinstance(x, Sequence) else [x] for x in (size, stride or size, padding, dilation)]
+    return [Sliding(*(x[dim % len(x)] for x in lists)) for dim in range(rank)]
+
+
+def gathered(dims: Sequence[Any], counts: Shape, element: Indices, share: Callable[[Indices, Indices], Expr]) -> Expr:
+    """The sum of `share(window, tap)` over the windows that cover `element`, of which there are `counts` in all."""
+
+    def term(ns: Indices) -> Expr:
+        covers = [dim.cover(k, n) for dim, k, n in zip(dims, element, ns, strict=True)]
+        window = tuple(cover.window for cover in covers)
+        value = share(window, tuple(cover.tap for cover in covers))
+        conditions = [condition for cover in covers for condition in cover.conditions] + in_range(window, counts)
+        return provided(conditions, value.to(wide(value.dtype)), const(0, wide(value.dtype)))
+
+    return combined("add", [dim.overlap for dim in dims], term)
+
+
+@lowers(aten.unfold_backward)
+def unfold_backward(out: Spec, grad: View, shape: Shape, dim: int, size: Extent, step: Extent) -> View:
+    if not out.shape:
+        return computed((), out.dtype, lambda i: combined("add", grad.shape, lambda k: grad[k].to(wide(out.dtype))))
+    dim = dim_of(dim, len(out.shape))
+
+    def at(i: Indices) -> Expr:
+        return gathered(
+            [Sliding(size, step)], (grad.shape[dim],), (i[dim],), lambda w, tap: grad[(*with_item(i, dim, *w), *tap)]
+        )
+
+    return computed(out.shape, out.dtype, at)
+
+
+@lowers(aten.im2col)
+def im2col(out: Spec, x: View, size: Shape, dilation: Shape, padding: Shape, stride: Shape) -> View:
+    rows, columns = slidings(2, size, stride, padding, dilation)
+
+    def at(i: Indices) -> Expr:
+        element = rows.element(i[-2], i[-4]), columns.element(i[-1], i[-3])
+        return provided(in_range(element, x.shape[-2:]), x[(*i[:-4], *element)], const(0, x.dtype))
+
+    shape = *x.shape[:-2], rows.size, columns.size, rows.count(x.shape[-2]), columns.count(x.shape[-1])
+    return reshaped(computed(shape, x.dtype, at), out.shape)
+
+
+@lowers(aten.col2im)
+def col2im(out: Spec, x: View, image: Shape, size: Shape, dilation: Shape, padding: Shape, stride: Shape) -> View:
+    rows, columns = dims = slidings(2, size, stride, padding, dilation)
+    counts = rows.count(out.shape[-2]), columns.count(out.shape[-1])
+    x = reshaped(x, (*out.shape[:-2], rows.size, columns.size, *counts))
+    return computed(
+        out.shape, out.dtype, lambda i: gathered(dims, counts, i[-2:], lambda w, tap: x[(*i[:-2], *tap, *w)])
+    )
