@@ -1,6 +1,7 @@
 """Time calls fairly, and measure the memory that they take."""
 
 import itertools
+import os
 import statistics
 import time
 import types
@@ -53,6 +54,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler prints its own start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
