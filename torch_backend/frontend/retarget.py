@@ -78,7 +78,10 @@ def _interpolate(
         scales = [float(scale) for scale in scales]
         sizes = list(map(_scaled, input.shape[2:], scales))
     scales = None if recompute_scale_factor else scales
-    return whole.interpolate(input.to(dtype), sizes, scales, mode, bool(align_corners), antialias)
+    layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank) if mode.startswith("nearest") else None
+    channels_last = layout is not None and input.is_contiguous(memory_format=layout) and bool(input.shape[1] > 3)
+    huge = any(extent >= whole.HUGE for extent in (*input.shape[2:], *sizes))
+    return whole.interpolate(input.to(dtype), sizes, scales, mode, bool(align_corners), antialias, channels_last, huge)
 
 
 def _scaled(extent: int, scale: float) -> int:

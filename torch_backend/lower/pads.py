@@ -97,7 +97,7 @@ def _kept(extent: Extent, before: Extent, after: Extent) -> Extent:
 
 
 def _folded(
-    out: Spec, grad: View, widths: Shape, margins: Callable[[Reader, Shape, int, Extent, Extent], Sequence["Margin"]]
+    out: Spec, grad: View, widths: Shape, margins: Callable[[Reader, Shape, int, Extent, Extent], Sequence[Margin]]
 ) -> View:
     """A pad's gradient: one dimension after another, each element takes its own and what the margins owe it."""
     dtype = wide(out.dtype)

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch_backend.errors import Rejected
 from torch_backend.ir.dtypes import wide
 from torch_backend.ir.expr import Expr, apply, cases, const
 from torch_backend.ir.view import Indices, View, computed, reduction
 from torch_backend.lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend.lower.views import reshaped
-from torch_backend.symbolic.index import Extent, Ix
+from torch_backend.symbolic.index import Extent, Ix, divide_exactly
 from torch_backend.symbolic.layout import Shape
-from torch_backend.symbolic.ranges import ceil_divide
+from torch_backend.symbolic.ranges import ceil_divide, nonnegative
 
 _MOST_UNROLLED = 27  # 5 x 5, and 3 x 3 x 3.
 
@@ -63,12 +64,21 @@ class Sliding:
     stride: Extent
     padding: Extent = 0
     dilation: Extent = 1
+    overhangs: bool = False  # The last window may reach past the padding.
 
     def count(self, extent: Extent) -> Extent:
         return (extent + 2 * self.padding - self.dilation * (self.size - 1) - 1) // self.stride + 1
 
     def element(self, window: Ix, tap: Ix) -> Ix:
         return window * self.stride - self.padding + tap * self.dilation
+
+    def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Ix]:
+        """Conditions for a tap to be an element."""
+        low, high = in_range([self.element(window, tap)], [extent])
+        return [low, high] if self.padding != 0 else [high] if self.overhangs else []
+
+    def length(self, window: Ix) -> Ix:
+        return self.size
 
     @property
     def overlap(self) -> Extent:
@@ -86,13 +96,62 @@ class Sliding:
         return Cover(start // self.stride, back, [-(start % self.stride)])
 
 
-def slidings(rank: int, size: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> list[Sliding]:
+@dataclass(frozen=True)
+class Uneven:
+    """`count` windows that share out `extent` elements, each rounded outwards. It has the methods of `Sliding`."""
+
+    extent: Extent
+    count: Extent
+    padding = 0
+    dilation = 1
+
+    @functools.cached_property
+    def size(self) -> Extent:
+        if isinstance(self.extent, int) and isinstance(self.count, int):
+            return ceil_divide(self.extent + self.count - math.gcd(self.extent, self.count), self.count)
+        return ceil_divide(self.extent, self.count) + 1
+
+    def element(self, window: Ix, tap: Ix) -> Ix:
+        return window * self.extent // self.count + tap
+
+    def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Ix]:
+        always = nonnegative(self.extent // self.count - 1 - tap) or tap == 0
+        return [] if always else [self.length(window) - 1 - tap]
+
+    def length(self, window: Ix) -> Ix:
+        return ceil_divide((window + 1) * self.extent, self.count) - self.element(window, 0)
+
+    @property
+    def overlap(self) -> Extent:
+        return Uneven(self.count, self.extent).size
+
+    def cover(self, element: Ix, n: Ix) -> Cover:
+        converse = Uneven(self.count, self.extent)  # A window covers an element if their intervals meet.
+        window = converse.element(element, n)
+        return Cover(window, element - self.element(window, 0), converse.holds(element, n, self.count))
+
+
+Windows = Sliding | Uneven
+
+
+def adaptive(extent: Extent, count: Extent) -> Windows:
+    if 0 in (extent, count):
+        raise Rejected("adaptive pooling of or to an empty plane is not fused")
+    size = divide_exactly(extent, count)
+    return Uneven(extent, count) if size is None else Sliding(size, size)
+
+
+def slidings(
+    rank: int, size: Any, stride: Any, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Sliding]:
     """From ATen's arguments, in which one number stands for all dimensions and no stride means the size."""
     lists = [list(x) if isinstance(x, Sequence) else [x] for x in (size, stride or size, padding, dilation)]
-    return [Sliding(*(x[dim % len(x)] for x in lists)) for dim in range(rank)]
+    return [Sliding(*(x[dim % len(x)] for x in [*lists, [ceil_mode]])) for dim in range(rank)]
 
 
-def gathered(dims: Sequence[Any], counts: Shape, element: Indices, share: Callable[[Indices, Indices], Expr]) -> Expr:
+def gathered(
+    dims: Sequence[Windows], counts: Shape, element: Indices, share: Callable[[Indices, Indices], Expr]
+) -> Expr:
     """The sum of `share(window, tap)` over the windows that cover `element`, of which there are `counts` in all."""
 
     def term(ns: Indices) -> Expr:

@@ -11,7 +11,10 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 _library = torch.library.Library("restride", "FRAGMENT")
-_RESIZE = "SymInt[] size, float[]? scales, str mode, bool align_corners, bool antialias"
+# The last two change nothing here. They tell a compiler what decides eager's rounding: whether the operand suits
+# its channels-last kernel, and whether an extent reaches HUGE, near where float32 stops counting single pixels.
+_RESIZE = "SymInt[] size, float[]? scales, str mode, bool align_corners, bool antialias, bool channels_last, bool huge"
+HUGE = 2**22
 MODES = {
     "nearest": "upsample_nearest",
     "nearest-exact": "_upsample_nearest_exact",
@@ -30,7 +33,7 @@ def _define(name: str, arguments: str, eager: Callable[..., Tensor], fake: Calla
 
 
 def _upsample(
-    suffix: str, rank: int, scales: Sequence[float] | None, mode: str, align_corners: bool, antialias: bool
+    suffix: str, rank: int, scales: Sequence[float] | None, mode: str, align_corners: bool, antialias: bool, *_: bool
 ) -> Callable[..., Tensor]:
     """ATen's op for a mode, given the arguments that follow the sizes."""
     name = f"_{MODES[mode]}{rank}d_aa" if antialias else f"{MODES[mode]}{rank}d"
@@ -51,9 +54,11 @@ def _resized(x: Tensor, size: Sequence[int], *how: Any) -> Tensor:
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
 
 
-def _resized_back(grad: Tensor, size: Sequence[int], scales: Any, mode: str, *how: Any) -> Tensor:
+def _resized_back(
+    grad: Tensor, size: Sequence[int], scales: Any, mode: str, _: bool, antialias: bool, *how: Any
+) -> Tensor:
     keeps_format = mode in ("bilinear", "trilinear") or (mode.startswith("nearest") and len(size) == 2)
-    return _resized(grad, size) if keeps_format and not how[-1] else grad.new_empty((*grad.shape[:2], *size))
+    return _resized(grad, size) if keeps_format and not antialias else grad.new_empty((*grad.shape[:2], *size))
 
 
 interpolate = _define("interpolate", f"Tensor x, {_RESIZE}", _interpolate, _resized)

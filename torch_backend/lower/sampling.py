@@ -1,0 +1,223 @@
+"""Where a resize samples its operand along one dimension.
+
+The arithmetic is eager's own, rounding for rounding: exact fractions would pick other pixels. Eager has several
+kernels, which differ in their roundings and their shortcuts, and `samplings` follows its choice between them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import torch
+
+from torch_backend.ir.dtypes import wide
+from torch_backend.ir.expr import Expr, Operand, apply, cases, const, iota, where
+from torch_backend.lower.table import Spec
+from torch_backend.lower.windows import in_range, provided
+from torch_backend.ops.whole import HUGE
+from torch_backend.symbolic.index import Extent, Index, Ix, Lookup, divide_exactly, stride_along
+from torch_backend.symbolic.layout import Shape
+from torch_backend.symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative
+
+_CUBIC = -0.75
+_SLACK = 2**20  # Rounding moves a position by less than one part in this many of the extent.
+
+
+def value_of(index: Ix) -> Expr:
+    return iota(index, torch.int32)
+
+
+def _clamped(x: Expr, low: Operand, high: Operand) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def _floor(x: Expr) -> Expr:
+    return apply("floor", x.to(torch.float32)).to(torch.int32)  # Eager calls floorf even on doubles.
+
+
+def _lookup(value: Expr, extent: Extent, given: Ix) -> Ix:
+    """`value` as an index. It never falls as the index `given` rises."""
+    rises = isinstance(given, Index) and not given.reads and len(given.axes) == 1
+    return 0 if extent == 1 else Lookup(value, extent, rises and nonnegative(stride_along(given, *given.axes)))
+
+
+def _all_zero(*differences: Extent) -> list[Ix]:
+    return [condition for difference in differences for condition in (difference, -difference)]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    inputs: Extent
+    outputs: Extent
+    scale: float | None  # The user's, where eager uses it and not the ratio of the extents.
+    mode: str
+    align_corners: bool
+    dtype: torch.dtype  # Of the weights.
+    on_cpu: bool
+    contracted: bool  # Whether eager's compiler made an FMA of the coordinate.
+    # Each is a list of conditions, which holds if none is negative.
+    direct: Sequence[Ix]  # A nearest resize takes eager's kernel that has no tables, which works in float32.
+    copies: Sequence[Ix]  # Eager skips the arithmetic, as the extent is unchanged.
+    doubles: Sequence[Ix]  # Eager halves the index, as the extent is doubled.
+
+    @property
+    def _is_nearest(self) -> bool:
+        return self.mode.startswith("nearest")
+
+    @property
+    def _centre(self) -> Fraction:
+        """Where in its pixel a sample lies."""
+        return Fraction(0 if self.align_corners or self.mode == "nearest" else 1, 2)
+
+    @property
+    def _spans(self) -> tuple[Extent, Extent]:
+        return (self.inputs - 1, self.outputs - 1) if self.align_corners else (self.inputs, self.outputs)
+
+    def _step(self, dtype: torch.dtype) -> Expr:
+        """How far the input moves for each output."""
+        if self.scale is None:
+            inputs, outputs = self._spans
+            return cases(outputs - 1, value_of(inputs).to(dtype) / value_of(outputs).to(dtype), const(0, dtype))
+        step = provided(self.doubles, const(0.5, dtype), const(1 / self.scale, dtype))
+        return provided(self.copies, const(1, dtype), step)
+
+    @functools.cached_property
+    def _exact_step(self) -> Fraction | None:
+        """The step, if nothing rounds: a whole number, or one over a power of two."""
+        inputs, outputs = self._spans
+        if self.scale is not None:
+            step = Fraction(1 if all(map(nonnegative, self.copies)) else 1 / self.scale)
+        elif isinstance(down := divide_exactly(inputs, outputs), int) and down:
+            step = Fraction(down)
+        elif isinstance(up := divide_exactly(outputs, inputs), int) and up:
+            step = Fraction(1, up)
+        else:
+            return None
+        return step if 1 in step.as_integer_ratio() and step.denominator.bit_count() == 1 else None
+
+    def _coordinate(self, position: Expr) -> Expr:
+        step, o = self._step(self.dtype), position.to(self.dtype)
+        if not self._centre:
+            return step * o
+        x = apply("fma", step, o + 0.5, -0.5) if self.contracted else step * (o + 0.5) - 0.5
+        return x if self.mode == "bicubic" else apply("max", x, 0)
+
+    def _nearest(self, position: Expr) -> Expr:
+        direct = (position.to(torch.float32) + float(self._centre)) * self._step(torch.float32)
+        tabulated = self._coordinate(position) + float(self._centre)
+        return self._inside(provided(self.direct, _floor(direct), _floor(tabulated)))
+
+    def _inside(self, index: Expr) -> Expr:
+        return _clamped(index, 0, value_of(self.inputs - 1))
+
+    def _taps(self, position: Expr) -> list[tuple[Expr, Expr]]:
+        x = self._coordinate(position)
+        first = apply("min", _floor(x), value_of(self.inputs - 1))
+        t = _clamped(x - first.to(self.dtype), 0, 1)
+        if self.mode != "bicubic":
+            second = provided(self.copies, first, first + 1)
+            return [(self._inside(first), 1 - t), (self._inside(second), t)]
+        near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
+        far = [((_CUBIC * d - 5 * _CUBIC) * d + 8 * _CUBIC) * d - 4 * _CUBIC for d in (t + 1, (1 - t) + 1)]
+        return [(self._inside(first + n), weight) for n, weight in enumerate((far[0], *near, far[1]), -1)]
+
+    def nearest(self, o: Ix) -> Ix:
+        """The element that output `o` of a nearest resize copies."""
+        if (step := self._exact_step) is None:
+            return _lookup(self._nearest(value_of(o)), self.inputs, o)
+        return (o * step.numerator + int(self._centre * step.numerator)) // step.denominator
+
+    def reads(self, o: Ix) -> list[tuple[Ix, Expr]]:
+        """The elements that output `o` of a linear or cubic resize blends, with their weights."""
+        if self.mode != "bicubic" and all(map(nonnegative, self.copies)):
+            return [(o, const(1, self.dtype)), (o, const(0, self.dtype))]  # Eager makes NaN of inf here too.
+        return [(_lookup(index, self.inputs, o), weight) for index, weight in self._taps(value_of(o))]
+
+    def share(self, position: Expr, element: Expr) -> tuple[Expr, Expr | None]:
+        """Whether the output at `position` gives its gradient to `element`, and with what weight if not 1."""
+        if not self._is_nearest:
+            taps = [(index.eq(element), weight) for index, weight in self._taps(position)]
+            weights = (where(hit, weight, 0) for hit, weight in taps)
+            return functools.reduce(operator.or_, (hit for hit, _ in taps)), functools.reduce(operator.add, weights)
+        if self._exact_step is not None and self._exact_step <= 1:
+            return const(True, torch.bool), None
+        if self.on_cpu:
+            return self._nearest(position).eq(element), None
+        # CUDA's kernel inverts the formula, and so rounds differently from its own forward.
+        ratio = value_of(self.outputs).to(torch.float32) / value_of(self.inputs).to(torch.float32)
+        ratio = provided(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
+        start, stop = (apply("fma", k.to(torch.float32), ratio, -float(self._centre)) for k in (element, element + 1))
+        return (start <= position.to(torch.float32)) & (position.to(torch.float32) < stop), None
+
+    def readers(self, k: Ix) -> tuple[Extent, Callable[[Ix], tuple[Ix, Expr, Sequence[Ix]]]]:
+        """A run of outputs that includes all that read element `k`: its length, and a function for its n-th.
+
+        That gives the output as an index, as a value, and the conditions under which it exists.
+        """
+        # An output reads k if (o + centre) * step lies in [k + low, k + low + width).
+        width = 1 if self._is_nearest else 4 if self.mode == "bicubic" else 2
+        low = Fraction(0) if self._is_nearest else self._centre - width // 2
+        if (step := self._exact_step) is not None:
+            offset, scale = low - self._centre * step, 2 * step.denominator
+            first = ceil_divide(k * scale + int(offset * scale), int(step * scale))
+            return math.ceil(width / step), lambda n: (o := first + n, value_of(o), in_range([o], [self.outputs]))
+        count = minimum(self._most_readers(width), self.outputs)
+        rounded = apply("max", self._step(torch.float32), 1 / HUGE)
+        lowest = (value_of(k).to(torch.float32) + float(low)) / rounded - float(self._centre)
+        lowest -= value_of(self.outputs).to(torch.float32) * (1 / _SLACK)
+        start = _clamped(apply("ceil", lowest), 0, value_of(self.outputs - count).to(torch.float32)).to(torch.int32)
+        first = _lookup(start, self.outputs - count + 1, k)
+        return count, lambda n: (first + n, start + value_of(n), [])
+
+    def _most_readers(self, width: int) -> Extent:
+        inputs, outputs = self._spans
+        if self.scale is not None:
+            most = self.outputs if isinstance(self.outputs, int) else HUGE
+            return math.ceil(width * self.scale + 2 * most / _SLACK)
+        if isinstance(inputs, int) and isinstance(outputs, int):
+            return math.ceil(Fraction(width * outputs, max(inputs, 1)) + Fraction(2 * (outputs + 1), _SLACK))
+        return ceil_divide(width * outputs, maximum(inputs, 1)) + 2 * self.outputs // _SLACK + 1
+
+
+def samplings(
+    out: Spec,
+    inputs: Shape,
+    outputs: Shape,
+    scales: Sequence[float] | None,
+    mode: str,
+    align_corners: bool,
+    channels_last: bool,
+    backward: bool,
+) -> list[Sampling]:
+    """One for each resized dimension, as the kernel that eager would run has it."""
+    always: list[Ix] = []
+    never: list[Ix] = [-1]
+    on_cpu, rank = out.device.type == "cpu", len(inputs) - 2
+    unchanged = _all_zero(*(n - m for n, m in zip(inputs[2:], outputs[2:], strict=True)))
+    if backward or channels_last or not on_cpu:
+        direct = always
+    else:
+        direct = [128 - outputs[2] - outputs[3]] if rank == 2 else never
+    result = []
+    for dim, (n, m) in enumerate(zip(inputs[2:], outputs[2:], strict=True)):
+        same = _all_zero(n - m)
+        if mode == "bicubic":
+            copies = unchanged if backward or not on_cpu else never
+        elif mode.endswith("linear"):
+            copies = same if on_cpu else unchanged
+        elif on_cpu:
+            copies = direct + same if mode == "nearest" else never
+        else:
+            copies = never if rank != 2 else unchanged if backward else same
+        doubles = direct + _all_zero(2 * n - m) if on_cpu and mode == "nearest" else never
+        copies, doubles = (never if False in map(decide, each) else each for each in (copies, doubles))
+        scale = scales[dim] if scales and not align_corners else None
+        dtype = torch.float64 if wide(out.dtype) == torch.float64 else torch.float32
+        contracted = not (on_cpu and backward and mode == "bicubic")
+        result.append(Sampling(n, m, scale, mode, align_corners, dtype, on_cpu, contracted, direct, copies, doubles))
+    return result
