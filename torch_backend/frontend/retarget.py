@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from torch_backend.ops import whole
 
@@ -31,17 +31,18 @@ def retarget(gm: GraphModule) -> GraphModule:
 
 def _swapped(gm: GraphModule) -> GraphModule:
     result = GraphModule(gm, copy.deepcopy(gm.graph))
-    # Dynamo leaves notes for AOTAutograd on the module, such as where each parameter came from.
-    vars(result).update({name: value for name, value in vars(gm).items() if name not in vars(result)})
+    # Dynamo leaves notes for AOTAutograd on the module and its nodes, such as where each input came from.
+    for old, new in zip((gm, *gm.graph.nodes), (result, *result.graph.nodes), strict=True):
+        vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
     result.meta.update(gm.meta)
     for name, child in list(result.named_children()):
         if isinstance(child, GraphModule):  # The body of a checkpoint, a cond or an autograd.Function.
             setattr(result, name, _swapped(child))
     for node in result.graph.nodes:
         if replacement := _replacement(node):
-            node.op, node.target = "call_function", replacement
             if replacement is _interpolate:
-                node.update_kwarg("dtype", node.meta["example_value"].dtype)
+                node.kwargs = {**node.kwargs, **_RESIZES[node.target], "dtype": node.meta["example_value"].dtype}
+            node.op, node.target = "call_function", replacement
     result.recompile()
     return result
 
@@ -54,8 +55,8 @@ def _replacement(node: Node) -> Callable[..., Tensor] | None:
     if node.op not in ("call_function", "call_method") or node.target not in _REPLACEMENTS:
         return None
     result = node.meta.get("example_value")
-    plain = isinstance(result, torch._subclasses.FakeTensor) and not is_traceable_wrapper_subclass(result)
-    return _REPLACEMENTS[node.target] if plain and result.layout == torch.strided else None
+    plain = isinstance(result, torch._subclasses.FakeTensor) and result.layout == torch.strided  # Not a subclass.
+    return _REPLACEMENTS[node.target] if plain else None
 
 
 def _interpolate(
@@ -80,7 +81,7 @@ def _interpolate(
     scales = None if recompute_scale_factor else scales
     layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank) if mode.startswith("nearest") else None
     channels_last = layout is not None and input.is_contiguous(memory_format=layout) and bool(input.shape[1] > 3)
-    huge = any(extent >= whole.HUGE for extent in (*input.shape[2:], *sizes))
+    huge = any(guard_or_true(extent >= whole.HUGE) for extent in (*input.shape[2:], *(sizes or ())))
     return whole.interpolate(input.to(dtype), sizes, scales, mode, bool(align_corners), antialias, channels_last, huge)
 
 
@@ -94,8 +95,8 @@ def _scaled(extent: int, scale: float) -> int:
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     if mode == "circular" and _wraps_once(input.shape, pad):
         return whole.circular_pad(input, pad)
-    if mode in ("reflect", "replicate") and input.is_cpu and input.dim() == len(pad) // 2 + 2:
-        return _in_format(suggest_memory_format(input), lambda x: torch._C._nn.pad(x, pad, mode, value), input)
+    if mode in ("reflect", "replicate"):
+        return _keeping_format(lambda x: torch._C._nn.pad(x, pad, mode, value), input)
     return torch._C._nn.pad(input, pad, mode, value)
 
 
@@ -120,8 +121,22 @@ def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
 
 
 def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result = F.group_norm(input, *args, **kwargs)
-    return result.contiguous(memory_format=suggest_memory_format(input)) if input.is_cpu else result
+    return _keeping_format(lambda x: F.group_norm(x, *args, **kwargs), input)
+
+
+def _channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    return _keeping_format(lambda x: torch.channel_shuffle(x, groups), input)
+
+
+def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With no gradient to find, the CPU has a kernel of its own for this, which tracing never takes."""
+    result = F.max_pool1d(input, *args, **kwargs)
+    return result.contiguous() if input.is_cpu and not result.requires_grad else result
+
+
+def _keeping_format(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For an op whose CPU kernel keeps channels last."""
+    return _in_format(suggest_memory_format(x), op, x) if x.is_cpu else op(x)
 
 
 def _in_format(memory_format: torch.memory_format, op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -138,15 +153,25 @@ class _GradientFormat(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad.contiguous(memory_format=ctx.memory_format), None
 
 
+_RESIZES: dict[Any, dict[str, Any]] = {  # With the arguments of `interpolate` that each implies.
+    F.interpolate: {},
+    F.upsample: {},
+    F.upsample_nearest: {},
+    F.upsample_bilinear: {"mode": "bilinear", "align_corners": True},
+}
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
-    F.interpolate: _interpolate,
+    **dict.fromkeys(_RESIZES, _interpolate),
     F.pad: _pad,
     torch._C._nn.pad: _pad,
     torch.roll: _roll,
     "roll": _roll,
     F.group_norm: _group_norm,
+    torch.channel_shuffle: _channel_shuffle,
+    torch.native_channel_shuffle: _channel_shuffle,
+    F.max_pool1d: _max_pool1d,
+    torch.max_pool1d: _max_pool1d,
 }

@@ -16,9 +16,9 @@ from fractions import Fraction
 import torch
 
 from torch_backend.ir.dtypes import wide
-from torch_backend.ir.expr import Expr, Operand, apply, cases, const, iota, where
+from torch_backend.ir.expr import Expr, Operand, apply, const, iota, where
 from torch_backend.lower.table import Spec
-from torch_backend.lower.windows import in_range, provided
+from torch_backend.lower.windows import in_range
 from torch_backend.ops.whole import HUGE
 from torch_backend.symbolic.index import Extent, Index, Ix, Lookup, divide_exactly, stride_along
 from torch_backend.symbolic.layout import Shape
@@ -42,8 +42,16 @@ def _floor(x: Expr) -> Expr:
 
 def _lookup(value: Expr, extent: Extent, given: Ix) -> Ix:
     """`value` as an index. It never falls as the index `given` rises."""
-    rises = isinstance(given, Index) and not given.reads and len(given.axes) == 1
-    return 0 if extent == 1 else Lookup(value, extent, rises and nonnegative(stride_along(given, *given.axes)))
+    axes = given.axes if isinstance(given, Index) and not given.reads else ()
+    return 0 if extent == 1 else Lookup(value, extent, len(axes) == 1 and nonnegative(stride_along(given, *axes)))
+
+
+def _when(conditions: Sequence[Ix], then: Expr, otherwise: Expr) -> Expr:
+    """A choice by extents, as a value: unlike `cases`, it does not make a copy of the loops for each outcome."""
+    for condition in conditions:
+        holds = decide(condition)
+        then = where(value_of(condition) >= 0 if holds is None else const(holds, torch.bool), then, otherwise)
+    return then
 
 
 def _all_zero(*differences: Extent) -> list[Ix]:
@@ -82,9 +90,9 @@ class Sampling:
         """How far the input moves for each output."""
         if self.scale is None:
             inputs, outputs = self._spans
-            return cases(outputs - 1, value_of(inputs).to(dtype) / value_of(outputs).to(dtype), const(0, dtype))
-        step = provided(self.doubles, const(0.5, dtype), const(1 / self.scale, dtype))
-        return provided(self.copies, const(1, dtype), step)
+            return _when([outputs - 1], value_of(inputs).to(dtype) / value_of(outputs).to(dtype), const(0, dtype))
+        step = _when(self.doubles, const(0.5, dtype), const(1 / self.scale, dtype))
+        return _when(self.copies, const(1, dtype), step)
 
     @functools.cached_property
     def _exact_step(self) -> Fraction | None:
@@ -110,7 +118,7 @@ class Sampling:
     def _nearest(self, position: Expr) -> Expr:
         direct = (position.to(torch.float32) + float(self._centre)) * self._step(torch.float32)
         tabulated = self._coordinate(position) + float(self._centre)
-        return self._inside(provided(self.direct, _floor(direct), _floor(tabulated)))
+        return self._inside(_when(self.direct, _floor(direct), _floor(tabulated)))
 
     def _inside(self, index: Expr) -> Expr:
         return _clamped(index, 0, value_of(self.inputs - 1))
@@ -120,7 +128,7 @@ class Sampling:
         first = apply("min", _floor(x), value_of(self.inputs - 1))
         t = _clamped(x - first.to(self.dtype), 0, 1)
         if self.mode != "bicubic":
-            second = provided(self.copies, first, first + 1)
+            second = _when(self.copies, first, first + 1)
             return [(self._inside(first), 1 - t), (self._inside(second), t)]
         near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
         far = [((_CUBIC * d - 5 * _CUBIC) * d + 8 * _CUBIC) * d - 4 * _CUBIC for d in (t + 1, (1 - t) + 1)]
@@ -150,7 +158,7 @@ class Sampling:
             return self._nearest(position).eq(element), None
         # CUDA's kernel inverts the formula, and so rounds differently from its own forward.
         ratio = value_of(self.outputs).to(torch.float32) / value_of(self.inputs).to(torch.float32)
-        ratio = provided(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
+        ratio = _when(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
         start, stop = (apply("fma", k.to(torch.float32), ratio, -float(self._centre)) for k in (element, element + 1))
         return (start <= position.to(torch.float32)) & (position.to(torch.float32) < stop), None
 
