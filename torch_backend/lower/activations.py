@@ -2,6 +2,9 @@
 
 import math
 
+import torch
+
+from torch_backend.errors import Rejected
 from torch_backend.ir.expr import Expr, Operand, cases, const, where
 from torch_backend.ir.view import Indices, View, computed
 from torch_backend.lower.elementwise import (
@@ -12,6 +15,7 @@ from torch_backend.lower.elementwise import (
     expm1,
     fma,
     log1p,
+    number,
     pointwise,
     promoting,
     require_floats,
@@ -42,6 +46,8 @@ def threshold_backward(grad: Expr, x: Expr, limit: Operand) -> Expr:
 
 @lowers(aten.hardtanh.default)
 def hardtanh(out: Spec, x: View, low: Scalar = -1, high: Scalar = 1) -> View:
+    if x.dtype == torch.bool or (x.dtype == torch.uint8 and number(low, "the lower bound") < 0):
+        raise Rejected(f"the bounds do not fit in {x.dtype}")
     return clamp(out, x, low, high)
 
 

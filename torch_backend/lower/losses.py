@@ -11,7 +11,7 @@ from torch_backend.ir.view import Indices, View, computed
 from torch_backend.lower.activations import log_sigmoid, sigmoid
 from torch_backend.lower.elementwise import Formula, element, elementwise, exp, log, log1p, opmath, require_floats
 from torch_backend.lower.logic import clamped
-from torch_backend.lower.rows import Rows, same
+from torch_backend.lower.rows import Rows, position_type, same
 from torch_backend.lower.table import Spec, aten, lowers
 from torch_backend.symbolic.index import Ix, Lookup
 
@@ -158,7 +158,7 @@ def nll_loss_backward(
         return pull / weights[()] if reduction == MEAN else pull
 
     slopes = _per_target(x, target, ignored, dtype, slope)
-    narrow = torch.int32 if isinstance(x.shape[dim], int) and x.shape[dim] < 2**31 else torch.int64
+    narrow = position_type(x.shape[dim])
 
     def at(i: Indices) -> Expr:
         row = (*i[:dim], *i[dim + 1 :])

@@ -64,7 +64,9 @@ def _affine_gradients(across: Rows, grad: View, x: View, mean: Maybe, rstd: View
 
 def _reshaped(out: Spec | None, x: View) -> Maybe:
     """A small result, such as a statistic, in the shape and type that eager gives it."""
-    return out and computed(out.shape, out.dtype, lambda i: x[unflatten(flatten(i, out.shape), x.shape)])
+    if out is None:
+        return None
+    return computed(out.shape, out.dtype, lambda i: x[unflatten(flatten(i, out.shape), x.shape)])
 
 
 def _last_rows(x: View, shape: Sequence[Extent], *parameters: Maybe) -> Rows:

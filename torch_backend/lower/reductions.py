@@ -22,7 +22,7 @@ from torch_backend.lower.elementwise import (
     require_floats,
     sqrt,
 )
-from torch_backend.lower.rows import Dims, Rows, same
+from torch_backend.lower.rows import Dims, Rows, position_type, same
 from torch_backend.lower.table import Rule, Spec, aten, dim_of, lowers, with_item
 from torch_backend.symbolic.layout import flatten
 
@@ -88,7 +88,7 @@ def _extreme(op: str, x: View, dims: Dims) -> tuple[Rows, View]:
 
 def _first_position(rows: Rows, x: View, extreme: View) -> View:
     """Where in its row, counted in logical order, the extreme first occurs. A NaN is the extreme of its row."""
-    dtype = torch.int32 if isinstance(rows.length, int) and rows.length < 2**31 else torch.int64
+    dtype = position_type(rows.length)
 
     def candidate(i: Indices) -> Expr:
         value = element(x, i, rows.dtype)

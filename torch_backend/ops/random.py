@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ROUNDS = 13  # The fewest with which Threefry-2x32 passes BigCrush (Salmon et al., SC11).
+_ROUNDS = 13  # The fewest for which the authors of Random123 know of no statistical flaw.
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 
 

@@ -1,0 +1,97 @@
+"""The corners of reductions, norms and losses: NaN, ties, empty rows, accuracy, and the state that they update."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import agrees_with_eager
+from torch import nn
+
+ROWS = torch.tensor(
+    [[1, 5, 5, -2, -2], [0, math.nan, 9, math.nan, 1], [-math.inf] * 5, [1, math.inf, 2, -math.inf, 0], [0.0] * 5]
+)
+
+
+def assert_fused(fn, *args):
+    report = agrees_with_eager(fn, *args)
+    assert report.kernels and not report.fallbacks
+    return report
+
+
+def compiled(fn, **options):
+    torch._dynamo.reset()
+    return torch.compile(fn, backend="restride", options={"strict": True}, **options)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_ties_infinities_and_nan(dim):
+    def fn(x):
+        extremes = *x.max(dim), *x.min(dim), x.argmax(), x.nansum(dim), x.norm(math.inf, dim), x.any(dim), x.all(dim)
+        return extremes, x.softmax(dim), x.log_softmax(dim), x.logsumexp(dim), torch._safe_softmax(x, dim)
+
+    assert_fused(fn, ROWS if dim else ROWS.t().contiguous())
+
+
+def test_empty_rows_and_rank_zero():
+    def fn(empty, scalar):
+        identities = empty.sum(1), empty.prod(1), empty.mean(1), empty.all(1), empty.logsumexp(1), empty.norm(2, 1)
+        return identities, empty.softmax(1), scalar.sum(0), scalar.argmax(-1), scalar.softmax(0), scalar.cumsum(0)
+
+    assert_fused(fn, torch.empty(3, 0), torch.tensor(2.5))
+
+
+def test_narrow_types_accumulate_widely():
+    def fn(half, byte):
+        return half.sum(), (half * 100).mean(), half.var(), byte.sum(), byte.sum(dtype=torch.uint8), (byte > 9).sum()
+
+    assert_fused(fn, torch.rand(5000).half(), torch.randint(256, (5000,), dtype=torch.uint8))
+
+
+def test_long_rows_are_accurate():
+    def fn(x):
+        return x.sum(), x.var(), x.cumsum(0)[-1]
+
+    x = torch.rand(1 << 20) + 1000
+    torch.testing.assert_close(compiled(fn)(x), fn(x.double()), rtol=1e-5, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: (x * w).softmax(-1),
+        lambda x, w: F.layer_norm(x + 1, (40,), w, w).relu(),
+        lambda x, w: F.rms_norm(x, (40,), w),
+        lambda x, w: F.pad(x, (1, 1)).argmax(-1),
+    ],
+    ids=["softmax", "layer_norm", "rms_norm", "argmax"],
+)
+def test_the_passes_over_a_row_are_one_kernel(fn):
+    assert len(assert_fused(fn, torch.randn(6, 9, 40), torch.randn(40)).kernels) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_norms_train_as_in_eager(dynamic):
+    theirs = nn.Sequential(nn.BatchNorm2d(6), nn.GELU(), nn.GroupNorm(2, 6), nn.SiLU(), nn.LayerNorm(7), nn.RMSNorm(7))
+    for parameter in theirs.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    ours = copy.deepcopy(theirs)
+    fused = compiled(lambda x: ours(x), dynamic=dynamic)
+    for training in (True, True, False):
+        x, tangent = torch.randn(4, 6, 5, 7, requires_grad=True), torch.randn(4, 6, 5, 7)
+        results = []
+        for model, call in ((ours, fused), (theirs, theirs)):
+            model.train(training)
+            y = call(x)
+            results.append((y, torch.autograd.grad(y, [x, *model.parameters()], tangent), list(model.buffers())))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_cross_entropy_checks_its_targets():
+    fn, x = compiled(lambda x, target: F.cross_entropy(x, target)), torch.randn(4, 10, requires_grad=True)
+    target = torch.tensor([9, -100, 0, 3])
+    got, expected = fn(x, target), F.cross_entropy(x, target)
+    torch.testing.assert_close((got, torch.autograd.grad(got, x)), (expected, torch.autograd.grad(expected, x)))
+    with pytest.raises(IndexError, match="Target 10 is out of bounds"):
+        fn(x, torch.tensor([9, -100, 10, 3]))

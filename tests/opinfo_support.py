@@ -1,0 +1,181 @@
+"""PyTorch's OpInfo samples as calls, and the comparison of many calls with eager through one compile."""
+
+import functools
+import random
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_backend.lower
+from torch_backend.errors import FallbackError
+from torch_backend.ir.dtypes import NAMES
+
+TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+# An OpInfo is taken if it has the name of an op in the rule table. These reach the table under other names.
+INDIRECT = (
+    """
+    __getitem__ __rsub__ __rmod__ __rpow__ __rdiv__ bfloat16 bool byte double float half int long contiguous chunk
+    flatten reshape tile movedim diag isfinite isclose square softmax log_softmax nanmean take_along_dim zero_
+    native_batch_norm torch.ops.aten._safe_softmax.default
+""".split()
+    + [
+        f"nn.functional.{name}"
+        for name in """
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d avg_pool1d max_pool1d max_pool2d
+    max_pool3d batch_norm group_norm instance_norm layer_norm rms_norm normalize cross_entropy nll_loss l1_loss kl_div
+    logsigmoid prelu relu6 selu softsign tanhshrink upsample_bilinear upsample_nearest pad
+    """.split()
+    ]
+)
+NAMESAKES = ("masked.", "linalg.norm", "norm.nuc", "linspace.tensor_overload", "nn.functional.silu.complex")
+
+
+def name_of(op):
+    return str(getattr(op, "overloadpacket", op)).split(".")[1]
+
+
+@functools.cache
+def infos():
+    """Importing the OpInfos freezes torch.backends' flags, which other tests may want to set."""
+    frozen = torch.backends.flags_frozen()
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    torch.backends.disable_global_flags.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
+    names = set(map(name_of, torch_backend.lower.table.RULES))
+    return {
+        info.full_name: info
+        for info in op_db
+        if (info.name in INDIRECT or names & {info.name.split(".")[-1], info.aten_name})
+        and not info.full_name.startswith(NAMESAKES)
+        and dtypes_of(info)
+    }
+
+
+def dtypes_of(info):
+    return [dtype for dtype in NAMES if dtype in info.supported_dtypes("cpu")]
+
+
+@dataclass
+class Call:
+    name: str
+    op: object
+    args: tuple
+    kwargs: dict
+
+    def __str__(self):
+        def brief(x):
+            return f"{x.dtype}{list(x.shape)}/{list(x.stride())}{' grad' * x.requires_grad}"
+
+        return f"{self.name}{tree_map_only(torch.Tensor, brief, (self.args, self.kwargs))}"
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def calls_of(info, dtype, gradients, count=None):
+    """`count` samples, or all. Half of them, chosen by the op's name, are made non-contiguous."""
+    chooser = random.Random(f"{info.full_name} {dtype}")
+    gradients = gradients and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=gradients and dtype.is_floating_point))
+    for sample in chooser.sample(samples, min(count or len(samples), len(samples))):
+        if chooser.random() < 0.5 and "as_strided" not in info.name:
+            sample = sample.noncontiguous()
+        call = Call(info.full_name, info.op, (sample.input, *sample.args), sample.kwargs)
+        dtypes = [x.dtype if isinstance(x, torch.Tensor) else x for x in tree_leaves((call.args, call.kwargs))]
+        if all(x in NAMES for x in dtypes if isinstance(x, torch.dtype)) and complex not in map(type, dtypes):
+            if _runs(call, _apply_all):
+                yield call
+
+
+def _twin(x):
+    copy = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
+
+
+def _apply_all(calls):
+    """A view alone needs no kernel, so each result is also copied by one."""
+    results = []
+    for op, args, kwargs, is_view in calls:
+        result = op(*args, **kwargs)
+        results.append((result, tree_map_only(torch.Tensor, torch.clone, result)) if is_view else result)
+    return results
+
+
+def outcomes(calls, apply_all=_apply_all):
+    """For each call: its results, its operands afterwards, and their gradients."""
+
+    def operands(call):
+        return tree_map_only(torch.Tensor, _twin, (call.args, call.kwargs))
+
+    def is_view(call):
+        args, kwargs = operands(call)
+        return any(x._is_view() for x in tensors_in(call.op(*args, **kwargs)))
+
+    given = [(call.op, *operands(call), is_view(call)) for call in calls]
+    results = apply_all(given)
+    ends = [x for x in tensors_in(results) if x.requires_grad]
+    if ends:
+        generator = torch.Generator().manual_seed(0)
+        torch.autograd.backward(ends, [torch.randn(x.shape, generator=generator).to(x.dtype) for x in ends])
+    return [
+        (result, tensors_in(call), [torch.zeros_like(x) if x.grad is None else x.grad for x in tensors_in(call)])
+        for result, call in zip(results, given)
+    ]
+
+
+def _assert_close(got, expected, coarsest):
+    if not isinstance(expected, torch.Tensor):
+        assert got == expected
+        return
+    tolerance = max(TOLERANCE[expected.dtype], coarsest) if expected.dtype in TOLERANCE else 0
+    # Eager rounds to half precision within an op, so its error follows the largest value rather than each one.
+    scale = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if tolerance > 1e-3 and expected.numel() else 1
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance * max(scale, 1), equal_nan=True)
+
+
+def _layout(x):
+    return x.dtype, x.shape, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+
+
+def _compare(calls, strict, dynamic):
+    torch._dynamo.reset()
+    fused = torch.compile(_apply_all, backend="restride", fullgraph=True, dynamic=dynamic, options={"strict": strict})
+    for call, got, expected in zip(calls, outcomes(calls, fused), outcomes(calls)):
+        assert list(map(_layout, tensors_in(got[0]))) == list(map(_layout, tensors_in(expected[0])))
+        coarsest = max((TOLERANCE.get(x.dtype, 0) for x in tensors_in(expected)), default=0)
+        if "empty" not in call.name:
+            for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+                _assert_close(ours, theirs, coarsest)
+
+
+def _runs(call, apply_all):
+    try:
+        outcomes([call], apply_all)
+    except Exception:
+        return False
+    return True
+
+
+def faults_in(calls, declined, dynamic=False):
+    """A line for each call that differs from eager, or is not fused for a reason that `declined` does not match."""
+    try:
+        try:
+            _compare(calls, True, dynamic)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            if not (isinstance(cause, FallbackError) and declined.search(str(cause)) and len(calls) == 1):
+                raise
+            _compare(calls, False, dynamic)
+    except Exception as error:
+        fault = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    else:
+        return []
+    if len(calls) == 1:
+        torch._dynamo.reset()  # What torch cannot trace never reaches a backend.
+        traced = torch.compile(_apply_all, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        return [f"{calls[0]}: {fault}"] if _runs(calls[0], traced) else []
+    half = len(calls) // 2
+    return faults_in(calls[:half], declined, dynamic) + faults_in(calls[half:], declined, dynamic)

@@ -1,0 +1,7 @@
+import runpy
+from pathlib import Path
+
+
+def test_the_table_of_ops_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "ops_table.py"))
+    assert script["PAGE"].read_text() == script["updated_page"](), "run python docs/ops_table.py"
