@@ -1,5 +1,6 @@
 """What reaches AOTAutograd after the swap, and the ops that it swaps in. Nothing here builds a kernel."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +53,7 @@ def image(*shape, memory_format=torch.contiguous_format):
     [
         nn.Upsample(scale_factor=1.3, mode="bilinear"),
         nn.UpsamplingNearest2d(size=5),
+        lambda x: F.interpolate(x, (np.int64(3), np.int64(5))),
         lambda x: F.upsample_bilinear(x, scale_factor=2),
         lambda x: F.interpolate(x, None, 0.7, "bicubic", recompute_scale_factor=True, antialias=True),
     ],

@@ -72,17 +72,21 @@ def _interpolate(
 ) -> Tensor:
     """Dynamo has already checked the arguments. `dtype` is the result's, which autocast may have widened."""
     rank = input.dim() - 2
-    sizes, scales = (x if x is None or isinstance(x, Sequence) else [x] * rank for x in (size, scale_factor))
-    if mode not in whole.MODES or any(isinstance(x, Tensor) for x in sizes or scales or ()):
+    if mode not in whole.MODES:
         return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    if scales is not None:
-        scales = [float(scale) for scale in scales]
-        sizes = list(map(_scaled, input.shape[2:], scales))
+    scales = None if scale_factor is None else list(map(float, _numbers(scale_factor, rank)))
+    sizes = _numbers(size, rank) if scales is None else list(map(_scaled, input.shape[2:], scales))
     scales = None if recompute_scale_factor else scales
     layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank) if mode.startswith("nearest") else None
     channels_last = layout is not None and input.is_contiguous(memory_format=layout) and bool(input.shape[1] > 3)
-    huge = any(guard_or_true(extent >= whole.HUGE) for extent in (*input.shape[2:], *(sizes or ())))
+    huge = any(guard_or_true(extent >= whole.HUGE) for extent in (*input.shape[2:], *sizes))
     return whole.interpolate(input.to(dtype), sizes, scales, mode, bool(align_corners), antialias, channels_last, huge)
+
+
+def _numbers(argument: Any, count: int = 1) -> list[Any]:
+    """One number stands for `count` of them. Numpy's scalars arrive as tensors."""
+    items = argument if isinstance(argument, Sequence) else [argument] * count
+    return [item.item() if isinstance(item, Tensor) else item for item in items]
 
 
 def _scaled(extent: int, scale: float) -> int:
@@ -93,17 +97,15 @@ def _scaled(extent: int, scale: float) -> int:
 
 
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    if mode == "circular" and _wraps_once(input.shape, pad):
-        return whole.circular_pad(input, pad)
+    if mode == "circular" and _wraps_once(input.shape, widths := _numbers(pad)):
+        return whole.circular_pad(input, widths)
     if mode in ("reflect", "replicate"):
         return _keeping_format(lambda x: torch._C._nn.pad(x, pad, mode, value), input)
     return torch._C._nn.pad(input, pad, mode, value)
 
 
-def _wraps_once(shape: Sequence[int], widths: Sequence[Any]) -> bool:
+def _wraps_once(shape: Sequence[int], widths: Sequence[int]) -> bool:
     """Eager checks this before it crops, and so lets a margin be wider than what is left to fill it."""
-    if any(isinstance(width, Tensor) for width in widths):
-        return False
     pairs = zip(reversed(shape), widths[::2], widths[1::2], strict=False)
     return all((a >= 0 and b >= 0) or (n + a + b >= 0 and max(a, b) <= n + min(a, b)) for n, a, b in pairs)
 
@@ -111,7 +113,7 @@ def _wraps_once(shape: Sequence[int], widths: Sequence[Any]) -> bool:
 def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
     """On the CPU this is a cat of two slices, which keeps channels last unless one of them is empty."""
     dims = () if dims is None else dims
-    amounts, axes = (x if isinstance(x, Sequence) else [x] for x in (shifts, dims))
+    amounts, axes = _numbers(shifts), _numbers(dims)
     memory_format = suggest_memory_format(input) if input.is_cpu and axes else torch.contiguous_format
     if memory_format != torch.contiguous_format and any(
         amount % input.shape[axis] == 0 for amount, axis in zip(amounts, axes, strict=True)
