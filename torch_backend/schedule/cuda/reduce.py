@@ -1,0 +1,131 @@
+"""A team of threads takes each row through the kernel's stages.
+
+    along rows    a team's threads are adjacent, from part of a warp to a whole block, and load vectors of the row
+    across rows   adjacent threads take adjacent rows, and a team's threads are a warp apart; a window has a team of one
+    both          when some accesses run along and others across, a warp is a patch that fills whole sectors either way
+
+A row that fits the team's registers is unrolled, and later stages reuse what earlier ones loaded and computed.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_backend.ir.expr import Load, identity
+from torch_backend.ir.kernel import Kernel, Stage, Store
+from torch_backend.schedule.accesses import SHORT, Access, accesses, footprint, large, pace
+from torch_backend.schedule.cuda.guards import guarded_stores
+from torch_backend.schedule.cuda.plan import THREADS, WARP, Plan, combined, most_points, power_of_two_above, streams
+from torch_backend.schedule.cuda.program import Body, Define, Exchange, Program, Team, Update, Variable, Write
+from torch_backend.schedule.cuda.rows import IN_A_PASS, IN_REGISTERS, ROW, Rows, Shape, length_of, tree
+from torch_backend.schedule.cuda.scan import is_scan, scan
+from torch_backend.symbolic.index import Axis, hint
+from torch_backend.symbolic.layout import points
+from torch_backend.symbolic.node import replace
+from torch_backend.target import CudaTarget
+
+_SECTOR_BYTES = 32
+_MOST_THREADS = 512  # Leaves each 128 registers.
+_BUSY_THREADS = 1024  # A multiprocessor.
+_FLOAT_PASSES = 16  # A longer running sum is kept in float64.
+_ONCE = Axis("once", 0, 1)  # Leaves a stage without axes to the team's first thread.
+
+
+def reduce(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
+    if len(kernel.stages) == 1:
+        return []
+    items = large([item for item in accesses(kernel.stores) if item.buffer.length is None])
+    guide = max(items, key=lambda item: (footprint(item), isinstance(item, Load)))
+    outer = sorted(kernel.outer, key=lambda axis: -(pace(guide.index, axis) or float("inf")))
+    kernel = Kernel(tuple(outer), kernel.stages)
+    longest = max(kernel.stages, key=lambda stage: points(stage.inner))
+    length = length_of(longest)
+    shape = _shape(Plan(vectors), kernel, items, hint(length), target)
+    programs = [_program(Rows(Plan(vectors), kernel, shape))]
+    if not vectors and not isinstance(length, int) and shape.team.size < THREADS // 2:  # Rows may grow.
+        plan, roomy = Plan(vectors), _shape(Plan(vectors), kernel, items, 8192, target)
+        plan.require(length - max(1024, 4 * hint(length)))
+        programs.insert(0, _program(Rows(plan, kernel, roomy)))
+    return programs
+
+
+def _shape(plan: Plan, kernel: Kernel, items: Sequence[Access], length: int, target: CudaTarget) -> Shape:
+    lasts = {stage.inner[-1] for stage in kernel.stages if stage.inner}
+    along = [item for item in items if any(0 < pace(item.index, a) <= 2 and hint(a.extent) > SHORT for a in lasts)]
+    across = [item for item in items if kernel.outer and 0 < pace(item.index, kernel.outer[-1]) <= SHORT]
+    along = [item for item in along if item not in across]
+    budget, rows = most_points(kernel), points(kernel.outer)
+    row_lanes = inner_lanes = step = 1
+    if across and along:
+        step, reason = _SECTOR_BYTES // min(item.buffer.dtype.itemsize for item in across), "along and across rows"
+    elif across:
+        moving = streams(across, kernel.outer[-1])
+        row_lanes = plan.lanes(kernel.outer, moving, min(4, max(budget // 4, 1)))
+        step, reason = min(WARP, power_of_two_above(hint(kernel.outer[-1].extent) // row_lanes)), "across rows"
+    else:
+        reason = "along rows"
+    if along or not across:
+        inner_lanes = min((_inner_lanes(plan, stage, budget) for stage in kernel.stages if stage.inner), default=1)
+
+    chunks, busy = -(-length // inner_lanes), target.multiprocessors * _BUSY_THREADS
+    size = power_of_two_above(-(-length * row_lanes // IN_A_PASS))
+    if across and not along:
+        size = size if length > IN_REGISTERS else 1
+    else:
+        size = max(size, min(WARP // step, power_of_two_above(chunks), power_of_two_above(32 // inner_lanes)))
+    while size * rows < busy * row_lanes and size < chunks and length > IN_REGISTERS:
+        size *= 2
+    size = min(size, (THREADS if size * rows > 4 * busy and length <= 4096 else _MOST_THREADS) // step)
+    return Shape(Team(step, size), row_lanes, inner_lanes, f"{reason}, with {size} thread{'s' * (size > 1)} a row")
+
+
+def _inner_lanes(plan: Plan, stage: Stage, most: int) -> int:
+    moving = streams(accesses(stage.stores), stage.inner[-1])
+    stores = [item for item in moving if isinstance(item, Store)]
+    if not moving:  # It has no vectors of its own, and can follow the other stages'.
+        return max(n for n in (1, 2, 4, 8) if n <= most and plan.divides(n, length_of(stage))) if plan.vectors else 1
+    return plan.lanes(stage.inner, stores or [max(moving, key=footprint)], most)
+
+
+def _program(rows: Rows) -> Program:
+    kernel = rows.kernel
+    totals = {store.buffer for stage in kernel.stages if not is_scan(stage) for store in stage.stores if store.combine}
+    registers = {load: Variable(load.buffer.name, load.dtype, ROW) for load in kernel.loads if load.buffer in totals}
+    stages = [Stage(stage.inner or (_ONCE,), stage.stores) for stage in replace(kernel, registers).stages]
+    body: Body = ()
+    while stages:
+        stage, *stages = stages
+        if is_scan(stage):
+            statements, stages = scan(rows, stage, stages)
+        else:
+            statements = _reduction(rows, stage) if stage.stores[0].combine else _stores(rows, stage)
+        body += statements
+    return rows.plan.program("reduce", rows.shape.reason, body)
+
+
+def _stores(rows: Rows, stage: Stage) -> Body:
+    passes = rows.passes(stage)
+    puts = guarded_stores(stage.stores, [*rows.kernel.outer, ROW, *stage.inner])
+    return passes.around([Write(rows.plan.puts(puts, combined(rows.points, passes.points)))])
+
+
+def _reduction(rows: Rows, stage: Stage) -> Body:
+    """Each pass is summed as a tree, and so is the team, which keeps the error near eager's."""
+    passes = rows.passes(stage)
+    long = not isinstance(passes.count, int) or passes.count > _FLOAT_PASSES
+    starts, updates, totals = [], [], []
+    for row, values in enumerate(rows.values(stage, passes)):
+        for store, terms in zip(stage.stores, zip(*values, strict=True), strict=True):
+            assert store.combine
+            op, name, dtype = store.combine, store.buffer.name, store.buffer.dtype
+            part = tree(op, terms)
+            if passes.count != 1:
+                precise = long and (op, dtype) == ("add", torch.float32)
+                running = Variable(f"{name}_so_far", torch.float64 if precise else dtype, row)
+                starts.append(Define(running, identity(op, running.dtype)))
+                updates.append(Update(running, op, part.to(running.dtype)))
+                part = running.to(dtype)
+            elif op == "add":
+                part += 0  # A sum starts from 0, so that of -0.0 is 0.0.
+            totals.append(Exchange(Variable(name, dtype, row), op, part, rows.shape.team))
+    return (*starts, *passes.around(updates), *totals)
