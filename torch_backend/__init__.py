@@ -1,0 +1,15 @@
+"""restride: a torch.compile backend that fuses pads, resizes, broadcasts and transposes."""
+
+import importlib
+from typing import Any
+
+__all__ = ["benchmark", "explain", "ops"]
+_HOMES = {"benchmark": "_benchmark", "explain": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    """Nothing is imported before it is used."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module

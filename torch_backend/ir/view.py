@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torch_backend.ir.expr import Buffer, Expr, Reduce, identity
+from torch_backend.ir.expr import Expr, Reduce, identity
 from torch_backend.symbolic.index import Extent, Ix, product
 from torch_backend.symbolic.layout import Shape, indices_over, only_axes
 
@@ -27,6 +28,10 @@ class View:
     @property
     def numel(self) -> Extent:
         return product(self.shape)
+
+    @property
+    def own_indices(self) -> Indices:
+        return indices_over(self.shape, "i")
 
     def __getitem__(self, indices: Sequence[Ix]) -> Expr:
         """The element at `indices`, which must be in range wherever the result is used."""
@@ -49,9 +54,6 @@ class View:
 class Stored(View):
     """Already in memory: an input of the graph, or the result of an eager call."""
 
-    buffer: Buffer
-    strides: Shape
-
 
 @dataclass(eq=False, repr=False)
 class Reindexed(View):
@@ -70,6 +72,11 @@ class Computed(View):
     """`at` gives one element. Fusion calls it, later and maybe many times, so it must be pure."""
 
     at: Callable[[Indices], Expr]
+
+    @functools.cached_property
+    def element(self) -> Expr:
+        """The value at the view's own axes."""
+        return self.at(self.own_indices)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ class _Cutter:
         stage = _assuming(stage, facts, spans)
         axes = {span.axis for span in spans}
         for node in reversed(list(walk([stage]))) if self.cuts_left else ():
-            subject = node.dividend if isinstance(node, Div) else node.condition if isinstance(node, Cases | Pick) else 0
+            subject = (
+                node.dividend if isinstance(node, Div) else node.condition if isinstance(node, Cases | Pick) else 0
+            )
             if isinstance(subject, int) or subject.reads:
                 continue
             moving = [n for n, span in enumerate(spans) if span.axis in subject.axes]
@@ -123,6 +125,6 @@ def _assuming(stage: Stage, facts: Sequence[Ix], spans: Sequence[Span]) -> Stage
         truth = holds(node.condition) if isinstance(node, Cases | Pick) else None
         return None if truth is None else node.then if truth else node.otherwise
 
-    while (simpler := rewrite(stage, decided)) is not stage:
+    while (simpler := rewrite(stage, decided, again=True)) is not stage:
         stage = simpler
     return stage

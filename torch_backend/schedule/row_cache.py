@@ -45,5 +45,7 @@ def _share(stage: Stage, later: list[Stage], name: str, capacity: int) -> list[S
 def _is_costly(value: Expr, stage: Stage) -> bool:
     loads = [load for load in find(Load, value) if pace(load.index, stage.inner[-1])]
     varying = [node for node in find(Expr, value) if not node.axes.isdisjoint(stage.inner)]
-    invariant = [child for node in varying for child in node.children if isinstance(child, Expr) and child not in varying]
+    invariant = [
+        child for node in varying for child in node.children if isinstance(child, Expr) and child not in varying
+    ]
     return cost(value) - cost(*invariant) + len(loads) >= _WORTH

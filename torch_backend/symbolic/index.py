@@ -15,11 +15,6 @@ from typing import Any, TypeAlias
 
 from torch_backend.symbolic.node import Node
 
-Ix: TypeAlias = "int | Index"
-Extent: TypeAlias = "int | Index"
-Monomial: TypeAlias = "tuple[Index, ...]"
-Terms: TypeAlias = "dict[Monomial, int]"
-
 
 class Index(Node):
     """Every kind but `Sum` is an atom: a factor of monomials."""
@@ -64,6 +59,12 @@ class Index(Node):
 
     def __rmod__(self, other: Ix) -> Ix:
         return other - (other // self) * self
+
+
+Ix: TypeAlias = int | Index
+Extent: TypeAlias = int | Index
+Monomial: TypeAlias = tuple[Index, ...]
+Terms: TypeAlias = dict[Monomial, int]
 
 
 @functools.cache

@@ -86,19 +86,25 @@ def find(kind: type[T], *roots: Any) -> list[T]:
     return [node for node in walk(roots) if isinstance(node, kind)]
 
 
-def rewrite(root: T, rule: Callable[[Any], Any]) -> T:
-    """Rebuild `root`. Where `rule` returns something for a node, that replaces it and is not searched further."""
-    done: dict[Node, Any] = {}
+def rewrite(root: T, rule: Callable[[Any], Any], again: bool = False) -> T:
+    """Rebuild `root`. Where `rule` returns something for a node, that replaces it; with `again`, once rewritten too."""
+    done: dict[Any, Any] = {}
+    forwarded: dict[Node, Any] = {}
 
     def into(node: Node) -> Iterable[Any]:
         replacement = rule(node)
         if replacement is None:
             return node.children
+        if again and isinstance(replacement, Node):
+            forwarded[node] = replacement
+            return (replacement,)
         done[node] = replacement
         return ()
 
     for node in walk([root], into):
-        if node not in done:
+        if node in forwarded:
+            done[node] = done[forwarded[node]]
+        elif node not in done:
             old = node.children
             new = tuple(done[child] if isinstance(child, Node) else child for child in old)
             done[node] = node if new == old else node.rebuilt(new)

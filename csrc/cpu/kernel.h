@@ -1,0 +1,13 @@
+// All that an emitted CPU kernel includes. No system header is read: that alone would cost more than the kernel.
+#pragma once
+#include "arithmetic.h"
+#include "convert.h"
+#include "math.h"
+#include "memory.h"
+#include "reduce.h"
+#include "runtime.h"
+#include "shuffle.h"
+#include "transpose.h"
+#include "vector.h"
+
+using namespace restride;

@@ -1,0 +1,92 @@
+// Math functions: the three that models spend their time in are inline for float32, and the rest come from the
+// SLEEF inside torch, or from libm. The coefficients are minimax fits; tests/emit/test_cpu_math.py holds the errors.
+#pragma once
+#include "arithmetic.h"
+#include "runtime.h"
+
+#pragma GCC visibility push(hidden)
+namespace restride {
+
+struct Routine {
+  const char *scalar_name, *vector_name;
+  void *scalar, *vector;
+};
+
+template <class V, class... More> RS_OUTLINE V call(Routine& routine, V a, More... more) {
+  if (!__atomic_load_n(&routine.scalar, __ATOMIC_ACQUIRE)) {
+    routine.vector = RS_BYTES > 16 ? dlsym(restride_torch, routine.vector_name) : nullptr;
+    __atomic_store_n(&routine.scalar, dlsym(restride_torch, routine.scalar_name), __ATOMIC_RELEASE);
+  }
+  if (routine.vector) return ((V(*)(V, More...))routine.vector)(a, more...);
+  using T = decltype(lane(a, 0));
+  for (int i = 0; i < lanes_of<V>; i++) a[i] = ((T(*)(T, decltype(lane(more, 0))...))routine.scalar)(a[i], more[i]...);
+  return a;
+}
+
+#if RS_BYTES == 64
+#define RS_SLEEF(name, ulps) same<V, F32> ? "Sleef_" #name "f16" ulps : "Sleef_" #name "d8" ulps
+#else
+#define RS_SLEEF(name, ulps) same<V, F32> ? "Sleef_" #name "f8" ulps : "Sleef_" #name "d4" ulps
+#endif
+#define RS_CALL(name, ulps, ...)                                                   \
+  static Routine routine{same<V, F32> ? #name "f" : #name, RS_SLEEF(name, ulps)}; \
+  return call(routine, __VA_ARGS__)
+#define RS_MATH1(name, ulps) RS_UNARY(v_##name, RS_CALL(name, ulps, a))
+#define RS_MATH2(name, ulps) RS_BINARY(v_##name, RS_CALL(name, ulps, a, b))
+
+RS_MATH1(exp, "_u10") RS_MATH1(exp2, "_u10") RS_MATH1(expm1, "_u10")
+RS_MATH1(log, "_u10") RS_MATH1(log2, "_u10") RS_MATH1(log10, "_u10") RS_MATH1(log1p, "_u10")
+RS_MATH1(sin, "_u35") RS_MATH1(cos, "_u35") RS_MATH1(tan, "_u10")
+RS_MATH1(asin, "_u10") RS_MATH1(acos, "_u10") RS_MATH1(atan, "_u10") RS_MATH1(tanh, "_u10")
+RS_MATH1(erf, "_u10") RS_MATH1(erfc, "_u15") RS_MATH1(lgamma, "_u10")
+RS_MATH2(pow, "_u10") RS_MATH2(atan2, "_u10") RS_MATH2(hypot, "_u05") RS_MATH2(nextafter, "")
+// SLEEF gives up early on large arguments of these, so the names match nothing and libm serves.
+RS_MATH1(sinh, "-") RS_MATH1(cosh, "-") RS_MATH1(asinh, "-") RS_MATH1(acosh, "-") RS_MATH1(atanh, "_u10")
+RS_MATH2(fmod, "-")
+
+// a * b + c, fused where that is free.
+RS_INLINE F32 mad(F32 a, F32 b, F32 c) { return RS_BYTES > 16 ? v_fma(a, b, c) : a * b + c; }
+
+template <class... Rest> RS_INLINE F32 polynomial(F32 x, f32 highest, Rest... rest) {
+  F32 sum = splat<f32>(highest);
+  ((sum = mad(sum, x, splat<f32>(rest))), ...);
+  return sum;
+}
+
+// e^x as 2^n * e^r with |r| <= ln(2) / 2, for x in [-104, 89].
+RS_INLINE F32 exp_in_range(F32 x, I32 vanishes) {
+  F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  F32 r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
+  F32 e = polynomial(r, 1.3814467e-3f, 8.368781e-3f, 4.1668393e-2f, 1.666652e-1f, 4.9999994e-1f, 1.f, 1.f);
+  e = vanishes ? F32{} : e;  // Underflowing to zero instead is slow on some processors.
+#if RS_BYTES == 64
+  asm("vscalefps %1, %0, %0" : "+v"(e) : "v"(n));
+  return e;
+#else
+  I32 whole = (I32)shifted - 0x4b400000, half = whole >> 1;  // Two factors, so that neither leaves the range.
+  return e * (F32)((half + 127) << 23) * (F32)((whole - half + 127) << 23);
+#endif
+}
+
+// NaN stays NaN.
+RS_INLINE F32 at_most(F32 x, f32 limit) { return splat<f32>(limit) < x ? splat<f32>(limit) : x; }
+RS_INLINE F32 at_least(F32 x, f32 limit) { return splat<f32>(limit) > x ? splat<f32>(limit) : x; }
+
+RS_INLINE F32 v_exp(F32 x) { return exp_in_range(at_most(at_least(x, -104.f), 89.f), x < -104.f); }
+
+RS_INLINE F32 v_tanh(F32 x) {
+  F32 a = at_most(v_abs(x), 10.f), z = a * a;
+  F32 near = mad(polynomial(z, -5.7170447e-3f, 2.0650586e-2f, -5.3743497e-2f, 1.3331491e-1f, -3.3333284e-1f) * z, a, a);
+  F32 far = 1.f - 2.f / (exp_in_range(a + a, I32{}) + 1.f);
+  return v_copysign(a < 0.625f ? near : far, x);
+}
+
+RS_INLINE F32 v_erf(F32 x) {
+  F32 a = at_most(v_abs(x), 4.f);
+  F32 near = polynomial(a * a, 7.889123e-5f, -8.020842e-4f, 5.1895357e-3f, -2.6854444e-2f, 1.12836e-1f, -3.7612626e-1f, 1.2837917e-1f);
+  F32 log_erfc = polynomial(a - 1.f, 1.5423461e-4f, -1.713626e-3f, 9.7493455e-3f, -4.1424546e-2f, -8.4313536e-1f, -2.6389656f, -1.8496056f);
+  return v_copysign(a < 1.f ? mad(near, a, a) : 1.f - exp_in_range(log_erfc, I32{}), x);
+}
+
+}  // namespace restride
+#pragma GCC visibility pop

@@ -1,0 +1,95 @@
+// Moving lanes within and between registers.
+#pragma once
+#include "vector.h"
+
+#pragma GCC visibility push(hidden)
+namespace restride {
+
+template <int Bytes> struct IntOf { using type = i64; };
+template <> struct IntOf<1> { using type = i8; };
+template <> struct IntOf<2> { using type = i16; };
+template <> struct IntOf<4> { using type = i32; };
+
+// Lane i is lane I[i] of a and b laid end to end.
+template <int... I, class V> RS_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Raw<typename IntOf<sizeof(a[0])>::type, sizeof...(I)>{I...});
+#endif
+}
+
+// The same with indices known only at run time, taken modulo 2 * W.
+template <class V> RS_INLINE V permute(V a, V b, I32 index) {
+#if RS_BYTES == 64
+  asm("vpermt2d %2, %1, %0" : "+v"(a) : "v"(index), "v"(b));
+  return a;
+#elif !defined(__clang__)
+  return __builtin_shuffle(a, b, index);
+#else
+  V r;
+  RS_UNROLL for (int i = 0; i < W; i++) r[i] = (index[i] & W ? b : a)[index[i] & (W - 1)];
+  return r;
+#endif
+}
+
+// Lane i is lane Map::at(i, N) of K registers laid end to end.
+template <class Map, int K, int J = 1, class V, int... I> RS_INLINE V collect(V r, const V* in, Seq<I...> lanes) {
+  constexpr int N = sizeof...(I);
+  r = shuffle<(Map::at(I, N) / N == J ? N + Map::at(I, N) % N : J == 1 ? Map::at(I, N) % N : I)...>(r, in[J]);
+  if constexpr (J + 1 < K) return collect<Map, K, J + 1>(r, in, lanes);
+  else return r;
+}
+template <class Map, int K, class V> RS_INLINE V collect(const V* in) {
+  return collect<Map, K>(in[0], in, CountTo<lanes_of<V>>{});
+}
+
+template <int K, int Position> struct Unzip {
+  static constexpr int at(int i, int) { return i * K + Position; }
+};
+template <int K, int Part> struct Zip {
+  static constexpr int at(int i, int n) { return (Part * n + i) % K * n + (Part * n + i) / K; }
+};
+
+// Every Kth element of K vectors, from Position on.
+template <int K, int Position, class V> RS_INLINE V unzip(const V* in) { return collect<Unzip<K, Position>, K>(in); }
+template <int K, int Position, class H> RS_INLINE Pair<H> unzip(const Pair<H>* in) {
+  return {unzip<K, Position>(&in->lo), unzip<K, Position>(&in->lo + K)};
+}
+
+// One of the K vectors that result from interleaving K vectors.
+template <int K, int Part, class V> RS_INLINE V zip(const V* in) { return collect<Zip<K, Part>, K>(in); }
+template <int K, int Part, class H> RS_INLINE Pair<H> zip(const Pair<H>* in) {
+  H first[K], second[K];
+  RS_UNROLL for (int k = 0; k < K; k++) {
+    first[k] = 2 * Part < K ? in[k].lo : in[k].hi;
+    second[k] = 2 * Part + 1 < K ? in[k].lo : in[k].hi;
+  }
+  return {zip<K, 2 * Part % K>(first), zip<K, (2 * Part + 1) % K>(second)};
+}
+
+template <int Mask, class V, int... I> RS_INLINE V swapped(V v, Seq<I...>) { return shuffle<(I ^ Mask)...>(v, v); }
+// Lane i is lane i ^ Mask.
+template <int Mask, class V> RS_INLINE V swapped(V v) { return swapped<Mask>(v, CountTo<lanes_of<V>>{}); }
+template <class V> RS_INLINE V reversed(V v) { return swapped<lanes_of<V> - 1>(v); }
+template <class H> RS_INLINE Pair<H> reversed(Pair<H> v) { return {reversed(v.hi), reversed(v.lo)}; }
+
+#if defined(__clang__) || __GNUC__ >= 12
+template <int From, class V, int... I> RS_INLINE auto lanes_from(V a, V b, Seq<I...>) {
+  return __builtin_shufflevector(a, b, (From + I)...);
+}
+template <int Part, int Count, class V> RS_INLINE auto piece(V v) {
+  return lanes_from<Part * Count>(v, v, CountTo<Count>{});
+}
+template <class V, class H> RS_INLINE V joined(H lo, H hi) { return lanes_from<0>(lo, hi, CountTo<lanes_of<V>>{}); }
+#else
+template <int Part, int Count, class V> RS_INLINE auto piece(V v) {
+  Raw<decltype(lane(v, 0)), Count> r;
+  __builtin_memcpy(&r, (char*)&v + Part * sizeof r, sizeof r);
+  return r;
+}
+template <class V, class H> RS_INLINE V joined(H lo, H hi) { return bits_as<V>(Pair<H>{lo, hi}); }
+#endif
+
+}  // namespace restride
+#pragma GCC visibility pop

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from torch_backend.target import cpu_target_names
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the whole of the sampled and randomized tests")
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+@pytest.fixture(params=["avx512", "avx2", "generic"])
+def cpu_target(request, monkeypatch):
+    if request.param not in cpu_target_names():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    monkeypatch.setenv("RESTRIDE_TARGET", request.param)
+    return request.param

@@ -1,0 +1,173 @@
+"""Print a CPU schedule as C++. The text is the same for every vector width."""
+
+import torch
+
+from torch_backend.emit.cpu_values import Lines, Values, literal
+from torch_backend.emit.source import ENTRY, Source
+from torch_backend.ir.dtypes import NAMES
+from torch_backend.ir.expr import Apply, Buffer, Expr, identity
+from torch_backend.ir.kernel import Kernel, Store
+from torch_backend.ir.nest import Accumulate, Body, Branch, Loop, Nest, Schedule, Transpose, Vectors, statements
+from torch_backend.symbolic.index import Axis, Ix, product
+
+_STACK_BYTES = 1 << 15  # For one local buffer.
+
+
+def emit(schedule: Schedule) -> Source:
+    kernel = schedule.kernel
+    out = Lines(kernel.failures)
+    out.add('#include "cpu/kernel.h"')
+    for number, nest in enumerate(schedule.nests):
+        out.add(f"// {nest.tactic}: {nest.reason}.")
+        with out.block(f"static int {ENTRY}_{number}(const i64* args, Share share) {{"):
+            _declare_buffers(out, kernel)
+            _declare_sizes(out, kernel)
+            _Printer(out, nest).task()
+    with out.block(f'extern "C" __attribute__((visibility("default"))) int {ENTRY}(const i64* args) {{'):
+        _declare_sizes(out, kernel)
+        for number, nest in enumerate(schedule.nests):
+            tests = " && ".join(f"{out.names[size]} == {value}" for size, value in nest.requires.items())
+            count, work = map(Values(out).scalar, (product(axis.extent for axis in nest.shared), nest.work))
+            launch = f"return run({ENTRY}_{number}, args, {count}, {work}, {schedule.grain});"
+            out.add(f"if ({tests}) {launch}" if tests else launch)
+    return Source.named_by_content("\n".join(out.lines) + "\n")
+
+
+def _declare_buffers(out: Lines, kernel: Kernel) -> None:
+    written = {store.buffer for store in kernel.stores}
+    for position, buffer in enumerate(kernel.buffers):
+        kind = f"{'' if buffer in written else 'const '}{NAMES[buffer.dtype]}*"
+        name = out.names[buffer] = f"{'out' if buffer in written else 'in'}{position}"
+        out.add(f"{kind} {name} = ({kind})args[{position}];")
+    if kernel.failures:
+        out.add(f"i64* details = (i64*)args[{len(kernel.buffers) + len(kernel.sizes)}];")
+
+
+def _declare_sizes(out: Lines, kernel: Kernel) -> None:
+    for position, size in enumerate(kernel.sizes):
+        out.names[size] = f"s{position}"
+        out.add(f"const i64 s{position} = args[{len(kernel.buffers) + position}];")
+
+
+class _Printer:
+    def __init__(self, out: Lines, nest: Nest) -> None:
+        self.out, self.nest = out, nest
+
+    def task(self) -> None:
+        for buffer in _locals(self.nest.setup + self.nest.body):
+            self._allocate(buffer)
+        if self.nest.streams != -1:
+            self.out.add(f"const bool streams = {self._index(self.nest.streams)} >= 0;")
+        self._body(self.nest.setup)
+        self._shared(self.nest.shared, "share")
+        if self.nest.streams != -1:
+            self.out.add("end_streaming(streams);")
+        self.out.add("return 0;")
+
+    def _index(self, x: Ix) -> str:
+        return Values(self.out).scalar(x)
+
+    def _allocate(self, buffer: Buffer) -> None:
+        assert buffer.length is not None
+        kind, name = NAMES[buffer.dtype], self.out.fresh("local")
+        self.out.names[buffer] = name
+        if isinstance(buffer.length, int) and buffer.length * buffer.dtype.itemsize <= _STACK_BYTES:
+            self.out.add(f"{'alignas(64) ' * (buffer.length > 1)}{kind} {name}[{max(buffer.length, 1)}];")
+        else:
+            self.out.add(f"Heap<{kind}> {name}_heap({self._index(buffer.length)});")
+            self.out.add(f"if (!{name}_heap.block) return OUT_OF_MEMORY;")
+            self.out.add(f"{kind}* {name} = {name}_heap.aligned();")
+
+    def _name(self, axis: Axis) -> str:
+        name = self.out.names[axis] = self.out.fresh("i")
+        return name
+
+    def _shared(self, axes: tuple[Axis, ...], share: str) -> None:
+        if not axes:
+            return self._body(self.nest.body)
+        below, extent = self._index(product(axis.extent for axis in axes[1:])), self._index(axes[0].extent)
+        i = self._name(axes[0])
+        ends = f"{i} = {share}.first({below}), {i}_stop = {share}.stop({below}, {extent})"
+        with self.out.block(f"for (i64 {ends}; {i} < {i}_stop; {i}++) {{"):
+            if axes[1:]:
+                self.out.add(f"const Share {i}_share = {share}.within({i}, {below});")
+            self._shared(axes[1:], f"{i}_share")
+
+    def _body(self, body: Body) -> None:
+        out = self.out
+        for statement in body:
+            match statement:
+                case Loop(span, inner):
+                    start, stop, i = self._index(span.start), self._index(span.stop), self._name(span.axis)
+                    with out.block(f"for (i64 {i} = {start}; {i} < {stop}; {i}++) {{"):
+                        self._body(inner)
+                case Branch(condition, then, otherwise):
+                    with out.block(f"if ({self._index(condition)} >= 0) {{"):
+                        self._body(then)
+                    with out.block("else {"):
+                        self._body(otherwise)
+                case Transpose(tile, pitch, source):
+                    start, stride, rows, columns = map(
+                        Values(out).scalar, (statement.start, statement.stride, statement.rows, statement.columns)
+                    )
+                    operands = f"{out.names[tile]}, {out.names[source]} + {start}, {stride}, {rows}, {columns}"
+                    out.add(f"transpose<{pitch}>({operands});")
+                case Accumulate():
+                    self._accumulate(statement)
+                case Vectors():
+                    self._vectors(statement)
+
+    def _accumulate(self, statement: Accumulate) -> None:
+        with self.out.block("{"):
+            for buffer, op in statement.totals:
+                kind, start = NAMES[buffer.dtype], literal(identity(op, buffer.dtype))
+                self.out.add(f"Total<by_{op}, Vec<{kind}>> {self.out.names[buffer]}_total{{splat<{kind}>({start})}};")
+            self._body(statement.body)
+            for buffer, _ in statement.totals:
+                self.out.add(f"store({self.out.names[buffer]}, {self.out.names[buffer]}_total.result(), 1);")
+
+    def _vectors(self, statement: Vectors) -> None:
+        values, span = Values(self.out), statement.span
+        if span is None:
+            with self.out.block("{"):
+                return self._stores(values, statement)
+        start, stop = values.scalar(span.start), values.scalar(span.stop)
+        with self.out.block(f"if ({start} < {stop}) {{"):
+            for node in statement.hoisted:
+                values.value(node) if isinstance(node, Expr) else values.scalar(node)  # type: ignore[arg-type]
+            values.axis, values.on, values.unzipped = span.axis, "on", statement.unzipped
+            with self.out.block(f"RS_VECTORS({self._name(span.axis)}, {start}, {stop},", ")"):
+                self._stores(values, statement)
+
+    def _stores(self, values: Values, statement: Vectors) -> None:
+        computed = [[values.value(_stored(store)) for store in group] for group in statement.groups]
+        places = [values.address(group[0].buffer, group[0].index) for group in statement.groups]
+        for (store, *others), names, (pointer, lanes, scale) in zip(statement.groups, computed, places, strict=True):
+            if store.combine:
+                line = f"{self.out.names[store.buffer]}_total.take({names[0]}, {values.on})"
+            elif others:
+                line = f"store_zipped({pointer}, {{{', '.join(names)}}}, on)"
+            elif lanes == 1 and self.nest.streams != -1 and store.buffer.length is None:
+                line = f"stream({pointer}, {names[0]}, on, streams)"
+            elif lanes in (0, 1):
+                line = f"store({pointer}, {names[0]}, {'on' if lanes else 1})"
+            else:
+                line = f"scatter({pointer}, {names[0]}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, on)"
+            self.out.add(line + ";")
+
+
+def _stored(store: Store) -> Expr:
+    """Storing rounds and wraps by itself, except to bfloat16."""
+    value = store.value
+    packs = value.dtype.itemsize < 4 and value.dtype not in (torch.bfloat16, torch.bool)
+    return value.args[0] if isinstance(value, Apply) and value.op == "cast" and packs else value
+
+
+def _locals(body: Body) -> list[Buffer]:
+    buffers = []
+    for statement in statements(body):
+        if isinstance(statement, Vectors):
+            buffers += [store.buffer for group in statement.groups for store in group]
+        elif isinstance(statement, Transpose):
+            buffers.append(statement.tile)
+    return [buffer for buffer in dict.fromkeys(buffers) if buffer.length is not None]

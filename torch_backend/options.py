@@ -1,0 +1,27 @@
+"""The `options=` and `mode=` of torch.compile."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+# Inductor's modes trade compile time for speed. Nothing here does, so they are accepted and change nothing.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    freezing: bool = False
+    verify: bool = False
+
+
+def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    if mode is not None and mode not in _MODES:
+        raise ValueError(f"restride: unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
+    known = [field.name for field in fields(Options)]
+    for name, value in (options or {}).items():
+        if name not in known:
+            raise ValueError(f"restride: unknown option {name!r}; the options are {', '.join(known)}")
+        if value not in (True, False):
+            raise ValueError(f"restride: the option {name!r} must be True or False, not {value!r}")
+    return Options(**(options or {}))

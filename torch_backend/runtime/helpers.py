@@ -1,0 +1,72 @@
+"""What the generated Python calls: allocation, views, and turning a kernel's status into an exception."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from torch_backend.ir.expr import Failure
+
+_HUGE_PAGE = 2 << 20
+_empty = guards._empty_strided_cpu  # type: ignore[attr-defined]
+_madvise = ctypes.PyDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def empty_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Fresh memory costs a fault for each page, so ask for huge ones."""
+    tensor = _empty(shape, strides, dtype)
+    address = tensor.data_ptr()
+    start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    if start < stop and hasattr(mmap, "MADV_HUGEPAGE"):
+        _madvise(start, stop - start, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """An eager op's result in the layout that it was traced with, which is not always the one it has."""
+    if tensor.numel() == 0 or all(
+        a == b or n == 1 for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)
+    ):
+        return tensor
+    result = empty_on(tensor.shape, strides, tensor.dtype, tensor.device)
+    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+    result[first].copy_(tensor[first])
+    return result
+
+
+def bounds(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+class Failures:
+    """Raises what a kernel's status stands for, with the details that the kernel left at `address`."""
+
+    def __init__(self, failures: Sequence[Failure]) -> None:
+        self._failures = failures
+        self._details = (ctypes.c_int64 * 3)()
+        self.address = ctypes.addressof(self._details)
+
+    def __call__(self, status: int) -> None:
+        if status < 0:
+            raise MemoryError("restride: a kernel could not allocate its working memory")
+        failure = self._failures[status - 1]
+        raise failure.kind(failure.message.format(*self._details))
+
+
+NAMES: dict[str, Any] = {
+    "empty": _empty,
+    "empty_large": empty_large,
+    "empty_on": empty_on,
+    "view": guards._reinterpret_tensor,  # type: ignore[attr-defined]
+    "restrided": restrided,
+    "bounds": bounds,
+}

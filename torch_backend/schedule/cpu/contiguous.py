@@ -1,0 +1,41 @@
+"""Vectors along the output's unit stride. It claims anything: awkward accesses become gathers.
+
+Operands that stay put along a row are hoisted out of it (broadcast), and coordinates that depend on one
+axis are tabulated (resample).
+"""
+
+from collections.abc import Sequence
+
+from torch_backend.ir.expr import Load
+from torch_backend.ir.kernel import Store
+from torch_backend.ir.nest import Span
+from torch_backend.schedule.cpu.rows import Plan, blocked, row
+from torch_backend.schedule.cpu.tables import tabulated
+from torch_backend.symbolic.index import Lookup, hint, product
+from torch_backend.symbolic.node import axes_of, find
+from torch_backend.target import CpuTarget
+
+_BLOCK = 4096  # Elements of a long row that make one task.
+
+
+def contiguous(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan:
+    if not spans:
+        return Plan("contiguous", "there is one element", (), (), row(None, stores))
+    tactic, reason = _name(spans, stores)
+    setup, stores = tabulated(spans, stores, target)
+    *loops, span = spans
+    few_rows = hint(product(loop.longest for loop in loops)) < 8 * target.cores
+    scatters = span.axis in axes_of(*find(Lookup, *(store.index for store in stores)))
+    if threaded and few_rows and not scatters:
+        blocks, span = blocked(span, _BLOCK)
+        loops += blocks
+    return Plan(tactic, reason, setup, tuple(loops), row(span, stores), may_stream=True)
+
+
+def _name(spans: Sequence[Span], stores: Sequence[Store]) -> tuple[str, str]:
+    if any(lookup.ordered for lookup in find(Lookup, *stores)):
+        return "resample", "source coordinates depend on one axis each"
+    axes = {span.axis for span in spans}
+    if any(axes_of(load.index) and not axes <= axes_of(load.index) for load in find(Load, *stores)):
+        return "broadcast", "an operand repeats along an axis of the output"
+    return "contiguous", "inputs are read in the output's order"

@@ -1,0 +1,78 @@
+"""What every CPU tactic ends in: branch-free runs of vectors along one axis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_backend.ir.expr import Apply, Check, Load
+from torch_backend.ir.kernel import Store
+from torch_backend.ir.nest import Body, Span, Vectors
+from torch_backend.schedule.accesses import SHORT, unconditional
+from torch_backend.schedule.cut import cut
+from torch_backend.symbolic.index import Axis, Lookup, stride_along
+from torch_backend.symbolic.node import substitute
+from torch_backend.symbolic.ranges import ceil_divide, minimum
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`setup`, then `body` inside `loops`, which are independent of each other's results."""
+
+    tactic: str
+    reason: str
+    setup: Body
+    loops: tuple[Span, ...]
+    body: Body
+    may_stream: bool = False
+
+
+def blocked(span: Span, size: int) -> tuple[list[Span], Span]:
+    """A loop over blocks of `size`, unless one block is enough, and the span of a block."""
+    if isinstance(span.longest, int) and span.longest <= size:
+        return [], span
+    block = Axis(f"{span.axis.name}b{size}", 0, ceil_divide(span.longest, size))
+    start = span.start + block * size
+    return [Span.whole(block)], Span(span.axis, start, minimum(start + size, span.stop), size)
+
+
+def row(span: Span | None, stores: Sequence[Store]) -> Body:
+    """The stores along `span`, or once if there is none."""
+    if span is None:
+        return (_vectors(None, stores),)
+    return cut([span], stores, lambda spans, stores: (_vectors(spans[0], stores),))
+
+
+def _vectors(span: Span | None, stores: Sequence[Store]) -> Vectors:
+    if span is not None and span.stop - span.start == 1:
+        span, stores = None, [substitute(store, {span.axis: span.start}) for store in stores]
+    if span is None:
+        return Vectors(None, (), tuple((store,) for store in stores), {})
+    nodes = unconditional(stores)
+    written = {store.buffer for store in stores}
+    assert not any(isinstance(n, Load) and n.buffer in written and span.axis not in n.axes for n in nodes)
+    hoisted = tuple(n for n in nodes if isinstance(n, Apply | Load | Check | Lookup) and span.axis not in n.axes)
+    groups = [group for run in _neighbours(stores, span.axis) for group in _zipped(run, span.axis)]
+    unzipped = {}
+    for run in _neighbours([node for node in nodes if isinstance(node, Load)], span.axis):
+        count = run[-1].index - run[0].index + 1
+        unzipped |= {load: (load.index - run[0].index, count) for load in run if len(run) > 1}
+    return Vectors(span, hoisted, tuple(groups), unzipped)
+
+
+def _neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:
+    """Runs of accesses, in memory order, that lie within one short stride of each other."""
+    runs: list[list[Any]] = []
+    for item in items:
+        stride = stride_along(item.index, axis)
+        for run in runs if isinstance(stride, int) and 1 < stride <= SHORT else ():
+            gaps = [item.index - other.index for other in run]
+            if run[0].buffer is item.buffer and all(isinstance(gap, int) and 0 < abs(gap) < stride for gap in gaps):
+                run.insert(sum(gap > 0 for gap in gaps), item)
+                break
+        else:
+            runs.append([item])
+    return runs
+
+
+def _zipped(run: list[Store], axis: Axis) -> list[tuple[Store, ...]]:
+    return [tuple(run)] if len(run) == stride_along(run[0].index, axis) else [(store,) for store in run]

@@ -1,0 +1,73 @@
+"""Pass an input whose unit stride is not the output's through tiles that fit the first-level cache.
+
+for i: for j: out[i, j] = x[j, i]
+    =>  for each block of i and j: { tile = transposed block of x;  for i: for j by vectors: out[i, j] = tile[i, j] }
+"""
+
+from collections.abc import Sequence
+
+from torch_backend.ir.expr import Buffer, Load
+from torch_backend.ir.kernel import Store
+from torch_backend.ir.nest import Body, Loop, Span, Transpose
+from torch_backend.schedule.accesses import SHORT, accesses, large, pace, unconditional
+from torch_backend.schedule.cpu.rows import Plan, blocked, row
+from torch_backend.schedule.cut import cut
+from torch_backend.symbolic.index import Axis, Lookup, hint, stride_along
+from torch_backend.symbolic.node import find, replace, substitute
+from torch_backend.target import CpuTarget
+
+_LINE = 64
+import os
+
+
+def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
+    if len(spans) < 2 or find(Lookup, *(store.index for store in stores)):
+        return None
+    big = large(accesses(stores))
+    across = spans[-1]
+    crossed = [a for a in big if isinstance(a, Load) and pace(a.index, across.axis) > SHORT]
+    down = next(
+        (s for load in crossed for s in spans[:-1] if pace(load.index, s.axis) == 1 and hint(s.longest) > 2), None
+    )
+    if down is None:
+        return None
+    height, width = _tile_shape(down, across, min(load.dtype.itemsize for load in crossed), target)
+    (down_blocks, rows), (across_blocks, columns) = blocked(down, height), blocked(across, width)
+
+    def nearness(span: Span) -> float:
+        return min((step for access in big if (step := pace(access.index, span.axis))), default=0)
+
+    loops = [(nearness(span), span) for span in spans[:-1] if span is not down]
+    loops += [(height, block) for block in down_blocks] + [(width * 1.001, block) for block in across_blocks]
+    if os.environ.get("TO"):
+        loops = [(n * 0.99 if s in across_blocks else n, s) for n, s in loops]
+    order = tuple(span for _, span in sorted(loops, key=lambda pair: -pair[0]))
+    body = cut([rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores))
+    return Plan("transpose", "an input is contiguous along another axis than the output", (), order, body, True)
+
+
+def _tile_shape(down: Span, across: Span, itemsize: int, target: CpuTarget) -> tuple[int, int]:
+    return int(os.environ.get("TH", 64)), int(os.environ.get("TW", 64))
+
+
+def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store]) -> Body:
+    tiles: dict[Load, Load] = {}
+    fills = []
+    for load in unconditional(stores):
+        stride = _tile_stride(load, rows.axis, columns.axis) if isinstance(load, Load) else None
+        if stride is not None:
+            unit = _LINE // load.dtype.itemsize
+            height, pitch = (-(-hint(span.longest) // unit) * unit for span in (rows, columns))
+            pitch += unit * (pitch // unit % 4 == 0)  # An odd number of lines spreads the rows over the cache's sets.
+            tile = Buffer(f"tile{len(tiles)}_{load.dtype.itemsize}x{height}x{pitch}", load.dtype, height * pitch)
+            start = substitute(load.index, {rows.axis: rows.start, columns.axis: columns.start})
+            counts = rows.stop - rows.start, columns.stop - columns.start
+            fills.append(Transpose(tile, pitch, load.buffer, start, stride, *counts))
+            tiles[load] = Load(tile, (rows.axis - rows.start) * pitch + columns.axis - columns.start)
+    return *fills, Loop(rows, row(columns, [replace(store, tiles) for store in stores]))
+
+
+def _tile_stride(load: Load, down: Axis, across: Axis) -> "int | None":
+    stride = stride_along(load.index, across)
+    fits = stride is not None and stride not in (0, 1) and stride_along(load.index, down) == 1
+    return stride if fits and not (isinstance(load.index, Lookup) or find(Lookup, load.index)) else None
