@@ -30,22 +30,25 @@ class Summary:
     ops: float
     traffic: float
     sources: frozenset[View]
-    reduces: bool
+    reduces: bool = False
+    after_reduction: bool = False
 
 
 def summarize(view: View, reads: Sequence[Read], home: Memory | None, known: Mapping[View, Summary]) -> Summary:
     strides = home.strides if home else _inherited_strides(view, reads, known)
     if not isinstance(view, Computed):
-        return Summary(strides, 0, view.dtype.itemsize, frozenset(), False)
+        return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size = max(hint(view.numel), 1)
     ops, traffic, sources = float(cost(view.element)), 0.0, set()
     for source in dict.fromkeys(read.view for read in reads):
         share, summary = min(hint(source.numel) / size, 1), known[source]
-        ops += _AFTER_REDUCTION if summary.reduces else share * summary.ops
+        ops += 0 if summary.reduces else share * summary.ops
         traffic += share * (source.dtype.itemsize if summary.reduces else summary.traffic)
         if share == 1 and len(sources) < _MOST_SOURCES:
             sources |= {source} if len(summary.sources) > _MOST_SOURCES else {source, *summary.sources}
-    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), bool(find(Reduce, view.element)))
+    follows = any(known[read.view].reduces or known[read.view].after_reduction for read in reads)
+    reduces = bool(find(Reduce, view.element))
+    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows)
 
 
 def as_stored(view: View, summary: Summary) -> Summary:
@@ -85,7 +88,8 @@ def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], rid
     """`counts` are the evaluations in each kernel that reads it. If it `rides_along`, the first of them stores it."""
     size = hint(view.numel)
     touched = sum(min(count, size) for count in counts)
-    again = (sum(counts) - size) * summary.ops + (touched - size) * summary.traffic * _BYTE
+    ops = summary.ops + _AFTER_REDUCTION * (summary.after_reduction and len(counts) > 1)
+    again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * _BYTE
     if rides_along:
         return again >= touched * view.dtype.itemsize * _BYTE and len(counts) > 1
     return again > (size + touched) * view.dtype.itemsize * _BYTE + _LAUNCH

@@ -137,6 +137,8 @@ class _Fusion:
             return False
         if summary.reduces:
             return len(readers) == 1
+        if summary.after_reduction and [len(group.uses[view]) for group in readers] == [1]:
+            return True  # Storing a row's statistic would part the reduction from the row.
         counts = [evaluations(g.axes, {read: use.guarded for read, use in g.uses[view].items()}) for g in readers]
         return not cheaper_in_memory(view, summary, counts, rides_along)
 
