@@ -41,9 +41,21 @@ RS_BINARY(v_shr, return a >> b)
 RS_UNARY(v_neg, return -a)
 RS_UNARY(v_not, return ~a)
 
-// `a > b ? a : b` is one instruction, and already gives b if that is NaN.
-RS_BINARY(v_max, V r = b > a ? b : a; if constexpr (is_float<V>) r = b == b ? r : b; return r)
-RS_BINARY(v_min, V r = b < a ? b : a; if constexpr (is_float<V>) r = b == b ? r : b; return r)
+// `a > b ? a : b` and `a < b ? a : b`, so b if either is NaN. GCC would not see that each is one instruction.
+#if RS_BYTES > 16
+#define RS_EXTREME(name, op)                                                            \
+  V r;                                                                                  \
+  if constexpr (same<V, F32>) asm(name "ps %2, %1, %0" : "=v"(r) : "v"(a), "v"(b));     \
+  else if constexpr (is_float<V>) asm(name "pd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); \
+  else r = a op b ? a : b;                                                              \
+  return r
+#else
+#define RS_EXTREME(name, op) return a op b ? a : b
+#endif
+RS_BINARY(v_larger, RS_EXTREME("vmax", >))
+RS_BINARY(v_smaller, RS_EXTREME("vmin", <))
+RS_BINARY(v_max, return a == a ? v_larger(a, b) : a)
+RS_BINARY(v_min, return a == a ? v_smaller(a, b) : a)
 
 template <class V> RS_INLINE MaskOf<V> sign_bits() { return (MaskOf<V>)-V{}; }
 RS_UNARY(v_abs, if constexpr (is_float<V>) return (V)((MaskOf<V>)a & ~sign_bits<V>()); else return a < 0 ? -a : a)

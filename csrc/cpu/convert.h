@@ -97,6 +97,13 @@ template <class T> RS_INLINE Vec<T> unpack(Packed<T> bits) {
   else return extended<T>(bits);
 }
 
+// The same for a narrow element in the low bits of each lane, whatever lies above it.
+template <class T> RS_INLINE Vec<T> unpack_low(I32 words) {
+  if constexpr (same<T, u8>) return words & 0xff;
+  else if constexpr (same<T, bf16>) return (F32)(words << 16);
+  else return unpack<T>(truncated<Bits<T>>(words));
+}
+
 // Integers wrap and float16 rounds here; a bfloat16 must have been rounded by `narrow`.
 template <class T> RS_INLINE Packed<T> pack(Vec<T> v) {
   if constexpr (sizeof(T) >= 4) return v;

@@ -57,7 +57,9 @@ template <class... Rest> RS_INLINE F32 polynomial(F32 x, f32 highest, Rest... re
 RS_INLINE F32 exp_in_range(F32 x, I32 vanishes) {
   F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(0x1.8p23f)), n = shifted - 0x1.8p23f;
   F32 r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
-  F32 e = polynomial(r, 1.3814467e-3f, 8.368781e-3f, 4.1668393e-2f, 1.666652e-1f, 4.9999994e-1f, 1.f, 1.f);
+  F32 square = r * r;  // Pairs of terms side by side: the chain of dependent steps is what takes the time.
+  F32 high = mad(square, splat<f32>(1.3814467e-3f), polynomial(r, 8.368781e-3f, 4.1668393e-2f));
+  F32 e = mad(mad(high, square, polynomial(r, 1.666652e-1f, 4.9999994e-1f)), square, r) + 1.f;
   e = vanishes ? F32{} : e;  // Underflowing to zero instead is slow on some processors.
 #if RS_BYTES == 64
   asm("vscalefps %1, %0, %0" : "+v"(e) : "v"(n));
@@ -69,8 +71,8 @@ RS_INLINE F32 exp_in_range(F32 x, I32 vanishes) {
 }
 
 // NaN stays NaN.
-RS_INLINE F32 at_most(F32 x, f32 limit) { return splat<f32>(limit) < x ? splat<f32>(limit) : x; }
-RS_INLINE F32 at_least(F32 x, f32 limit) { return splat<f32>(limit) > x ? splat<f32>(limit) : x; }
+RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x); }
+RS_INLINE F32 at_least(F32 x, f32 limit) { return v_larger(splat<f32>(limit), x); }
 
 RS_INLINE F32 v_exp(F32 x) { return exp_in_range(at_most(at_least(x, -104.f), 89.f), x < -104.f); }
 

@@ -125,39 +125,86 @@ template <class T> RS_INLINE Vec<T> load_reversed(const T* p, int n) {
   else return permute(load(p - (n - 1), n), Vec<T>{}, n - 1 - ramp());
 }
 
+// Up to a register's worth of bytes, as 32-bit words.
+RS_INLINE I32 read_words(const void* p, int bytes) {
+  return __builtin_constant_p(bytes) && bytes == RS_BYTES ? read<I32>(p) : (I32)read_part<Raw<u8, RS_BYTES>>(p, bytes);
+}
+
+template <int Stride, int Offset> struct WordOf {
+  static constexpr int at(int i, int) { return (i * Stride + Offset) / 4; }
+};
+
 // Lane i is p[i * K + Position]. The first `Count` of every K elements exist, so neighbours share the loads.
 template <int K, int Position, int Count, class T> RS_INLINE Vec<T> load_every(const T* p, int n) {
-  Vec<T> parts[K];
-  RS_UNROLL for (int k = 0; k < K; k++) parts[k] = load(p + k * W, clamp((n - 1) * K + Count - k * W, W));
-  return unzip<K, Position>(parts);
+  constexpr int SIZE = sizeof(T);
+  if constexpr (SIZE >= 4) {
+    Vec<T> parts[K];
+    RS_UNROLL for (int k = 0; k < K; k++) parts[k] = load(p + k * W, clamp((n - 1) * K + Count - k * W, W));
+    return unzip<K, Position>(parts);
+  } else {  // Fetch the word that holds each element, and shift it down.
+    constexpr int PARTS = (K * SIZE + 3) / 4;
+    I32 parts[PARTS + 1] = {};
+    RS_UNROLL for (int k = 0; k < PARTS; k++)
+      parts[k] = read_words((const char*)p + k * RS_BYTES, clamp(((n - 1) * K + Count) * SIZE - k * RS_BYTES, RS_BYTES));
+    I32 words = collect<WordOf<K * SIZE, Position * SIZE>, PARTS>(parts);
+    return unpack_low<T>((I32)((U32)words >> (U32)((ramp() * K + Position) * SIZE % 4 * 8)));
+  }
 }
 
 // p[i * K + k] is lane i of parts[k].
 template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const Vec<T> (&parts)[K], int n) {
-  store(p + Part * W, zip<K, Part>(parts), clamp(n * K - Part * W, W));
-  if constexpr (Part + 1 < K) store_zipped<K, Part + 1>(p, parts, n);
+  if constexpr (same<T, bf16> && K % 2 == 0) {  // Two neighbours share a word.
+    I32 words[K / 2];
+    RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | (U32)parts[2 * k + 1]);
+    store_zipped((i32*)p, words, n);
+  } else if constexpr (K == 1) {
+    store(p, parts[0], n);
+  } else {
+    store(p + Part * W, zip<K, Part>(parts), clamp(n * K - Part * W, W));
+    if constexpr (Part + 1 < K) store_zipped<K, Part + 1>(p, parts, n);
+  }
 }
 
-// A gather whose offsets never fall. When they are close, as in a resize, two loads and a permute do it.
-template <class T> RS_INLINE Vec<T> gather_ordered(const T* p, I32 offsets, i64 stride, int n) {
-  constexpr int PER_WORD = sizeof(T) < 4 ? 4 / sizeof(T) : 1;
-  const i64 first = offsets[0], span = (offsets[n - 1] - first) * stride + 1;
-  if constexpr (sizeof(T) < 8 && RS_BYTES > 16) {
-    if (stride > 0 && span <= 2 * W * PER_WORD) {
-      const char* window = (const char*)(p + first * stride);
-      const int bytes = span * sizeof(T);
-      using Words = Raw<Bits<T>, W * PER_WORD>;
-      I32 at = (offsets - (i32)first) * (i32)stride;
-      I32 low = (I32)read_part<Words>(window, clamp(bytes, RS_BYTES)), high = low;
-      if (bytes > RS_BYTES) high = (I32)read_part<Words>(window + RS_BYTES, bytes - RS_BYTES);
-      if constexpr (sizeof(T) == 4) return (Vec<T>)permute(low, high, at);
-      I32 word = permute(low, high, at >> (PER_WORD / 2)) >> (at & (PER_WORD - 1)) * (int)(8 * sizeof(T));
-      if constexpr (same<T, u8>) return word & 0xff;
-      else if constexpr (same<T, bf16>) return (F32)(word << 16);
-      else if constexpr (sizeof(T) < 4) return unpack<T>(truncated<Bits<T>>(word));
+// Where a gather's offsets never fall and lie close, as in a resize, a load or two and a permute do it.
+// The gather is from `extent` elements, `stride` apart.
+template <int Size> struct Window {
+  static constexpr int PER_WORD = Size < 4 ? 4 / Size : 1, PER_VECTOR = W * PER_WORD;
+  I32 offsets, at;
+  i64 stride, length, start, span;
+  RS_INLINE Window(I32 offsets, i64 stride, i64 extent, int n)
+      : offsets(offsets), stride(stride), length((extent - 1) * stride + 1), start(offsets[0] * stride) {
+    span = Size < 8 && RS_BYTES > 16 && stride > 0 ? offsets[n - 1] * stride - start + 1 : 3 * PER_VECTOR;
+    const i64 latest = length - (span <= PER_VECTOR ? 1 : 2) * PER_VECTOR;
+    if (start > latest) start = latest < 0 ? 0 : latest;
+    at = offsets * (i32)stride - (i32)start;
+  }
+};
+
+template <class T> RS_INLINE Vec<T> load(const T* p, const Window<sizeof(T)>& window, int n) {
+  constexpr int PER_WORD = Window<sizeof(T)>::PER_WORD, PER_VECTOR = W * PER_WORD;
+  if constexpr (sizeof(T) < 8) {
+    if (__builtin_expect(window.span <= 2 * PER_VECTOR, 1)) {
+      const T* from = p + window.start;
+      I32 low, high;
+      if (window.span <= PER_VECTOR && window.length >= PER_VECTOR) high = low = read<I32>(from);
+      else if (window.length >= 2 * PER_VECTOR) low = read<I32>(from), high = read<I32>(from + PER_VECTOR);
+      else {
+        const int bytes = window.length * sizeof(T);
+        low = read_words(from, clamp(bytes, RS_BYTES)), high = read_words(from + PER_VECTOR, clamp(bytes - RS_BYTES, RS_BYTES));
+      }
+      I32 words = permute(low, high, window.at >> (PER_WORD / 2));
+      if constexpr (sizeof(T) == 4) return (Vec<T>)words;
+      else return unpack_low<T>(words >> (window.at & (PER_WORD - 1)) * (int)(8 * sizeof(T)));
     }
   }
-  return gather(p, offsets, stride, n);
+  return gather(p, window.offsets, window.stride, n);
+}
+
+// Narrow elements that are only moved need no widening, so whole registers of them go at once.
+template <class T> RS_INLINE void copy_run(T* to, const T* from, i64 count) {
+  const i64 bytes = count * sizeof(T), whole = bytes / RS_BYTES * RS_BYTES;
+  for (i64 i = 0; i < whole; i += RS_BYTES) write((char*)to + i, read<I32>((const char*)from + i));
+  if (whole < bytes) write_part((char*)to + whole, read_words((const char*)from + whole, bytes - whole), bytes - whole);
 }
 
 }  // namespace restride

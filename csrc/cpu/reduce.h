@@ -8,6 +8,7 @@ namespace restride {
 #define RS_COMBINER(name) \
   struct by_##name { template <class V> static RS_INLINE V of(V a, V b) { return v_##name(a, b); } };
 RS_COMBINER(add) RS_COMBINER(mul) RS_COMBINER(min) RS_COMBINER(max) RS_COMBINER(and) RS_COMBINER(or)
+RS_COMBINER(larger) RS_COMBINER(smaller)
 
 // The result is in every lane.
 template <class By, int Step = 1, class V> RS_INLINE V across_lanes(V v) {
@@ -25,6 +26,17 @@ template <class By, class V> struct Total {
   RS_INLINE void take(V v, int n) { take(v_where(active(n), v, identity), All{}); }
   RS_INLINE V result() { return across_lanes<By>(running); }
 };
+
+// NaN is noted on the side, which keeps the chain from one vector to the next at one instruction.
+template <class By> struct Extreme {
+  F32 identity, running = identity;
+  I32 nans{};
+  RS_INLINE void take(F32 v, All) { running = By::of(v, running), nans |= v != v; }
+  RS_INLINE void take(F32 v, int n) { take(v_where(active(n), v, identity), All{}); }
+  RS_INLINE F32 result() { return lane_bits(nans) ? splat<f32>(__builtin_nanf("")) : across_lanes<By>(running); }
+};
+template <> struct Total<by_max, F32> : Extreme<by_larger> {};
+template <> struct Total<by_min, F32> : Extreme<by_smaller> {};
 
 // Short runs are summed in float32 and the runs in float64, so the error does not grow with the length.
 template <> struct Total<by_add, F32> {

@@ -1,57 +1,73 @@
-// Transposing a block into a local tile, for elements of any size.
+// Transposing a tile of W x W elements in registers, for elements of any size.
 #pragma once
 #include "memory.h"
 
 #pragma GCC visibility push(hidden)
 namespace restride {
 
-// Interleaves the low or high halves of each 16 bytes, which every instruction set does cheaply.
-template <int High, class V, int... I> RS_INLINE V zip_within(V a, V b, Seq<I...>) {
-  constexpr int N = sizeof...(I), E = 16 / sizeof(a[0]);
-  return shuffle<(I / E * E + High * E / 2 + I % E / 2 + I % 2 * N)...>(a, b);
+#ifndef PREFETCH
+#define PREFETCH 128
+#endif
+#ifndef UNR
+#define UNR
+#endif
+
+// Interleaves the low or high halves of each block of E lanes.
+template <int E, int High, class V, int... I> RS_INLINE V zip_within(V a, V b, Seq<I...>) {
+  return shuffle<(I / E * E + High * E / 2 + I % E / 2 + I % 2 * sizeof...(I))...>(a, b);
 }
 
-template <int E, int Pitch, class B, class V, int... Part> RS_INLINE void store_pieces(B* tile, V v, Seq<Part...>) {
-  (write(tile + Part * E * Pitch, piece<Part, E>(v)), ...);
+// The even or odd blocks of a, then of b.
+template <int E, int Odd, class V, int... I> RS_INLINE V unzip_blocks(V a, V b, Seq<I...>) {
+  return shuffle<((I / E * 2 + Odd) * E + I % E)...>(a, b);
 }
 
-// E source rows at a time are transposed within each 16 bytes, and those pieces go to their places in the tile.
-template <int Pitch, class B, class V, int E> RS_INLINE void transpose_strip(B* tile, V (&a)[E]) {
-  RS_UNROLL for (int round = 1; round < E; round *= 2) {
-    V b[E];
-    RS_UNROLL for (int k = 0; k < E / 2; k++) {
-      b[2 * k] = zip_within<0>(a[k], a[k + E / 2], CountTo<lanes_of<V>>{});
-      b[2 * k + 1] = zip_within<1>(a[k], a[k + E / 2], CountTo<lanes_of<V>>{});
+// First within blocks of 16 bytes and then between them: those are the shuffles that every processor does cheaply.
+template <class V, int N> RS_INLINE void transpose_square(V (&a)[N]) {
+  constexpr int BLOCK = 16 / sizeof(a[0][0]), E = BLOCK < N ? BLOCK : N;
+  constexpr CountTo<N> lanes;
+  V b[N];
+  RS_UNROLL for (int round = 1; round < N; round *= 2) {
+    RS_UNROLL for (int k = 0; k < N / 2; k++) {
+      if (round < E) {
+        const int group = k / (E / 2) * E, j = k % (E / 2);
+        b[group + 2 * j] = zip_within<E, 0>(a[group + j], a[group + j + E / 2], lanes);
+        b[group + 2 * j + 1] = zip_within<E, 1>(a[group + j], a[group + j + E / 2], lanes);
+      } else if constexpr (E < N) {
+        const int first = k / E * 2 * E + k % E;
+        b[k] = unzip_blocks<E, 0>(a[first], a[first + E], lanes);
+        b[k + N / 2] = unzip_blocks<E, 1>(a[first], a[first + E], lanes);
+      }
     }
-    RS_UNROLL for (int k = 0; k < E; k++) a[k] = b[k];
-  }
-  RS_UNROLL for (int k = 0; k < E; k++) store_pieces<E, Pitch>(tile + k * Pitch, a[k], CountTo<RS_BYTES / 16>{});
-}
-
-template <int Pitch, class B> RS_OUTLINE void transpose_bits(B* tile, const B* source, i64 stride, i64 rows, i64 columns) {
-  constexpr int E = 16 / sizeof(B), N = RS_BYTES / sizeof(B);
-  using V = Raw<B, N>;
-  for (i64 column = 0; column < columns; column += E) {
-    const B* from[E];
-    RS_UNROLL for (int k = 0; k < E; k++) from[k] = source + (column + k < columns ? column + k : column) * stride;
-    V a[E];
-    i64 row = 0;
-    for (; row + N <= rows; row += N) {
-      RS_UNROLL for (int k = 0; k < E; k++) a[k] = read<V>(from[k] + row);
-      transpose_strip<Pitch>(tile + row * Pitch + column, a);
-    }
-    if (row < rows) {
-      RS_UNROLL for (int k = 0; k < E; k++) a[k] = read_part<V>(from[k] + row, (rows - row) * sizeof(B));
-      transpose_strip<Pitch>(tile + row * Pitch + column, a);
-    }
+    RS_UNROLL for (int k = 0; k < N; k++) a[k] = b[k];
   }
 }
 
-// tile[row * Pitch + column] = source[row + column * stride]. The tile is padded to 64 bytes both ways.
-template <int Pitch, class T> RS_INLINE void transpose(T* tile, const T* source, i64 stride, i64 rows, i64 columns) {
-  using B = typename IntOf<sizeof(T)>::type;
-  transpose_bits<Pitch>((B*)tile, (const B*)source, stride, rows, columns);
+// Lane i of a[k] becomes p[k + i * stride], for k below `rows` and i below `columns`.
+template <class V, int N, class T> RS_INLINE void load_square(V (&a)[N], const T* p, i64 stride, int rows, int columns) {
+  if (rows >= N && columns >= N) {
+    RS_UNROLL for (int i = 0; i < N; i++) a[i] = read<V>(p), __builtin_prefetch((const char*)p + PREFETCH), p += stride;
+  } else {
+    RS_UNROLL for (int i = 0; i < N; i++) a[i] = i < columns ? read_part<V>(p, clamp(rows, N) * sizeof(T)) : V{}, p += stride;
+  }
+  transpose_square(a);
 }
+
+template <class T, bool Paired = sizeof(T) == 8> struct Tile {
+  Packed<T> lines[W];
+  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns) { load_square(lines, p, stride, rows, columns); }
+  RS_INLINE Vec<T> operator[](int k) const { return unpack<T>(lines[k]); }
+};
+
+template <class T> struct Tile<T, true> {
+  static constexpr int H = W / 2;
+  Raw<T, H> quarters[4][H];
+  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns) {
+    for (int q = 0; q < 4; q++)
+      load_square(quarters[q], p + q / 2 * H + q % 2 * H * stride, stride, rows - q / 2 * H, columns - q % 2 * H);
+  }
+  RS_INLINE Vec<T> operator[](int k) const { return {quarters[k / H * 2][k % H], quarters[k / H * 2 + 1][k % H]}; }
+};
 
 }  // namespace restride
 #pragma GCC visibility pop

@@ -7,8 +7,9 @@ from torch_backend.emit.source import ENTRY, Source
 from torch_backend.ir.dtypes import NAMES
 from torch_backend.ir.expr import Apply, Buffer, Expr, identity
 from torch_backend.ir.kernel import Kernel, Store
-from torch_backend.ir.nest import Accumulate, Body, Branch, Loop, Nest, Schedule, Transpose, Vectors, statements
+from torch_backend.ir.nest import Accumulate, Body, Branch, Copy, Loop, Nest, Schedule, Span, Tiles, Vectors, statements
 from torch_backend.symbolic.index import Axis, Ix, product
+from torch_backend.symbolic.node import substitute
 
 _STACK_BYTES = 1 << 15  # For one local buffer.
 
@@ -106,12 +107,10 @@ class _Printer:
                         self._body(then)
                     with out.block("else {"):
                         self._body(otherwise)
-                case Transpose(tile, pitch, source):
-                    start, stride, rows, columns = map(
-                        Values(out).scalar, (statement.start, statement.stride, statement.rows, statement.columns)
-                    )
-                    operands = f"{out.names[tile]}, {out.names[source]} + {start}, {stride}, {rows}, {columns}"
-                    out.add(f"transpose<{pitch}>({operands});")
+                case Tiles():
+                    self._tiles(statement)
+                case Copy(span, store):
+                    self._copy(span, store)
                 case Accumulate():
                     self._accumulate(statement)
                 case Vectors():
@@ -133,11 +132,34 @@ class _Printer:
                 return self._stores(values, statement)
         start, stop = values.scalar(span.start), values.scalar(span.stop)
         with self.out.block(f"if ({start} < {stop}) {{"):
-            for node in statement.hoisted:
-                values.value(node) if isinstance(node, Expr) else values.scalar(node)  # type: ignore[arg-type]
-            values.axis, values.on, values.unzipped = span.axis, "on", statement.unzipped
+            values.hoist(statement, span.axis)
             with self.out.block(f"RS_VECTORS({self._name(span.axis)}, {start}, {stop},", ")"):
                 self._stores(values, statement)
+
+    def _tiles(self, statement: Tiles) -> None:
+        out, values, rows, columns = self.out, Values(self.out), statement.rows, statement.vectors.span
+        assert columns is not None
+        top, bottom, start, stop = map(values.scalar, (rows.start, rows.stop, columns.start, columns.stop))
+        with out.block(f"if ({top} < {bottom} && {start} < {stop}) {{"):
+            values.hoist(statement.vectors, columns.axis)
+            first = self._name(rows.axis)
+            with out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += W) {{"):
+                out.add(f"const int rows = {bottom} - {first} < W ? {bottom} - {first} : W;")
+                with out.block(f"RS_VECTORS({self._name(columns.axis)}, {start}, {stop},", ")"):
+                    for load, stride in statement.crossed.items():
+                        corner, tile = f"{out.names[load.buffer]} + {self._index(load.index)}", out.fresh("tile")
+                        out.add(f"const Tile<{NAMES[load.dtype]}> {tile}({corner}, {self._index(stride)}, rows, on);")
+                        values.known[load] = f"{tile}[k]"
+                    with out.block("UNR for (int k = 0; k < rows; k++) {"):
+                        out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
+                        self._stores(values, statement.vectors)
+
+    def _copy(self, span: Span, store: Store) -> None:
+        values, first = Values(self.out), substitute(store, {span.axis: span.start})
+        count = values.scalar(span.stop - span.start)
+        with self.out.block(f"if ({count} > 0) {{"):
+            to, source = (values.address(*access.children[:2])[0] for access in (first, first.value))
+            self.out.add(f"copy_run({to}, {source}, {count});")
 
     def _stores(self, values: Values, statement: Vectors) -> None:
         computed = [[values.value(_stored(store)) for store in group] for group in statement.groups]
@@ -168,6 +190,6 @@ def _locals(body: Body) -> list[Buffer]:
     for statement in statements(body):
         if isinstance(statement, Vectors):
             buffers += [store.buffer for group in statement.groups for store in group]
-        elif isinstance(statement, Transpose):
-            buffers.append(statement.tile)
+        elif isinstance(statement, Copy):
+            buffers.append(statement.store.buffer)
     return [buffer for buffer in dict.fromkeys(buffers) if buffer.length is not None]

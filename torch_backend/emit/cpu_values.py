@@ -12,6 +12,7 @@ import torch
 
 from torch_backend.ir.dtypes import NAMES, wide
 from torch_backend.ir.expr import Apply, Cases, Check, Const, Expr, Failure, Iota, Load
+from torch_backend.ir.nest import Vectors
 from torch_backend.schedule.accesses import SHORT
 from torch_backend.symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum, grouped, product, total
 from torch_backend.symbolic.node import Node
@@ -75,6 +76,15 @@ class Values:
         self.masked = False
         self.unzipped: Mapping[Load, tuple[int, int]] = {}
         self.known: ChainMap[Any, str] = ChainMap()
+
+    def hoist(self, statement: Vectors, axis: Axis) -> None:
+        """Print what comes before the statement's loop, and from here on print vectors along `axis`."""
+        for node in statement.hoisted:
+            if isinstance(node, Expr):
+                self.value(node)
+            elif isinstance(node, Lookup):
+                self.scalar(node)
+        self.axis, self.on, self.unzipped = axis, "on", statement.unzipped
 
     def _once(self, key: Any, kind: str, make: Callable[[], str]) -> str:
         if key not in self.known:
@@ -192,7 +202,12 @@ class Values:
         assert isinstance(x, Apply)
         if x.op == "cast":
             return self._cast(x.args[0], x.dtype)
-        args = ", ".join(map(self.value, x.args))
+        match x:
+            case Apply("where", _, (Apply("lt", _, (low, high)), then, otherwise)) if {low, high} == {then, otherwise}:
+                return f"v_{'larger' if then is high else 'smaller'}({self.value(then)}, {self.value(otherwise)})"
+        # `min` and `max` test their first operand for NaN, which is free if it stays the same along the row.
+        operands = sorted(x.args, key=lambda arg: self.axis in arg.axes) if x.op in ("min", "max") else x.args
+        args = ", ".join(map(self.value, operands))
         return f"bitcast<{NAMES[x.dtype]}>({args})" if x.op == "bitcast" else f"v_{x.op}({args})"
 
     def _cast(self, x: Expr, dtype: torch.dtype) -> str:
@@ -217,8 +232,9 @@ class Values:
                 position, count = self.unzipped.get(x, (0, 1))
                 return f"load_every<{lanes}, {position}, {count}>({pointer} - {position}, {self.on})"
             match self._parts(x.index)[1]:
-                case [(Lookup(ordered=True, value=offsets), _)] if offsets.dtype == torch.int32:
-                    return f"gather_ordered({pointer}, {lanes}, {scale}, {self.on})"
+                case [(Lookup(ordered=True) as lookup, _)] if lookup.value.dtype == torch.int32:
+                    text = f"Window<{x.dtype.itemsize}>({lanes}, {scale}, {self.scalar(lookup.within)}, {self.on})"
+                    return f"load({pointer}, {self._once(text, 'auto', lambda: text)}, {self.on})"
         return f"gather({pointer}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, {self.on})"
 
     def _cases(self, x: Cases) -> str:

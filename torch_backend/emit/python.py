@@ -10,7 +10,7 @@ from torch_backend.ir.program import Call, Launch, Memory, Opaque, Operand, Prog
 from torch_backend.schedule.memory import Lifetimes
 from torch_backend.symbolic.index import Div, Extent, Index, Pick, Size, Sum, hint, product
 
-_HUGE_BYTES = 4 << 20  # From here on, fresh page faults cost more than asking for huge pages does.
+_HUGE_BYTES = 32 << 20  # From here on glibc maps fresh pages for every allocation.
 
 
 @dataclass(frozen=True)

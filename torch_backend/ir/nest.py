@@ -11,7 +11,7 @@ from torch_backend.ir.kernel import Kernel, Store
 from torch_backend.symbolic.index import Axis, Extent, Ix, Size
 from torch_backend.symbolic.node import Node
 
-Statement: TypeAlias = "Loop | Branch | Vectors | Transpose | Accumulate"
+Statement: TypeAlias = "Loop | Branch | Vectors | Tiles | Copy | Accumulate"
 Body: TypeAlias = "tuple[Statement, ...]"
 
 
@@ -63,16 +63,21 @@ class Vectors:
 
 
 @dataclass(frozen=True)
-class Transpose:
-    """tile[row * pitch + column] = source[start + row + column * stride]. It may write to the tile's padding."""
+class Tiles:
+    """`vectors` for each index of `rows`, a square at a time. `crossed` loads are contiguous along the rows, have
+    the given stride along the vectors, and are transposed in registers."""
 
-    tile: Buffer
-    pitch: int
-    source: Buffer
-    start: Ix
-    stride: Extent
-    rows: Ix
-    columns: Ix
+    rows: Span
+    crossed: Mapping[Load, Extent]
+    vectors: Vectors
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A store whose value is a load, both contiguous along `span`."""
+
+    span: Span
+    store: Store
 
 
 @dataclass(frozen=True)
@@ -129,5 +134,7 @@ def statements(body: Body) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Loop | Accumulate):
             yield from statements(statement.body)
+        elif isinstance(statement, Tiles):
+            yield statement.vectors
         elif isinstance(statement, Branch):
             yield from statements(statement.then + statement.otherwise)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_backend.ir.expr import Apply, Check, Load
 from torch_backend.ir.kernel import Store
-from torch_backend.ir.nest import Body, Span, Vectors
+from torch_backend.ir.nest import Body, Copy, Span, Vectors
 from torch_backend.schedule.accesses import SHORT, unconditional
 from torch_backend.schedule.cut import cut
 from torch_backend.symbolic.index import Axis, Lookup, stride_along
@@ -38,19 +38,24 @@ def blocked(span: Span, size: int) -> tuple[list[Span], Span]:
 def row(span: Span | None, stores: Sequence[Store]) -> Body:
     """The stores along `span`, or once if there is none."""
     if span is None:
-        return (_vectors(None, stores),)
-    return cut([span], stores, lambda spans, stores: (_vectors(spans[0], stores),))
+        return (Vectors(None, (), tuple((store,) for store in stores), {}),)
+    return cut([span], stores, lambda spans, stores: _region(spans[0], stores))
 
 
-def _vectors(span: Span | None, stores: Sequence[Store]) -> Vectors:
-    if span is not None and span.stop - span.start == 1:
-        span, stores = None, [substitute(store, {span.axis: span.start}) for store in stores]
-    if span is None:
-        return Vectors(None, (), tuple((store,) for store in stores), {})
+def _region(span: Span, stores: Sequence[Store]) -> Body:
+    if span.stop - span.start == 1:
+        return row(None, [substitute(store, {span.axis: span.start}) for store in stores])
+    match stores:
+        case [Store(value=Load() as load, combine=None) as store] if load.dtype.itemsize < 4:
+            if stride_along(load.index, span.axis) == stride_along(store.index, span.axis) == 1:
+                return (Copy(span, store),)
+    return (vectors(span, stores),)
+
+
+def vectors(span: Span, stores: Sequence[Store], *also_moving: Axis) -> Vectors:
     nodes = unconditional(stores)
-    written = {store.buffer for store in stores}
-    assert not any(isinstance(n, Load) and n.buffer in written and span.axis not in n.axes for n in nodes)
-    hoisted = tuple(n for n in nodes if isinstance(n, Apply | Load | Check | Lookup) and span.axis not in n.axes)
+    movable = (node for node in nodes if isinstance(node, Apply | Load | Check | Lookup))
+    hoisted = tuple(node for node in movable if node.axes.isdisjoint((span.axis, *also_moving)))
     groups = [group for run in _neighbours(stores, span.axis) for group in _zipped(run, span.axis)]
     unzipped = {}
     for run in _neighbours([node for node in nodes if isinstance(node, Load)], span.axis):

@@ -6,17 +6,16 @@ for i: for j: out[i, j] = x[j, i]
 
 from collections.abc import Sequence
 
-from torch_backend.ir.expr import Buffer, Load
+from torch_backend.ir.expr import Load
 from torch_backend.ir.kernel import Store
-from torch_backend.ir.nest import Body, Loop, Span, Transpose
+from torch_backend.ir.nest import Body, Loop, Span, Tiles
 from torch_backend.schedule.accesses import SHORT, accesses, large, pace, unconditional
-from torch_backend.schedule.cpu.rows import Plan, blocked, row
+from torch_backend.schedule.cpu.rows import Plan, blocked, row, vectors
 from torch_backend.schedule.cut import cut
-from torch_backend.symbolic.index import Axis, Lookup, hint, stride_along
-from torch_backend.symbolic.node import find, replace, substitute
+from torch_backend.symbolic.index import Lookup, hint, stride_along
+from torch_backend.symbolic.node import find
 from torch_backend.target import CpuTarget
 
-_LINE = 64
 import os
 
 
@@ -47,27 +46,16 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
 
 
 def _tile_shape(down: Span, across: Span, itemsize: int, target: CpuTarget) -> tuple[int, int]:
-    return int(os.environ.get("TH", 64)), int(os.environ.get("TW", 64))
+    return int(os.environ.get("TH", 256)), int(os.environ.get("TW", 64))
 
 
 def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store]) -> Body:
-    tiles: dict[Load, Load] = {}
-    fills = []
+    crossed = {}
     for load in unconditional(stores):
-        stride = _tile_stride(load, rows.axis, columns.axis) if isinstance(load, Load) else None
-        if stride is not None:
-            unit = _LINE // load.dtype.itemsize
-            height, pitch = (-(-hint(span.longest) // unit) * unit for span in (rows, columns))
-            pitch += unit * (pitch // unit % 4 == 0)  # An odd number of lines spreads the rows over the cache's sets.
-            tile = Buffer(f"tile{len(tiles)}_{load.dtype.itemsize}x{height}x{pitch}", load.dtype, height * pitch)
-            start = substitute(load.index, {rows.axis: rows.start, columns.axis: columns.start})
-            counts = rows.stop - rows.start, columns.stop - columns.start
-            fills.append(Transpose(tile, pitch, load.buffer, start, stride, *counts))
-            tiles[load] = Load(tile, (rows.axis - rows.start) * pitch + columns.axis - columns.start)
-    return *fills, Loop(rows, row(columns, [replace(store, tiles) for store in stores]))
-
-
-def _tile_stride(load: Load, down: Axis, across: Axis) -> "int | None":
-    stride = stride_along(load.index, across)
-    fits = stride is not None and stride not in (0, 1) and stride_along(load.index, down) == 1
-    return stride if fits and not (isinstance(load.index, Lookup) or find(Lookup, load.index)) else None
+        if isinstance(load, Load) and stride_along(load.index, rows.axis) == 1 and not find(Lookup, load.index):
+            stride = stride_along(load.index, columns.axis)
+            if stride is not None and stride not in (0, 1):
+                crossed[load] = stride
+    if not crossed or 1 in (rows.stop - rows.start, columns.stop - columns.start):
+        return (Loop(rows, row(columns, stores)),)
+    return (Tiles(rows, crossed, vectors(columns, stores, rows.axis)),)
