@@ -27,15 +27,16 @@ struct Team {
   // All the members' values combined.
   template <class Op, class T>
   static INLINE T reduce(T value) {
-#pragma unroll
-    for (int distance = STEP; distance < SPAN; distance *= 2)
-      value = Op::of(value, T(__shfl_xor_sync(~0u, value, distance)));
+    value = among<Op, IN_WARP>(value);
     if constexpr (WARPS > 1) {
+      constexpr int READERS = IN_WARP < WARPS ? IN_WARP : WARPS;  // A warp's members share out the other warps.
+      const u32 first = threadIdx.x / STEP % READERS;
       auto& boxes = post(value);
-      value = boxes.get(twin(0));
+      value = boxes.get(twin(first));
 #pragma unroll
-      for (int warp = 1; warp < WARPS; ++warp) value = Op::of(value, boxes.get(twin(warp)));
+      for (int next = READERS; next < WARPS; next += READERS) value = Op::of(value, boxes.get(twin(first + next)));
       __syncthreads();
+      value = among<Op, READERS>(value);
     }
     return value;
   }
@@ -70,6 +71,14 @@ struct Team {
   }
 
  private:
+  template <class Op, int MEMBERS, class T>
+  static INLINE T among(T value) {
+#pragma unroll
+    for (int distance = STEP; distance < STEP * MEMBERS; distance *= 2)
+      value = Op::of(value, T(__shfl_xor_sync(~0u, value, distance)));
+    return value;
+  }
+
   static INLINE u32 twin(u32 warp) { return threadIdx.x + (warp - threadIdx.x / SPAN % WARPS) * SPAN; }
 
   template <class T>

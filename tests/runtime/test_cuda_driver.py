@@ -12,9 +12,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from cuda_support import data, permutation, require_nvcc
+from support import Record
+from torch._subclasses import FakeTensorMode
 
 from torch_backend.emit.cuda import emit
 from torch_backend.errors import BuildError, RestrideError
+from torch_backend.frontend.capture import capture
+from torch_backend.options import parse
 from torch_backend.runtime import cuda, toolchain
 from torch_backend.runtime.cuda import compilers, driver, emulator
 from torch_backend.runtime.cuda.launches import division_constants
@@ -165,3 +169,24 @@ def test_division_constants(bits):
         assert magic < 2**bits and shift < bits
         for n in (0, divisor - 1, divisor, top, top // divisor * divisor - 1, rng.randrange(top)):
             assert ((n * magic >> bits) + n) % 2**bits >> shift == n // divisor
+
+
+def test_a_graph_of_cuda_tensors_and_cpu_scalars_compiles_and_loads(stand_in, monkeypatch):
+    """Fake tensors stand in for a device's. The graph is compiled, built and loaded, but not run."""
+    require_nvcc()
+    gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+
+    def fn(x, scale, count):
+        return torch.constant_pad_nd(x.t() * scale + count, (1, 1))
+
+    def backend(module, inputs):
+        capture(module, inputs, parse(None, {"strict": True}), record.outcomes.append)
+        return module
+
+    record = Record()
+    with FakeTensorMode():
+        x, scale, count = torch.empty(64, 96, device="cuda:0"), torch.empty(()), torch.empty((), dtype=torch.int64)
+        torch.compile(fn, backend=backend)(x, scale, count)
+    (code,) = record.kernels
+    assert (len(code.kernel.buffers), len(code.kernel.sizes), stand_in.recorded.modules) == (2, 2, 1)

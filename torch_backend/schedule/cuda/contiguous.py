@@ -15,7 +15,7 @@ from torch_backend.symbolic.index import product
 from torch_backend.symbolic.ranges import ceil_divide
 from torch_backend.target import CudaTarget
 
-_SCALARS_A_THREAD = 4
+_SCALARS_A_THREAD = 4  # Twice as many of a narrow type, to keep as many bytes on their way.
 
 
 def contiguous(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
@@ -59,7 +59,8 @@ def scalars(plan: Plan, kernel: Kernel) -> Body:
     total = product(axis.extent for axis in kernel.outer)
     small = isinstance(total, int) and total <= _SCALARS_A_THREAD * plan.threads
     scatters = any(not isinstance(store.index, int) and store.index.reads for store in kernel.stores)
-    repeats = 1 if small or scatters else min(_SCALARS_A_THREAD, max(most_points(kernel) // 8, 1))
+    narrow = all(item.buffer.dtype.itemsize < 4 for item in large(accesses(kernel.stores)))
+    repeats = 1 if small or scatters else min(_SCALARS_A_THREAD << narrow, max(most_points(kernel) // 8, 1))
     first = plan.block(ceil_divide(total, repeats * plan.threads)) * repeats * plan.threads + plan.thread
     points = [plan.points(kernel.outer, first + repeat * plan.threads)[0] for repeat in range(repeats)]
     return pointwise(plan, kernel, points)

@@ -1,7 +1,7 @@
 """A team of threads takes each row through the kernel's stages.
 
     along rows    a team's threads are adjacent, from part of a warp to a whole block, and load vectors of the row
-    across rows   adjacent threads take adjacent rows, and a team's threads are a warp apart; a window has a team of one
+    across rows   adjacent threads take adjacent rows, up to a cache line of them; a small window has a team of one
     both          when some accesses run along and others across, a warp is a patch that fills whole sectors either way
 
 A row that fits the team's registers is unrolled, and later stages reuse what earlier ones loaded and computed.
@@ -24,7 +24,7 @@ from torch_backend.symbolic.layout import points
 from torch_backend.symbolic.node import replace
 from torch_backend.target import CudaTarget
 
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
 _MOST_THREADS = 512  # Leaves each 128 registers.
 _BUSY_THREADS = 1024  # A multiprocessor.
 _FLOAT_PASSES = 16  # A longer running sum is kept in float64.
@@ -50,33 +50,31 @@ def reduce(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
 
 
 def _shape(plan: Plan, kernel: Kernel, items: Sequence[Access], length: int, target: CudaTarget) -> Shape:
-    lasts = {stage.inner[-1] for stage in kernel.stages if stage.inner}
-    along = [item for item in items if any(0 < pace(item.index, a) <= 2 and hint(a.extent) > SHORT for a in lasts)]
     across = [item for item in items if kernel.outer and 0 < pace(item.index, kernel.outer[-1]) <= SHORT]
-    along = [item for item in along if item not in across]
+    lasts = [stage.inner[-1] for stage in kernel.stages if stage.inner and hint(stage.inner[-1].extent) > SHORT]
+    along = [item for item in items if item not in across and any(0 < pace(item.index, a) <= 2 for a in lasts)]
     budget, rows = most_points(kernel), points(kernel.outer)
-    row_lanes = inner_lanes = step = 1
-    if across and along:
-        step, reason = _SECTOR_BYTES // min(item.buffer.dtype.itemsize for item in across), "along and across rows"
-    elif across:
-        moving = streams(across, kernel.outer[-1])
-        row_lanes = plan.lanes(kernel.outer, moving, min(4, max(budget // 4, 1)))
-        step, reason = min(WARP, power_of_two_above(hint(kernel.outer[-1].extent) // row_lanes)), "across rows"
-    else:
-        reason = "along rows"
-    if along or not across:
-        inner_lanes = min((_inner_lanes(plan, stage, budget) for stage in kernel.stages if stage.inner), default=1)
+    itemsize = min((item.buffer.dtype.itemsize for item in across), default=1)
 
-    chunks, busy = -(-length // inner_lanes), target.multiprocessors * _BUSY_THREADS
-    size = power_of_two_above(-(-length * row_lanes // IN_A_PASS))
+    def team_size(least: int, row_lanes: int, inner_lanes: int) -> int:
+        """Enough threads for one pass over the row, and more if the rows are too few to fill the device."""
+        size = max(least, power_of_two_above(-(-length * row_lanes // IN_A_PASS)))
+        while size * rows < target.multiprocessors * _BUSY_THREADS * row_lanes and size * inner_lanes < length:
+            size *= 2
+        return size
+
     if across and not along:
-        size = size if length > IN_REGISTERS else 1
-    else:
-        size = max(size, min(WARP // step, power_of_two_above(chunks), power_of_two_above(32 // inner_lanes)))
-    while size * rows < busy * row_lanes and size < chunks and length > IN_REGISTERS:
-        size *= 2
-    size = min(size, (THREADS if size * rows > 4 * busy and length <= 4096 else _MOST_THREADS) // step)
-    return Shape(Team(step, size), row_lanes, inner_lanes, f"{reason}, with {size} thread{'s' * (size > 1)} a row")
+        lanes = plan.lanes(kernel.outer, streams(across, kernel.outer[-1]), min(4, max(budget // 4, 1)))
+        size = team_size(1, lanes, 1) if length > IN_REGISTERS else 1
+        run = min(
+            max(_MOST_THREADS // size, 2 * _SECTOR_BYTES // (lanes * itemsize)), _LINE_BYTES // (lanes * itemsize)
+        )
+        step = min(WARP, run, power_of_two_above(hint(kernel.outer[-1].extent) // lanes))
+        return Shape(Team(step, min(size, _MOST_THREADS // step)), lanes, 1, "across rows")
+    step = _SECTOR_BYTES // itemsize if across else 1
+    lanes = min((_inner_lanes(plan, stage, budget) for stage in kernel.stages if stage.inner), default=1)
+    size = team_size(min(WARP // step, max(WARP // lanes, 1), power_of_two_above(-(-length // lanes))), 1, lanes)
+    return Shape(Team(step, min(size, _MOST_THREADS // step)), 1, lanes, f"along {'and across ' * bool(across)}rows")
 
 
 def _inner_lanes(plan: Plan, stage: Stage, most: int) -> int:
@@ -100,7 +98,8 @@ def _program(rows: Rows) -> Program:
         else:
             statements = _reduction(rows, stage) if stage.stores[0].combine else _stores(rows, stage)
         body += statements
-    return rows.plan.program("reduce", rows.shape.reason, body)
+    size = rows.shape.team.size
+    return rows.plan.program("reduce", f"{rows.shape.reason}, with {size} thread{'s' * (size > 1)} a row", body)
 
 
 def _stores(rows: Rows, stage: Stage) -> Body:
