@@ -1,21 +1,20 @@
 """From Dynamo's graph to a callable, through AOTAutograd, with a way back to eager at every step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_backend.lower  # noqa: F401 - fills the rule table.
 from torch_backend.errors import BuildError, FallbackError, Rejected, RestrideError, warn
 from torch_backend.frontend.autograd import DECOMPOSITIONS, partition
 from torch_backend.frontend.compile import Compiled, compile_graph
-from torch_backend.frontend.overlap import guarded
+from torch_backend.frontend.overlap import entangled, guarded
 from torch_backend.frontend.retarget import retarget
 from torch_backend.options import Options
 
@@ -35,29 +34,31 @@ class Outcome:
 Observer = Callable[[Outcome], None]
 
 
-def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
-    def leave_to_eager(phase: str, graph: fx.GraphModule, error: Exception, ours: bool) -> None:
-        reason = str(error).strip() or type(error).__name__
-        if isinstance(error, RestrideError) and not isinstance(error, BuildError):
-            raise error
-        if not isinstance(error, Rejected) and ours:
-            if options.strict:
-                raise error
-            _warn_once(reason if isinstance(error, BuildError) else f"{type(error).__name__}: {reason} (a bug of ours)")
-        elif options.strict:
-            raise FallbackError(f"restride: strict is set, and a whole graph would run in eager: {reason}") from error
-        observe(Outcome(phase, graph, None, reason))
+class _Abandoned(Exception):
+    """Leaves AOTAutograd once a graph's fate has been settled and reported."""
 
+
+def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
+    mutated: set[int] = set()
     raised: list[Exception] = []
 
     def compiler(phase: str) -> Callable[..., Any]:
         def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
             try:
                 with unset_fake_temporarily():
+                    if phase != "backward":
+                        mutated.update(_mutated_inputs(len(inputs)))
+                        if entangled(inputs, mutated):
+                            raise Rejected("an input that the graph changes shares memory with another input")
                     compiled = compile_graph(graph, options, _frozen_inputs(options, phase))
             except Exception as error:
-                raised.append(error)
-                leave_to_eager(phase, graph, error, ours=True)
+                try:
+                    _leave_to_eager(phase, graph, error, options, observe)
+                except Exception as refusal:
+                    raised.append(refusal)
+                    raise
+                if phase != "backward":
+                    raise _Abandoned from error
                 return _boxed(graph)
             observe(Outcome(phase, graph, compiled))
             return compiled.run
@@ -72,22 +73,31 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
-    mutated = _mutated_inputs(module)
     try:
-        if _share_storage(inputs, mutated):
-            raise Rejected("an input that the graph changes shares memory with another input")
         compiled = backend(retarget(module), inputs)
-    except TensorifyScalarRestartAnalysis:
-        raise
+    except _Abandoned:
+        return module.forward
     except Exception as error:
-        if error in raised:
+        if isinstance(error, RestartAnalysis) or error in raised:
             raise
         reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
-        leave_to_eager(
-            "inference", module, error if isinstance(error, Rejected | RestrideError) else reason, ours=False
-        )
+        _leave_to_eager("inference", module, reason, options, observe)
         return module.forward
-    return guarded(compiled, module.forward, mutated) if mutated and len(inputs) > 1 else compiled
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return guarded(compiled, module.forward, examples, mutated)
+
+
+def _leave_to_eager(phase: str, graph: fx.GraphModule, error: Exception, options: Options, observe: Observer) -> None:
+    """Report why a graph is not compiled, or raise if the user must act: under `strict`, or for a bad setting."""
+    reason = str(error).strip() or type(error).__name__
+    if isinstance(error, Rejected):
+        if options.strict:
+            raise FallbackError(f"restride: strict is set, and a whole graph would run in eager: {reason}") from error
+    elif options.strict or (isinstance(error, RestrideError) and not isinstance(error, BuildError)):
+        raise error
+    else:
+        _warn_once(reason if isinstance(error, BuildError) else f"{type(error).__name__}: {reason} (a bug of ours)")
+    observe(Outcome(phase, graph, None, reason))
 
 
 def _warn_once(reason: str) -> None:
@@ -112,15 +122,12 @@ def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:
     return frozenset(context.fw_metadata.static_input_indices)
 
 
-def _mutated_inputs(module: fx.GraphModule) -> list[int]:
-    """Dynamo has run the graph on these fake tensors, which counted the changes made to them."""
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    return [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor) and (x.is_inference() or x._version)]
-
-
-def _share_storage(inputs: Sequence[Any], mutated: Sequence[int]) -> bool:
-    dense = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.layout == torch.strided}
-    storages = {n: StorageWeakRef(x.untyped_storage()) for n, x in dense.items()} if mutated else {}
-    return any(
-        n != other and storages.get(n) == storages[other] for n in mutated if n in storages for other in storages
-    )
+def _mutated_inputs(count: int) -> Iterable[int]:
+    """Which of the `count` inputs AOTAutograd saw change. If it merged or unpacked some, any may have."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or context.fw_metadata is None:
+        return range(count)
+    changes = [info.mutates_data for info in context.fw_metadata.input_info]
+    if len(changes) != count:
+        return range(count if any(changes) else 0)
+    return [n for n in range(count) if changes[n]]

@@ -1,17 +1,15 @@
-"""AOTAutograd is silently wrong when a mutated input overlaps another input differently than it did in tracing."""
+"""AOTAutograd is silently wrong when a mutated input overlaps another input differently than it did in tracing.
 
-from collections.abc import Callable, Sequence
+So such a graph is compiled only for inputs that lie apart, and a call whose inputs do not runs in eager.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (reach + 1) * tensor.itemsize
+from torch._subclasses.fake_tensor import is_fake
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def _plain(value: Any) -> list[torch.Tensor]:
@@ -20,18 +18,61 @@ def _plain(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) and value.layout == torch.strided else []
 
 
-def overlaps(args: Sequence[Any], mutated: Sequence[int]) -> bool:
-    """Whether the memory of an argument in `mutated` meets any other argument's."""
-    spans = sorted((*_span(tensor), n in mutated) for n, arg in enumerate(args) for tensor in _plain(arg))
-    reached = {False: 0, True: 0}
-    for start, stop, changes in spans:
-        if 0 < start < stop:
-            if start < reached[True] or (changes and start < reached[False]):
+def _reach(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.numel() * tensor.itemsize
+    return (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
+
+
+def _meet(spans: Iterable[tuple[int, int, bool]]) -> bool:
+    """Each span is an address, a length, and whether it changes. Meta tensors are all at address 0."""
+    end = changing_end = 0
+    for start, length, changes in sorted(spans):
+        if start and length:
+            if start < (end if changes else changing_end):
                 return True
-            reached[changes] = max(reached[changes], stop)
+            if start + length > end:
+                end = start + length
+            if changes:
+                changing_end = start + length
     return False
 
 
-def guarded(compiled: Callable[..., Any], eager: Callable[..., Any], mutated: Sequence[int]) -> Callable[..., Any]:
-    changes = frozenset(mutated)
-    return lambda *args: (eager if overlaps(args, changes) else compiled)(*args)  # type: ignore[arg-type]
+def entangled(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
+    """Whether AOTAutograd might trace a mutated input as a view of memory that it shares with another.
+
+    It takes contiguous tensors that lie apart, such as the two halves of a cache, as independent.
+    """
+    by_storage = defaultdict(list)
+    for n, value in enumerate(inputs if mutated else ()):
+        for tensor in _plain(value):
+            by_storage[StorageWeakRef(tensor.untyped_storage())].append((tensor, n in mutated))
+    return any(
+        any(is_fake(tensor) or not tensor.is_contiguous() for tensor, _ in group)
+        or _meet((tensor.data_ptr(), _reach(tensor), changes) for tensor, changes in group)
+        for group in by_storage.values()
+        if len(group) > 1 and any(changes for _, changes in group)
+    )
+
+
+def guarded(
+    compiled: Callable[..., Any], eager: Callable[..., Any], examples: Sequence[Any], mutated: Collection[int]
+) -> Callable[..., Any]:
+    """`examples` are the traced inputs. Dynamo's guards keep a static one's reach the same, so it is found once."""
+    tensors = {n: example for n, example in enumerate(examples) if _plain(example)}
+    if not mutated or len(tensors) < 2:
+        return compiled
+    static = [(n, _reach(x), n in mutated) for n, x in tensors.items() if _is_static(x)]
+    others = [(n, n in mutated) for n, x in tensors.items() if not _is_static(x)]
+
+    def run(*args: Any) -> Any:
+        spans = [(args[n].data_ptr(), reach, changes) for n, reach, changes in static]
+        spans += [(x.data_ptr(), _reach(x), changes) for n, changes in others for x in _plain(args[n])]
+        return (eager if _meet(spans) else compiled)(*args)
+
+    return run
+
+
+def _is_static(x: torch.Tensor) -> bool:
+    return not hasattr(x, "__tensor_flatten__") and all(isinstance(n, int) for n in (*x.shape, *x.stride()))
