@@ -10,7 +10,7 @@ HEADERS = {
     for folder in (ROOT / "csrc", *(ROOT / "csrc").rglob("*"))
     if folder.is_dir()
 }
-EXPLAIN = ["rich>=13"]
+EXPLAIN = ["pygraphviz>=2", "rich>=13"]  # From version 2, the wheels of pygraphviz carry Graphviz.
 BENCHMARK = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
 DEV = [*EXPLAIN, *BENCHMARK, "expecttest", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
 

@@ -19,6 +19,8 @@ from torch_backend.symbolic.node import find
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in ')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_UNSEEN = (operator.getitem, torch.ops.aten.detach.default)
 _OPS_IN_A_NAME = 6
 
 
@@ -34,7 +36,7 @@ class Line:
 
 def users_line(frames: Iterable[tuple[str, int]]) -> Line | None:
     """The innermost frame outside torch, or else the innermost."""
-    frames = list(frames)
+    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
     if not frames:
         return None
     file, number = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames)[-1]
@@ -102,7 +104,7 @@ class Origins:
                 if free and source not in found and not isinstance(self._values[source], int):
                     found.add(source)
                     readers.append(source)
-        ops = (node for node in found if node.op == "call_function" and node.target is not operator.getitem)
+        ops = (node for node in found if node.op == "call_function" and node.target not in _UNSEEN)
         return sorted(ops, key=self._order.__getitem__)
 
     def _computing(self, view: View) -> Iterator[fx.Node]:

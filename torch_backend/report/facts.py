@@ -1,7 +1,8 @@
 """What there is to say about one compiled graph, as plain records."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch_backend.frontend.compile import Compiled
 from torch_backend.frontend.library import is_library
 from torch_backend.frontend.origins import Line, Origins, is_view, lines_of, op_name
 from torch_backend.ir.expr import Buffer
-from torch_backend.ir.program import Call, Launch, Memory, buffers_in, leaves
+from torch_backend.ir.program import Call, Launch, Memory, Program, buffers_in, leaves
 from torch_backend.symbolic.index import hint
 from torch_backend.symbolic.node import axes_of
 
@@ -33,7 +34,10 @@ class Timing:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. Bytes are those read and written, estimated from the shapes in tracing."""
+    """One launch. Bytes are those read and written, estimated from the shapes in tracing.
+
+    Where several kernels work on one op, its `eager_bytes` are shared among them, in proportion to their own.
+    """
 
     name: str
     phase: str
@@ -80,37 +84,19 @@ class Graph:
 
     phase: str
     steps: list[Kernel | EagerOp]
-    eager_bytes: int = 0  # Of the fused ops, each counted once, though several kernels may compute it.
     edges: list[tuple[Any, Any, str]] = field(default_factory=list, repr=False)
     script: str = field(default="", repr=False)
 
 
-def describe(outcome: Outcome, timings: Mapping[int, Timing]) -> Graph:
-    """`timings` are by step."""
+def describe(outcome: Outcome, timings: Mapping[int, Timing], weights: Collection[int], returned: int | None) -> Graph:
+    """`timings` are by step. `weights` are the inputs that are parameters or buffers. The outputs after the first
+    `returned` are saved for the backward pass."""
     phase, compiled = outcome.phase, outcome.compiled
     if compiled is None:
         lines = lines_of(outcome.module.graph.nodes)
         return Graph(phase, [EagerOp("the whole graph", phase, outcome.reason, _WHOLE_GRAPH_ADVICE, lines, False)])
     origins, program = Origins(compiled.translation), compiled.program
-    steps: dict[int, Kernel | EagerOp] = {}
-    fused: set[fx.Node] = set()
-    for number, step in enumerate(program.steps):
-        if isinstance(step, Launch):
-            code, nodes = compiled.kernels[number].code, origins.nodes(step)
-            fused.update(nodes)
-            steps[number] = Kernel(
-                name=origins.name(step),
-                phase=phase,
-                ops=origins.ops(step),
-                lines=lines_of(nodes),
-                tactic=code.schedule.tactic,
-                reason=code.schedule.reason,
-                outputs=[_type(program.memory[buffer]) for buffer in _written(step)],
-                bytes=bytes_moved(step, program.memory),
-                eager_bytes=_eager_bytes(nodes),
-                timing=timings.get(number),
-                source=code.source.text,
-            )
+    steps: dict[int, Kernel | EagerOp] = {**_kernels(compiled, origins, phase, timings)}
     unplaced = []
     calls = {buffer: n for n, step in enumerate(program.steps) if isinstance(step, Call) for buffer in _written(step)}
     for refusal in compiled.translation.refusals:
@@ -124,7 +110,43 @@ def describe(outcome: Outcome, timings: Mapping[int, Timing]) -> Graph:
         else:
             steps[free] = op
     ordered = [steps[number] for number in sorted(steps)] + unplaced
-    return Graph(phase, ordered, _eager_bytes(fused), _edges(compiled, steps), compiled.script.text)
+    names = [node.name for node in compiled.module.graph.find_nodes(op="placeholder")]
+    if phase == "backward":  # Weights and saved tensors would crowd the picture.
+        shown, labels = (
+            [n for n, name in enumerate(names) if name.startswith("tangents")],
+            ("output grad", "input grad"),
+        )
+    else:
+        shown, labels = [n for n in range(len(names)) if n not in weights], ("input", "output")
+    inputs = {compiled.translation.inputs[n]: Port(labels[0]) for n in shown}
+    outputs = {buffer: Port(labels[1]) for buffer in buffers_in(program.outputs[:returned])}
+    return Graph(phase, ordered, _edges(program, steps, inputs, outputs), compiled.script.text)
+
+
+def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[int, Timing]) -> dict[int, Kernel]:
+    program = compiled.program
+    launches = {number: step for number, step in enumerate(program.steps) if isinstance(step, Launch)}
+    nodes = {number: origins.nodes(launch) for number, launch in launches.items()}
+    moved = {number: bytes_moved(launch, program.memory) for number, launch in launches.items()}
+    shared_by: Counter[fx.Node] = Counter()
+    for number in launches:
+        shared_by.update(dict.fromkeys(nodes[number], moved[number]))
+    return {
+        number: Kernel(
+            name=origins.name(launch),
+            phase=phase,
+            ops=origins.ops(launch),
+            lines=lines_of(nodes[number]),
+            tactic=compiled.kernels[number].code.schedule.tactic,
+            reason=compiled.kernels[number].code.schedule.reason,
+            outputs=[_type(program.memory[buffer]) for buffer in _written(launch)],
+            bytes=moved[number],
+            eager_bytes=sum(_eager_bytes(node) * moved[number] // (shared_by[node] or 1) for node in nodes[number]),
+            timing=timings.get(number),
+            source=compiled.kernels[number].code.source.text,
+        )
+        for number, launch in launches.items()
+    }
 
 
 def _written(step: Launch | Call) -> list[Buffer]:
@@ -133,15 +155,11 @@ def _written(step: Launch | Call) -> list[Buffer]:
     return list(dict.fromkeys(store.buffer for store in step.kernel.stores))
 
 
-def _edges(compiled: Compiled, shown: Mapping[int, Kernel | EagerOp]) -> list[tuple[Any, Any, str]]:
+def _edges(
+    program: Program, shown: Mapping[int, Kernel | EagerOp], inputs: Mapping[str, Port], outputs: Mapping[Buffer, Port]
+) -> list[tuple[Any, Any, str]]:
     """A step that is not shown, such as a view made in eager, passes on what it reads."""
-    program, inputs = compiled.program, compiled.translation.inputs
-    placeholders = dict(zip(inputs, compiled.module.graph.find_nodes(op="placeholder"), strict=True))
-    writers: dict[Buffer, list[Any]] = {
-        buffer: [Port(f"input {inputs.index(buffer.name)}")]
-        for buffer in program.memory
-        if buffer.name in placeholders and not _is_weight(placeholders[buffer.name])
-    }
+    writers: dict[Buffer, list[Any]] = {b: [inputs[b.name]] for b in program.memory if b.name in inputs}
     edges: list[tuple[Any, Any, str]] = []
 
     def connect(buffers: Iterable[Buffer], reader: Any) -> None:
@@ -154,13 +172,9 @@ def _edges(compiled: Compiled, shown: Mapping[int, Kernel | EagerOp]) -> list[tu
         sources = [shown[number]] if number in shown else [w for buffer in read for w in writers.get(buffer, ())]
         for buffer in _written(step):
             writers[buffer] = writers.get(buffer, []) + sources
-    connect(buffers_in(program.outputs), Port("outputs"))
+    for buffer, port in outputs.items():
+        connect([buffer], port)
     return list(dict.fromkeys(edges))
-
-
-def _is_weight(placeholder: fx.Node) -> bool:
-    """Parameters and buffers would crowd the picture."""
-    return bool(placeholder.meta.get("is_weight"))
 
 
 def _type(memory: Memory) -> str:
@@ -181,18 +195,15 @@ def bytes_moved(launch: Launch, memory: Mapping[Buffer, Memory]) -> int:
     return moved
 
 
-def _eager_bytes(nodes: Iterable[fx.Node]) -> int:
+def _eager_bytes(node: fx.Node) -> int:
     """In eager, each op but a view reads its operands and writes its results."""
-    moved = 0
-    for node in nodes:
-        name, written = op_name(node), _bytes_of(node)
-        if is_view(node) or "empty" in name or is_library(node.target):
-            continue
-        read = [] if name.endswith("_like") or name.startswith("new_") else list(map(_bytes_of, node.all_input_nodes))
-        if name in _PICK_ELEMENTS:
-            read[0] = min(read[0], written)
-        moved += written + sum(read[name in ("copy", "copy_") :])
-    return moved
+    name, written = op_name(node), _bytes_of(node)
+    if is_view(node) or "empty" in name or is_library(node.target):
+        return 0
+    read = [] if name.endswith("_like") or name.startswith("new_") else list(map(_bytes_of, node.all_input_nodes))
+    if name in _PICK_ELEMENTS:
+        read[0] = min(read[0], written)
+    return written + sum(read[1:] if name in ("copy", "copy_") else read)
 
 
 def _bytes_of(node: fx.Node) -> int:
