@@ -71,6 +71,16 @@ def cpu_target(name: str) -> CpuTarget:
     return CpuTarget(name, *_VECTORS[name], l1, l2, caches.get(3, 8 * l2), os.cpu_count() or 1)
 
 
+@functools.cache
+def blas_is_at_home() -> bool:
+    """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
+    try:
+        foreign = "GenuineIntel" not in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return True
+    return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")
+
+
 def _data_caches() -> dict[int, int]:
     """Bytes by cache level, where the system tells."""
     caches = {}

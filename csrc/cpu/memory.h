@@ -78,6 +78,9 @@ template <class T> RS_INLINE void store(T* p, Vec<T> v, int n) {
   else write_part(p, pack<T>(v), n * sizeof(T));
 }
 
+// The hardware follows only a few streams, and stores that miss wait for each other. This asks three lines ahead.
+RS_INLINE void prefetch(const void* p) { __builtin_prefetch((const char*)p + 192, 0, 2); }
+
 // Past the caches if `wanted`, where that fills aligned vectors. `end_streaming` must follow.
 template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool wanted) {
 #if RS_BYTES > 16
@@ -87,6 +90,7 @@ template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool w
       return;
     }
 #endif
+  prefetch(p);
   store(p, v, on);
 }
 RS_INLINE void end_streaming(bool wanted) {
@@ -160,6 +164,7 @@ template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const 
   } else if constexpr (K == 1) {
     store(p, parts[0], n);
   } else {
+    prefetch(p + Part * W);
     store(p + Part * W, zip<K, Part>(parts), clamp(n * K - Part * W, W));
     if constexpr (Part + 1 < K) store_zipped<K, Part + 1>(p, parts, n);
   }

@@ -5,13 +5,6 @@
 #pragma GCC visibility push(hidden)
 namespace restride {
 
-#ifndef PREFETCH
-#define PREFETCH 128
-#endif
-#ifndef UNR
-#define UNR
-#endif
-
 // Interleaves the low or high halves of each block of E lanes.
 template <int E, int High, class V, int... I> RS_INLINE V zip_within(V a, V b, Seq<I...>) {
   return shuffle<(I / E * E + High * E / 2 + I % E / 2 + I % 2 * sizeof...(I))...>(a, b);
@@ -46,9 +39,9 @@ template <class V, int N> RS_INLINE void transpose_square(V (&a)[N]) {
 // Lane i of a[k] becomes p[k + i * stride], for k below `rows` and i below `columns`.
 template <class V, int N, class T> RS_INLINE void load_square(V (&a)[N], const T* p, i64 stride, int rows, int columns) {
   if (rows >= N && columns >= N) {
-    RS_UNROLL for (int i = 0; i < N; i++) a[i] = read<V>(p), __builtin_prefetch((const char*)p + PREFETCH), p += stride;
+    RS_UNROLL for (int i = 0; i < N; i++) a[i] = read<V>(p), prefetch(p), p += stride;
   } else {
-    RS_UNROLL for (int i = 0; i < N; i++) a[i] = i < columns ? read_part<V>(p, clamp(rows, N) * sizeof(T)) : V{}, p += stride;
+    RS_UNROLL for (int i = 0; i < N; i++) a[i] = i < columns ? read_part<V>(p, clamp(rows, N) * sizeof(T)) : V{}, prefetch(p), p += stride;
   }
   transpose_square(a);
 }

@@ -80,7 +80,7 @@ class _Printer:
             self.out.add(f"{kind}* {name} = {name}_heap.aligned();")
 
     def _name(self, axis: Axis) -> str:
-        name = self.out.names[axis] = self.out.fresh("i")
+        name = self.out.names[axis] = self.out.fresh("x")
         return name
 
     def _shared(self, axes: tuple[Axis, ...], share: str) -> None:
@@ -150,8 +150,10 @@ class _Printer:
                         corner, tile = f"{out.names[load.buffer]} + {self._index(load.index)}", out.fresh("tile")
                         out.add(f"const Tile<{NAMES[load.dtype]}> {tile}({corner}, {self._index(stride)}, rows, on);")
                         values.known[load] = f"{tile}[k]"
-                    with out.block("UNR for (int k = 0; k < rows; k++) {"):
+                    with out.block("for (int k = 0; k < rows; k++) {"):
                         out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
+                        for load in statement.prefetched:
+                            out.add(f"prefetch({values.address(load.buffer, load.index)[0]});")
                         self._stores(values, statement.vectors)
 
     def _copy(self, span: Span, store: Store) -> None:

@@ -40,7 +40,7 @@ def emit(
     lifetimes: Lifetimes,
     watched: bool = False,
 ) -> Script:
-    """If `watched`, each launch runs inside `watch(n, locals())`, a context manager."""
+    """If `watched`, each launch runs inside the context manager `watch(n, locals())`, and each call right after it."""
     printer = _Printer(program, lifetimes)
     lines = printer.lines
     lines += [f"{', '.join(inputs)}, = args", "args.clear()"] if inputs else []
@@ -51,6 +51,7 @@ def emit(
         if isinstance(step, Launch):
             printer.launch(number, launchers[number], watched)
         else:
+            lines += [f"with watch({number}, locals()): pass"] * watched
             printer.call(step)
         if number in lifetimes.dead:
             lines.append(f"del {', '.join(lifetimes.dead[number])}")

@@ -31,7 +31,6 @@ class Builder:
         self.items: list[View | Call] = []
         self.homes: dict[View, Memory] = {}
         self.examples: dict[View, torch.Tensor] = {}
-        self.twins: dict[View, View] = {}  # A result whose values already lie in memory, in another layout.
         self._copies: dict[tuple[View, Shape], View] = {}
         self._count = 0
 
@@ -90,6 +89,11 @@ class Builder:
         """The view with the strides that eager gives it, sharing memory with its base as in eager."""
         example, base = self.examples[view], base_of(view)
         strides, base_strides = self.sizes.shape(example.stride()), self.sizes.shape(self.examples[base].stride())
+        if not isinstance(base, Stored) and any(
+            s == 0 and n != 1 for n, s in zip(base.shape, base_strides, strict=True)
+        ):
+            self.house(base, dense_strides(base.shape), example.device)  # Traced as expanded, which eager's is not.
+            return self.where_it_lies(view) or self.laid_out(view, dense_strides(view.shape))
         if base not in self.homes or same_strides(base.shape, self.homes[base].strides, base_strides):
             memory = self.house(base, base_strides, example.device)
             if view is base:
@@ -104,7 +108,7 @@ class Builder:
         """The view as strides over its base, if that has memory and strides can express it."""
         read = view[view.own_indices]
         assert isinstance(read, Read)
-        memory = self.homes.get(read.view) or self.homes.get(self.twins.get(read.view, read.view))
+        memory = self.homes.get(read.view)
         form = memory and linear_form(dot(read.indices, memory.strides), view.own_indices)
         return Operand(memory, (view.shape, *form)) if memory and form else None
 

@@ -1,41 +1,63 @@
-"""Library ops stay eager calls. This chooses their form and the layout of their operands."""
+"""Library ops stay eager calls. This chooses the form of each call, and the layout of its operands.
 
+A layout change is a transpose, which rides in a neighbouring kernel; so each call gets what suits it,
+and its result stays as the library leaves it.
+"""
+
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_backend.frontend.builder import Builder
+from torch_backend.frontend.convolutions import convolution, convolution_backward
+from torch_backend.frontend.freezing import Freezer
+from torch_backend.frontend.products import batched_product, product
+from torch_backend.frontend.site import Site
+from torch_backend.ir.program import Opaque, leaves
+from torch_backend.lower.table import aten
 from torch_backend.ops.random import LIBRARY_OPS
-from torch_backend.options import Options
 
-_NAMES = (
-    "mm",
-    "bmm",
-    "addmm",
-    "baddbmm",
-    "addbmm",
-    "mv",
-    "addmv",
-    "dot",
-    "vdot",
-    "_int_mm",
-    "_scaled_mm",
-    "_addmm_activation",
-)
+_NAMES = "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation".split()
 _PARTS = ("convolution", "attention")
-_NAMESPACES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_FORMS: dict[Any, Any] = {
+    aten.mm.default: product,
+    aten.addmm.default: product,
+    aten.bmm.default: batched_product,
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
+}
+_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def _name(op: Any) -> tuple[str, str]:
+    namespace, _, name = getattr(op, "_name", "").partition("::")
+    return namespace, name.partition(".")[0]
 
 
 def is_library(op: Any) -> bool:
-    namespace, _, name = getattr(op, "_name", "").partition("::")
-    name = name.partition(".")[0]
-    in_aten = namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))
-    return in_aten or namespace in _NAMESPACES or op in LIBRARY_OPS
+    return _name(op)[0] in _COLLECTIVES or returns_fresh_memory(op)
 
 
-class Library:
-    def __init__(self, builder: Builder, options: Options, frozen: set[fx.Node]) -> None:
-        self.builder, self.options, self.frozen = builder, options, frozen
+def returns_fresh_memory(op: Any) -> bool:
+    """Whether the op is known neither to return its operands' memory nor to keep hold of it."""
+    namespace, name = _name(op)
+    return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS
 
-    def planned(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+
+def best_form(
+    node: fx.Node, values: Mapping[fx.Node, Any], builder: Builder, freezer: Freezer, escaping: Collection[fx.Node]
+) -> Any:
+    """The node's value, or None to call the op as it stands."""
+    form = _FORMS.get(node.target)
+    if form is None or node.kwargs:
         return None
+    args = fx.node.map_arg(node.args, values.__getitem__)
+    example = node.all_input_nodes[0].meta["val"]
+    if any(isinstance(leaf, Opaque) for leaf in leaves(args)) or example.dtype not in _TYPES:
+        return None
+    if example.device.type not in ("cpu", "cuda") or any(0 in getattr(arg, "shape", ()) for arg in args):
+        return None
+    return form(Site(node, builder, freezer, escaping, example.device), *args)

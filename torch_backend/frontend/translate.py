@@ -11,14 +11,15 @@ from torch import fx
 from torch_backend.errors import Rejected
 from torch_backend.frontend import library
 from torch_backend.frontend.builder import Builder, base_of, copy_of
+from torch_backend.frontend.freezing import Freezer
+from torch_backend.frontend.site import is_view
 from torch_backend.ir.dtypes import NAMES
 from torch_backend.ir.expr import bitcast, iota
 from torch_backend.ir.program import Graph, Opaque, leaves
-from torch_backend.ir.view import Assembled, Computed, View, computed
+from torch_backend.ir.view import Assembled, Computed, Stored, View, computed
 from torch_backend.lower.table import Spec, aten, rule_for
-from torch_backend.options import Options
 from torch_backend.symbolic.index import Size
-from torch_backend.symbolic.layout import dense_strides, is_dense, stride_order
+from torch_backend.symbolic.layout import dense_strides, is_dense, same_strides, stride_order
 from torch_backend.target import target_for
 
 _MOST_RANK = 32
@@ -45,17 +46,13 @@ class Translation:
     refusals: list[Refusal]
 
 
-def translate(module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset()) -> Translation:
+def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset()) -> Translation:
     """`frozen` are the positions of the inputs that `freezing` may treat as constants."""
-    return _Translator(module, options, frozen).run()
+    return _Translator(module, frozen).run()
 
 
 def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
-
-
-def _aliases(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
 def _scalar_bits(scalar: torch.Tensor) -> int:
@@ -64,7 +61,7 @@ def _scalar_bits(scalar: torch.Tensor) -> int:
 
 
 class _Translator:
-    def __init__(self, module: fx.GraphModule, options: Options, frozen: frozenset[int]) -> None:
+    def __init__(self, module: fx.GraphModule, frozen: frozenset[int]) -> None:
         self.module, self.builder = module, Builder()
         self.nodes: list[fx.Node] = list(module.graph.nodes)
         self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
@@ -74,13 +71,14 @@ class _Translator:
         self.mutations: list[tuple[View, View]] = []
         self.sees_storage = any(_packet(node) in _SEE_STORAGE for node in self.nodes)
         self.escaping = self._escaping()
-        self.library = library.Library(self.builder, options, {self.placeholders[n] for n in frozen})
+        weights = [self.placeholders[n] for n in sorted(frozen)]
+        self.freezer = Freezer(self.builder, self.nodes, weights, self.escaping, self.values)
 
     def _escaping(self) -> set[fx.Node]:
         """The nodes whose memory an output shares, so that their layout is not ours to choose."""
         found = set(self.nodes[-1].all_input_nodes)
         for node in reversed(self.nodes):
-            if (node in found and (_aliases(node) or node.target is operator.getitem)) or _packet(node) in _SEE_STORAGE:
+            if (node in found and (is_view(node) or node.target is operator.getitem)) or _packet(node) in _SEE_STORAGE:
                 found |= set(node.all_input_nodes[:1])
         return found
 
@@ -116,20 +114,36 @@ class _Translator:
             return self._mutation(node)
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             raise Rejected(f"{node.target} changes a tensor in a way that is not supported")
+        if node in self.freezer.absorbed:
+            return [self._results(node, example[0], self.values[node.args[0]]), None, None]  # type: ignore[index]
+        if self.freezer.holds(node) and not is_view(node):
+            return self.freezer.once(lambda value: value, node, example=example)
         try:
             if isinstance(example, torch.SymInt):
                 return self.builder.sizes.extent(example)
             return self._lowered(node, example)
         except Rejected as refusal:
             is_library = library.is_library(node.target)
-            if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not _aliases(node):
+            if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
                 reason = "a library op" if is_library else str(refusal)
                 self.refusals.append(Refusal(node, reason, "" if is_library else refusal.advice, is_library))
-        planned = self.library.planned(node, self.values)
-        if planned is not None:
-            return self._results(node, example, planned)
+        value = library.best_form(node, self.values, self.builder, self.freezer, self.escaping)
+        if value is not None:
+            return self._from_library(node, example, value)
         args, kwargs = self._for_eager(node.args), self._for_eager(node.kwargs)
-        return self.builder.call(node.target, args, kwargs, example, may_alias=not library.is_library(node.target))
+        return self.builder.call(
+            node.target, args, kwargs, example, may_alias=not library.returns_fresh_memory(node.target)
+        )
+
+    def _from_library(self, node: fx.Node, example: Any, value: Any) -> Any:
+        """A result stays as the library laid it out, unless an output needs eager's strides."""
+        if isinstance(value, list):
+            return [self._from_library(node, *pair) for pair in zip(example, value, strict=True)]
+        if isinstance(value, Stored):
+            traced = self.builder.sizes.shape(example.stride())
+            if node not in self.escaping or same_strides(value.shape, self.builder.homes[value].strides, traced):
+                return value
+        return self._results(node, example, value)
 
     def _lowered(self, node: fx.Node, example: Any) -> Any:
         rule = rule_for(node.target)
@@ -160,7 +174,7 @@ class _Translator:
         shape, strides = sizes.shape(tensor.shape), sizes.shape(tensor.stride())
         if (
             self.sees_storage
-            and not _aliases(node)
+            and not is_view(node)
             and not (is_dense(shape, strides) and sizes.extent(tensor.storage_offset()) == 0)
         ):
             raise Rejected("as_strided may look at the memory around this result")
@@ -196,17 +210,15 @@ class _Translator:
             return None
         assert view.dtype == example.dtype and view.rank == example.dim(), f"the rule for {node.target} gave {view}"
         shape = builder.sizes.shape(example.shape)
-        if _aliases(node):
+        if is_view(node):
             view = view.reindexed(shape, lambda i: i)
             assert base_of(view) in builder.examples, f"the rule for {node.target} did not give a view"
         elif view in builder.examples or not isinstance(view, Computed | Assembled) or view.shape != shape:
-            source, view = view, Computed(shape, view.dtype, view.__getitem__)
-            if source in builder.homes and library.is_library(node.target):
-                builder.twins[view] = source
+            view = Computed(shape, view.dtype, view.__getitem__)
         if isinstance(view, Computed) and 0 not in shape:
             assert view.element.dtype == view.dtype  # A refusal inside the rule comes now, not during fusion.
         builder.examples[view] = example
-        if not _aliases(node):
+        if not is_view(node):
             builder.items.append(view)
             if node in self.escaping and (len(leaves(node.meta["val"])) == 1 or self._picked(node, example)):
                 builder.as_traced(view)

@@ -65,10 +65,11 @@ class Vectors:
 @dataclass(frozen=True)
 class Tiles:
     """`vectors` for each index of `rows`, a square at a time. `crossed` loads are contiguous along the rows, have
-    the given stride along the vectors, and are transposed in registers."""
+    the given stride along the vectors, and are transposed in registers. `prefetched` ones run along the vectors."""
 
     rows: Span
     crossed: Mapping[Load, Extent]
+    prefetched: tuple[Load, ...]
     vectors: Vectors
 
 

@@ -47,6 +47,7 @@ class Call:
 
     `results` are the tensors in the value, each with the subscript that reaches it; their strides are enforced.
     `bindings` assign further variables. With `into`, the one result is allocated by us and passed as `out=`.
+    A `pure` call is dropped if nothing uses its value.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Call:
     bindings: list[tuple[str, str]] = field(default_factory=list)
     may_alias: bool = True
     into: bool = False
+    pure: bool = False
 
     @property
     def inputs(self) -> list[Any]:

@@ -20,6 +20,7 @@ _LANES = 16  # A value hoisted out of a row is still computed in a whole vector.
 _TABLE = 4096  # The longest axis whose values the tactics tabulate.
 _AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
 _MOST_SOURCES = 16
+_MOST_REPEATED_BYTES = 8  # An element. Else every layer of a small model would add up all the residuals before it.
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,17 @@ def _inherited_strides(view: View, reads: Sequence[Read], known: Mapping[View, S
     return dense_strides(view.shape, [next(moving) if paces[dim] else dim for dim in range(view.rank)])
 
 
-def evaluations(axes: Sequence[Axis], reads: Mapping[Read, bool]) -> float:
+def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool]) -> float:
     """How often a kernel over `axes`, outermost first, computes these reads; the flag says that one is under a case."""
     total = {False: 0.0, True: 0.0}
     fast = next((axis for axis in reversed(axes) if hint(axis.extent) > SHORT), axes[-1] if axes else None)
     for read, guarded in reads.items():
         in_reduction = not read.axes <= set(axes)
         if in_reduction or fast is None:
-            count = points(read.axes)
+            count = rows * points(read.axes - set(axes))
         elif fast not in read.axes:
-            rows = max((position + 1 for position, axis in enumerate(axes) if axis in read.axes), default=0)
-            count = min(points(axes[:rows]) * _LANES, points(axes))
+            outer = max((position + 1 for position, axis in enumerate(axes) if axis in read.axes), default=0)
+            count = min(points(axes[:outer]) * _LANES, points(axes))
         else:
             count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= _TABLE else axes)
         total[in_reduction] += min(count, hint(read.view.numel)) if guarded and read.axes >= set(axes) else count
@@ -90,6 +91,8 @@ def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], rid
     touched = sum(min(count, size) for count in counts)
     ops = summary.ops + _AFTER_REDUCTION * (summary.after_reduction and len(counts) > 1)
     again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * _BYTE
+    if len(counts) > 1 and summary.traffic > _MOST_REPEATED_BYTES:
+        return True
     if rides_along:
         return again >= touched * view.dtype.itemsize * _BYTE and len(counts) > 1
     return again > (size + touched) * view.dtype.itemsize * _BYTE + _LAUNCH

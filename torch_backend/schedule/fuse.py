@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from torch_backend.ir.expr import Buffer
-from torch_backend.ir.program import Call, Graph, Launch, Memory, Program, buffers_in
+from torch_backend.ir.program import Call, Graph, Launch, Memory, Opaque, Program, buffers_in, leaves
 from torch_backend.ir.view import Assembled, Computed, Read, Stored, View
 from torch_backend.schedule.costs import Summary, as_stored, cheaper_in_memory, evaluations, summarize
 from torch_backend.schedule.group import Group
 from torch_backend.schedule.in_place import in_place
 from torch_backend.schedule.long_reductions import share_long_reductions
 from torch_backend.symbolic.index import Axis, Extent
-from torch_backend.symbolic.layout import only_axes, stride_order
+from torch_backend.symbolic.layout import only_axes, points, stride_order
 from torch_backend.symbolic.node import find
 from torch_backend.target import Target
 
@@ -33,7 +33,7 @@ _SIBLINGS = 8  # How many of the following kernels are searched for one.
 
 def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
     fusion = _Fusion(graph)
-    steps = fusion.steps()
+    steps = _needed(fusion.steps(), graph)
     memory = {home.buffer: home for home in fusion.homes.values()}
     program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
 
@@ -49,6 +49,14 @@ def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
 
     steps = [new for step in program.steps for new in (shared(step) if isinstance(step, Launch) else [step])]
     return Program(steps, memory, program.outputs)
+
+
+def _needed(steps: list[Launch | Call], graph: Graph) -> list[Launch | Call]:
+    """Without the pure calls that nothing turned out to use."""
+    read = [leaf for step in steps if isinstance(step, Call) for leaf in step.inputs] + leaves(graph.outputs)
+    used = {leaf.name for leaf in read if isinstance(leaf, Opaque)} | {buffer.name for buffer in buffers_in(read)}
+    used |= {buffer.name for step in steps if isinstance(step, Launch) for buffer in step.kernel.buffers}
+    return [step for step in steps if isinstance(step, Launch) or not step.pure or step.name in used]
 
 
 def _reads(view: View) -> list[Read]:
@@ -137,9 +145,13 @@ class _Fusion:
             return False
         if summary.reduces:
             return len(readers) == 1
-        if summary.after_reduction and [len(group.uses[view]) for group in readers] == [1]:
+        (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
+        if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
             return True  # Storing a row's statistic would part the reduction from the row.
-        counts = [evaluations(g.axes, {read: use.guarded for read, use in g.uses[view].items()}) for g in readers]
+        counts = [
+            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()})
+            for g in readers
+        ]
         return not cheaper_in_memory(view, summary, counts, rides_along)
 
     def _ride(self, view: View, group: Group) -> Read | None:

@@ -32,11 +32,11 @@ def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
     loops = [Span.whole(other) for other in kernel.outer if other is not axis]
     if axis is None:
         body = [statement for stage in kernel.stages for statement in _along(stage, target)]
-        return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body))
+        return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body), True)
     blocks, span = blocked(Span.whole(axis), _block_size(kernel, axis, target))
     body = [statement for stage in kernel.stages for statement in _across(_widened(stage, span), span, target)]
     reason = "rows are short or strided, so vectors run across them"
-    return Plan("reduce", reason, (), (*loops, *blocks), tuple(body))
+    return Plan("reduce", reason, (), (*loops, *blocks), tuple(body), True)
 
 
 def _across_axis(kernel: Kernel) -> Axis | None:

@@ -1,7 +1,7 @@
-"""Pass an input whose unit stride is not the output's through tiles that fit the first-level cache.
+"""Transpose in registers an input whose unit stride is not the output's.
 
 for i: for j: out[i, j] = x[j, i]
-    =>  for each block of i and j: { tile = transposed block of x;  for i: for j by vectors: out[i, j] = tile[i, j] }
+    =>  for each cache block: for each square of vectors in it: { tile = x[j:, i:] transposed;  out[i:, j:] = tile }
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from torch_backend.symbolic.index import Lookup, hint, stride_along
 from torch_backend.symbolic.node import find
 from torch_backend.target import CpuTarget
 
-import os
+_HEIGHT = 256  # Long runs suit the input's side; the output's needs only a few cache lines.
+_WIDTH_BYTES = 256
 
 
 def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
@@ -30,7 +31,7 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
     )
     if down is None:
         return None
-    height, width = _tile_shape(down, across, min(load.dtype.itemsize for load in crossed), target)
+    height, width = _HEIGHT, _WIDTH_BYTES // min(stores[0].buffer.dtype.itemsize, 4)
     (down_blocks, rows), (across_blocks, columns) = blocked(down, height), blocked(across, width)
 
     def nearness(span: Span) -> float:
@@ -38,24 +39,20 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
 
     loops = [(nearness(span), span) for span in spans[:-1] if span is not down]
     loops += [(height, block) for block in down_blocks] + [(width * 1.001, block) for block in across_blocks]
-    if os.environ.get("TO"):
-        loops = [(n * 0.99 if s in across_blocks else n, s) for n, s in loops]
     order = tuple(span for _, span in sorted(loops, key=lambda pair: -pair[0]))
     body = cut([rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores))
     return Plan("transpose", "an input is contiguous along another axis than the output", (), order, body, True)
 
 
-def _tile_shape(down: Span, across: Span, itemsize: int, target: CpuTarget) -> tuple[int, int]:
-    return int(os.environ.get("TH", 256)), int(os.environ.get("TW", 64))
-
-
 def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store]) -> Body:
-    crossed = {}
-    for load in unconditional(stores):
-        if isinstance(load, Load) and stride_along(load.index, rows.axis) == 1 and not find(Lookup, load.index):
-            stride = stride_along(load.index, columns.axis)
-            if stride is not None and stride not in (0, 1):
-                crossed[load] = stride
+    loads = [node for node in unconditional(stores) if isinstance(node, Load) and not find(Lookup, node.index)]
+    crossed, straight = {}, []
+    for load in loads:
+        down, across = stride_along(load.index, rows.axis), stride_along(load.index, columns.axis)
+        if down == 1 and across is not None and across not in (0, 1):
+            crossed[load] = across
+        elif down != 0 and across == 1:
+            straight.append(load)
     if not crossed or 1 in (rows.stop - rows.start, columns.stop - columns.start):
         return (Loop(rows, row(columns, stores)),)
-    return (Tiles(rows, crossed, vectors(columns, stores, rows.axis)),)
+    return (Tiles(rows, crossed, tuple(straight), vectors(columns, stores, rows.axis)),)
