@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from torch_backend.errors import Rejected
 from torch_backend.ir.dtypes import extremes, wide
-from torch_backend.ir.expr import Expr, const, iota
+from torch_backend.ir.expr import Expr, const, inside, iota
 from torch_backend.ir.view import Indices, View, computed
 from torch_backend.lower.table import Spec, aten, lowers, with_item
 from torch_backend.lower.windows import combined, in_range, provided, unrolled
@@ -19,6 +20,9 @@ from torch_backend.symbolic.layout import Shape
 from torch_backend.symbolic.ranges import maximum, minimum, pick
 
 Reader = Callable[[Indices], Expr]
+Share = tuple[Sequence[Ix], Expr]  # The conditions under which a margin read an element, and the gradient there.
+# How far in from each end of the operand the margins read, and the shares of an element.
+Margins = tuple[Extent, Extent, Callable[[Indices], Sequence[Share]]]
 
 
 def _pairs(rank: int, widths: Shape) -> list[tuple[int, Extent, Extent]]:
@@ -96,84 +100,98 @@ def _kept(extent: Extent, before: Extent, after: Extent) -> Extent:
     return extent + minimum(before, 0) + minimum(after, 0)
 
 
-def _folded(
-    out: Spec, grad: View, widths: Shape, margins: Callable[[Reader, Shape, int, Extent, Extent], Sequence[Margin]]
-) -> View:
+@dataclass(frozen=True)
+class _Fold:
+    """One padded dimension of a gradient that has `shape`, and whose elements `read` gives."""
+
+    read: Reader
+    shape: Shape
+    dim: int
+    extent: Extent  # The operand's.
+    before: Extent
+    after: Extent
+
+    def at(self, i: Indices, position: Ix) -> Expr:
+        return self.read(with_item(i, self.dim, position))
+
+    def copies(self, i: Indices, first: Ix, last: Ix) -> list[Share]:
+        """Element `i` has a copy at each of these positions if that lies in its margin."""
+        length = self.shape[self.dim]
+        return [
+            (in_range([first], [minimum(self.before, length)]), self.at(i, first)),
+            ([last - maximum(self.before + self.extent, 0), length - 1 - last], self.at(i, last)),
+        ]
+
+
+def _folded(out: Spec, grad: View, widths: Shape, margins: Callable[[_Fold], Margins]) -> View:
     """A pad's gradient: one dimension after another, each element takes its own and what the margins owe it."""
     dtype = wide(out.dtype)
 
-    def fold(read: Reader, shape: Shape, dim: int, before: Extent, after: Extent) -> Reader:
-        owed = margins(read, shape, dim, before, after)
+    def folded(fold: _Fold) -> Reader:
+        head, tail, shares = margins(fold)
 
         def at(i: Indices) -> Expr:
-            own = i[dim] + before
-            kept = _inside_pads(own, shape[dim], -before, -after)
-            total = provided(kept, read(with_item(i, dim, own)), const(0, dtype))
-            for conditions, value in (margin(i) for margin in owed):
+            k = i[fold.dim]
+            own = fold.at(i, k + fold.before)
+            kept = _inside_pads(k + fold.before, fold.shape[fold.dim], -fold.before, -fold.after)
+            total = provided(kept, own, const(0, dtype))
+            for conditions, value in shares(i):
                 total = provided(conditions, total + value, total)
-            return total
+            # Asking this first keeps the bulk of the tensor simple, however the margins overlap.
+            return inside(k, maximum(head, -fold.before), fold.extent - maximum(tail, -fold.after), own, total)
 
         return at
 
-    read: Reader = lambda i: grad[i].to(dtype)  # noqa: E731
+    def read(i: Indices) -> Expr:
+        return grad[i].to(dtype)
+
+    reader: Reader = read
     shape = grad.shape
     for dim, before, after in _pairs(grad.rank, widths):
-        read, shape = fold(read, shape, dim, before, after), with_item(shape, dim, out.shape[dim])
-    return computed(out.shape, out.dtype, read)
-
-
-# For an index of the operand: the conditions under which one margin of a pad read it, and the gradient there.
-Margin = Callable[[Indices], tuple[Sequence[Ix], Expr]]
-
-
-def _copies(read: Reader, shape: Shape, dim: int, start: Extent, stop: Extent, place: Callable[[Ix], Ix]) -> Margin:
-    """The margin [start, stop), which has its copy of element `k`, if any, at `place(k)`."""
-
-    def margin(i: Indices) -> tuple[Sequence[Ix], Expr]:
-        k = place(i[dim])
-        return [k - maximum(start, 0), minimum(stop, shape[dim]) - 1 - k], read(with_item(i, dim, k))
-
-    return margin
+        reader = folded(_Fold(reader, shape, dim, out.shape[dim], before, after))
+        shape = with_item(shape, dim, out.shape[dim])
+    return computed(out.shape, out.dtype, reader)
 
 
 @lowers(aten.reflection_pad1d_backward, aten.reflection_pad2d_backward, aten.reflection_pad3d_backward)
 def reflection_pad_backward(out: Spec, grad: View, x: View, widths: Shape) -> View:
-    def margins(read: Reader, shape: Shape, dim: int, before: Extent, after: Extent) -> list[Margin]:
-        n = out.shape[dim]
-        return [
-            _copies(read, shape, dim, 0, before, lambda k: before - k),
-            _copies(read, shape, dim, before + n, shape[dim], lambda k: before + 2 * (n - 1) - k),
-        ]
+    def margins(fold: _Fold) -> Margins:
+        def shares(i: Indices) -> list[Share]:
+            return fold.copies(i, fold.before - i[fold.dim], fold.before + 2 * (fold.extent - 1) - i[fold.dim])
+
+        return fold.before + 1, fold.after + 1, shares
 
     return _folded(out, grad, widths, margins)
 
 
 @lowers(whole.circular_pad_backward)
 def circular_pad_backward(out: Spec, grad: View, widths: Shape) -> View:
-    def margins(read: Reader, shape: Shape, dim: int, before: Extent, after: Extent) -> list[Margin]:
-        n = out.shape[dim]
-        period = _kept(n, before, after)
-        return [
-            _copies(read, shape, dim, 0, before, lambda k: before + k - period),
-            _copies(read, shape, dim, before + n, shape[dim], lambda k: before + k + period),
-        ]
+    def margins(fold: _Fold) -> Margins:
+        period = _kept(fold.extent, fold.before, fold.after)
+
+        def shares(i: Indices) -> list[Share]:
+            return fold.copies(i, fold.before + i[fold.dim] - period, fold.before + i[fold.dim] + period)
+
+        return fold.after - minimum(fold.before, 0), fold.before - minimum(fold.after, 0), shares
 
     return _folded(out, grad, widths, margins)
 
 
 @lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
 def replication_pad_backward(out: Spec, grad: View, x: View, widths: Shape) -> View:
-    def edge(read: Reader, shape: Shape, dim: int, element: Extent, start: Extent, width: Extent) -> Margin:
+    def summed(fold: _Fold, start: Extent, width: Extent) -> Reader:
         def total(i: Indices) -> Expr:
-            return combined("add", [width], lambda r: read(with_item(i, dim, start + r[0])))
+            return combined("add", [width], lambda r: fold.at(i, start + r[0]))
 
         # A long sum gets a view of its own, so that it runs for the edge alone.
-        sums = total if unrolled([width]) else computed(with_item(shape, dim, 1), wide(out.dtype), total).__getitem__
-        return lambda i: (in_range([i[dim] - element], [1]), sums(i))
+        edge = computed(with_item(fold.shape, fold.dim, 1), wide(out.dtype), total)
+        return total if unrolled([width]) else edge.__getitem__
 
-    def margins(read: Reader, shape: Shape, dim: int, before: Extent, after: Extent) -> list[Margin]:
-        first, last = (minimum(maximum(width, 0), shape[dim]) for width in (before, after))
-        edges = (0, 0, first), (out.shape[dim] - 1, shape[dim] - last, last)
-        return [edge(read, shape, dim, *where) for where in edges if where[-1] != 0]
+    def margins(fold: _Fold) -> Margins:
+        length = fold.shape[fold.dim]
+        first, last = (minimum(maximum(width, 0), length) for width in (fold.before, fold.after))
+        ends = (0, 0, first), (fold.extent - 1, length - last, last)
+        sums = [(k, summed(fold, start, width)) for k, start, width in ends if width != 0]
+        return 1, 1, lambda i: [(in_range([i[fold.dim] - k], [1]), total(i)) for k, total in sums]
 
     return _folded(out, grad, widths, margins)

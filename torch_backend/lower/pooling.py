@@ -18,7 +18,7 @@ from torch_backend.ir.dtypes import wide
 from torch_backend.ir.expr import Expr, const, identity, iota, where
 from torch_backend.ir.view import Indices, View, computed, reduction
 from torch_backend.lower.table import Spec, aten, lowers
-from torch_backend.lower.windows import Windows, adaptive, combined, gathered, provided, slidings, unrolled
+from torch_backend.lower.windows import Condition, Windows, adaptive, combined, gathered, provided, slidings, unrolled
 from torch_backend.symbolic.index import Extent, Ix, product
 from torch_backend.symbolic.layout import Shape, flatten
 from torch_backend.symbolic.ranges import maximum, minimum, pick
@@ -37,7 +37,7 @@ def _by_rank(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _tap(x: View, dims: Sequence[Windows], i: Indices, tap: Indices) -> tuple[Indices, list[Ix]]:
+def _tap(x: View, dims: Sequence[Windows], i: Indices, tap: Indices) -> tuple[Indices, list[Condition]]:
     """The index in `x` of one tap of the window of result `i`, and the conditions under which it exists."""
     each = list(zip(dims, i[-len(dims) :], tap, x.shape[-len(dims) :], strict=True))
     element = tuple(dim.element(window, t) for dim, window, t, _ in each)

@@ -9,9 +9,9 @@ import torch
 
 from torch_backend.errors import Rejected
 from torch_backend.ir.dtypes import wide
-from torch_backend.ir.expr import Expr, apply, const, where
+from torch_backend.ir.expr import Expr, apply, const
 from torch_backend.ir.view import Indices, View, computed
-from torch_backend.lower.sampling import Sampling, samplings, value_of
+from torch_backend.lower.sampling import Sampling, samplings
 from torch_backend.lower.table import Spec, lowers, with_item
 from torch_backend.lower.windows import combined, provided
 from torch_backend.ops import whole
@@ -89,9 +89,9 @@ def _gathered(grad: View, dim: int, sampling: Sampling, dtype: torch.dtype) -> V
         def share(n: Indices) -> Expr:
             o, position, conditions = reader(*n)
             value = grad[with_item(i, dim, o)].to(zero.dtype)
-            hit, weight = sampling.share(position, value_of(i[dim]))
+            hit, weight = sampling.share(o, position, i[dim])
             # Not a weight of 0 for the others: an infinite gradient must not reach further than it does in eager.
-            return provided(conditions, where(hit, value if weight is None else weight * value, zero), zero)
+            return provided([*conditions, *hit], value if weight is None else weight * value, zero)
 
         return combined("add", [count], share)
 

@@ -16,34 +16,20 @@ from fractions import Fraction
 import torch
 
 from torch_backend.ir.dtypes import wide
-from torch_backend.ir.expr import Expr, Operand, apply, const, iota, where
+from torch_backend.ir.expr import Expr, apply, cases, const, where
 from torch_backend.lower.table import Spec
-from torch_backend.lower.windows import in_range
+from torch_backend.lower.windows import Condition, clamped, in_range, provided, rising_lookup, value_of
 from torch_backend.ops.whole import HUGE
-from torch_backend.symbolic.index import Extent, Index, Ix, Lookup, divide_exactly, stride_along
+from torch_backend.symbolic.index import Extent, Ix, divide_exactly
 from torch_backend.symbolic.layout import Shape
-from torch_backend.symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative
+from torch_backend.symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative, pick
 
 _CUBIC = -0.75
 _SLACK = 2**20  # Rounding moves a position by less than one part in this many of the extent.
 
 
-def value_of(index: Ix) -> Expr:
-    return iota(index, torch.int32)
-
-
-def _clamped(x: Expr, low: Operand, high: Operand) -> Expr:
-    return apply("min", apply("max", x, low), high)
-
-
 def _floor(x: Expr) -> Expr:
     return apply("floor", x.to(torch.float32)).to(torch.int32)  # Eager calls floorf even on doubles.
-
-
-def _lookup(value: Expr, extent: Extent, given: Ix) -> Ix:
-    """`value` as an index. It never falls as the index `given` rises."""
-    axes = given.axes if isinstance(given, Index) and not given.reads else ()
-    return 0 if extent == 1 else Lookup(value, extent, len(axes) == 1 and nonnegative(stride_along(given, *axes)))
 
 
 def _when(conditions: Sequence[Ix], then: Expr, otherwise: Expr) -> Expr:
@@ -121,12 +107,12 @@ class Sampling:
         return self._inside(_when(self.direct, _floor(direct), _floor(tabulated)))
 
     def _inside(self, index: Expr) -> Expr:
-        return _clamped(index, 0, value_of(self.inputs - 1))
+        return clamped(index, 0, value_of(self.inputs - 1))
 
     def _taps(self, position: Expr) -> list[tuple[Expr, Expr]]:
         x = self._coordinate(position)
         first = apply("min", _floor(x), value_of(self.inputs - 1))
-        t = _clamped(x - first.to(self.dtype), 0, 1)
+        t = clamped(x - first.to(self.dtype), 0, 1)
         if self.mode != "bicubic":
             second = _when(self.copies, first, first + 1)
             return [(self._inside(first), 1 - t), (self._inside(second), t)]
@@ -137,30 +123,54 @@ class Sampling:
     def nearest(self, o: Ix) -> Ix:
         """The element that output `o` of a nearest resize copies."""
         if (step := self._exact_step) is None:
-            return _lookup(self._nearest(value_of(o)), self.inputs, o)
+            return rising_lookup(self._nearest(value_of(o)), self.inputs, o)
         return (o * step.numerator + int(self._centre * step.numerator)) // step.denominator
 
     def reads(self, o: Ix) -> list[tuple[Ix, Expr]]:
         """The elements that output `o` of a linear or cubic resize blends, with their weights."""
         if self.mode != "bicubic" and all(map(nonnegative, self.copies)):
             return [(o, const(1, self.dtype)), (o, const(0, self.dtype))]  # Eager makes NaN of inf here too.
-        return [(_lookup(index, self.inputs, o), weight) for index, weight in self._taps(value_of(o))]
+        if self.mode != "bicubic" and (step := self._exact_step) is not None:
+            return self._exact_reads(o, step)
+        return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self._taps(value_of(o))]
 
-    def share(self, position: Expr, element: Expr) -> tuple[Expr, Expr | None]:
-        """Whether the output at `position` gives its gradient to `element`, and with what weight if not 1."""
-        if not self._is_nearest:
-            taps = [(index.eq(element), weight) for index, weight in self._taps(position)]
-            weights = (where(hit, weight, 0) for hit, weight in taps)
-            return functools.reduce(operator.or_, (hit for hit, _ in taps)), functools.reduce(operator.add, weights)
-        if self._exact_step is not None and self._exact_step <= 1:
-            return const(True, torch.bool), None
+    def _exact_coordinate(self, o: Ix, step: Fraction) -> tuple[Ix, int]:
+        """A numerator and a denominator. Splitting the loop turns these into plain loads with constant weights."""
+        unit = 2 * step.denominator
+        return o * int(step * unit) + int(self._centre * (step - 1) * unit), unit
+
+    def _exact_reads(self, o: Ix, step: Fraction) -> list[tuple[Ix, Expr]]:
+        x, unit = self._exact_coordinate(o, step)
+        k, n = x // unit, self.inputs
+        t = cases(k, value_of(x - k * unit).to(self.dtype) * (1 / unit), const(0, self.dtype))
+        return [(pick(k, k, 0, n), 1 - t), (pick(k, pick(n - 2 - k, k + 1, n - 1, n), minimum(1, n - 1), n), t)]
+
+    def share(self, o: Ix, position: Expr, k: Ix) -> tuple[list[Condition], Expr | None]:
+        """When output `o`, whose value is `position`, gives its gradient to element `k`, and with what weight."""
+        element, step = value_of(k), self._exact_step
+        if self._is_nearest and step is not None:
+            return [k - self.nearest(o)], None
+        if self._is_nearest:
+            return [self._copies_from(position, element)], None
+        if self.mode != "bicubic" and step is not None:
+            x, unit = self._exact_coordinate(o, step)
+            distance, one = x - k * unit, const(1, self.dtype)
+            weight = 1 - abs(value_of(distance).to(self.dtype)) * (1 / unit)
+            for beyond_an_end in ([-1 - distance, -k], [distance - 1, k + 1 - self.inputs]):
+                weight = provided(beyond_an_end, one, weight)
+            return [unit - 1 - distance], weight
+        taps = [(index.eq(element), weight) for index, weight in self._taps(position)]
+        weights = (where(hit, weight, 0) for hit, weight in taps)
+        return [functools.reduce(operator.or_, (hit for hit, _ in taps))], functools.reduce(operator.add, weights)
+
+    def _copies_from(self, position: Expr, element: Expr) -> Expr:
         if self.on_cpu:
-            return self._nearest(position).eq(element), None
+            return self._nearest(position).eq(element)
         # CUDA's kernel inverts the formula, and so rounds differently from its own forward.
         ratio = value_of(self.outputs).to(torch.float32) / value_of(self.inputs).to(torch.float32)
         ratio = _when(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
         start, stop = (apply("fma", k.to(torch.float32), ratio, -float(self._centre)) for k in (element, element + 1))
-        return (start <= position.to(torch.float32)) & (position.to(torch.float32) < stop), None
+        return (start <= position.to(torch.float32)) & (position.to(torch.float32) < stop)
 
     def readers(self, k: Ix) -> tuple[Extent, Callable[[Ix], tuple[Ix, Expr, Sequence[Ix]]]]:
         """A run of outputs that includes all that read element `k`: its length, and a function for its n-th.
@@ -178,8 +188,8 @@ class Sampling:
         rounded = apply("max", self._step(torch.float32), 1 / HUGE)
         lowest = (value_of(k).to(torch.float32) + float(low)) / rounded - float(self._centre)
         lowest -= value_of(self.outputs).to(torch.float32) * (1 / _SLACK)
-        start = _clamped(apply("ceil", lowest), 0, value_of(self.outputs - count).to(torch.float32)).to(torch.int32)
-        first = _lookup(start, self.outputs - count + 1, k)
+        start = clamped(apply("ceil", lowest), 0, value_of(self.outputs - count).to(torch.float32)).to(torch.int32)
+        first = rising_lookup(start, self.outputs - count + 1, k)
         return count, lambda n: (first + n, start + value_of(n), [])
 
     def _most_readers(self, width: int) -> Extent:

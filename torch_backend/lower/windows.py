@@ -7,18 +7,22 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
+
+import torch
 
 from torch_backend.errors import Rejected
 from torch_backend.ir.dtypes import wide
-from torch_backend.ir.expr import Expr, apply, cases, const
+from torch_backend.ir.expr import Expr, Operand, apply, cases, const, iota, where
 from torch_backend.ir.view import Indices, View, computed, reduction
 from torch_backend.lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend.lower.views import reshaped
-from torch_backend.symbolic.index import Extent, Ix, divide_exactly
+from torch_backend.symbolic.index import Extent, Index, Ix, Lookup, divide_exactly, stride_along
 from torch_backend.symbolic.layout import Shape
 from torch_backend.symbolic.ranges import ceil_divide, nonnegative
 
+# An index that is not negative, which guards loads, or a true value, which does not.
+Condition: TypeAlias = "Ix | Expr"
 _MOST_UNROLLED = 27  # 5 x 5, and 3 x 3 x 3.
 
 
@@ -36,11 +40,25 @@ def combined(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) 
     return functools.reduce(functools.partial(apply, op), map(at, taps)) if taps else reduction(op, extents, at)
 
 
-def provided(conditions: Iterable[Ix], then: Expr, otherwise: Expr) -> Expr:
-    """`then` where no condition is negative."""
+def provided(conditions: Iterable[Condition], then: Expr, otherwise: Expr) -> Expr:
+    """`then` where all conditions hold."""
     for condition in reversed(list(conditions)):
-        then = cases(condition, then, otherwise)
+        then = where(condition, then, otherwise) if isinstance(condition, Expr) else cases(condition, then, otherwise)
     return then
+
+
+def value_of(index: Ix) -> Expr:
+    return iota(index, torch.int32)
+
+
+def clamped(x: Expr, low: Operand, high: Operand) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def rising_lookup(value: Expr, extent: Extent, given: Ix) -> Ix:
+    """`value` as an index. It never falls as the index `given` rises."""
+    axes = given.axes if isinstance(given, Index) and not given.reads else ()
+    return 0 if extent == 1 else Lookup(value, extent, len(axes) == 1 and nonnegative(stride_along(given, *axes)))
 
 
 def in_range(indices: Sequence[Ix], shape: Sequence[Extent]) -> list[Ix]:
@@ -49,11 +67,11 @@ def in_range(indices: Sequence[Ix], shape: Sequence[Extent]) -> list[Ix]:
 
 @dataclass(frozen=True)
 class Cover:
-    """If no condition is negative, an element is at tap `tap` of window `window`."""
+    """If the conditions hold, an element is at tap `tap` of window `window`."""
 
     window: Ix
     tap: Ix
-    conditions: Sequence[Ix]
+    conditions: Sequence[Condition]
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,7 @@ class Sliding:
     def element(self, window: Ix, tap: Ix) -> Ix:
         return window * self.stride - self.padding + tap * self.dilation
 
-    def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Ix]:
+    def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Condition]:
         """Conditions for a tap to be an element."""
         low, high = in_range([self.element(window, tap)], [extent])
         return [low, high] if self.padding != 0 else [high] if self.overhangs else []
@@ -111,15 +129,24 @@ class Uneven:
             return ceil_divide(self.extent + self.count - math.gcd(self.extent, self.count), self.count)
         return ceil_divide(self.extent, self.count) + 1
 
-    def element(self, window: Ix, tap: Ix) -> Ix:
-        return window * self.extent // self.count + tap
+    def _start(self, window: Ix) -> Ix:
+        return window * self.extent // self.count
 
-    def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Ix]:
-        always = nonnegative(self.extent // self.count - 1 - tap) or tap == 0
-        return [] if always else [self.length(window) - 1 - tap]
+    def element(self, window: Ix, tap: Ix) -> Ix:
+        """As in a resize, a lookup that is always in range: a table and a permute beat a masked gather."""
+        element = self._start(window) + tap
+        if isinstance(element, int) or not isinstance(tap, int) or not nonnegative(2**30 - self.extent):
+            return element
+        return rising_lookup(clamped(value_of(element), 0, value_of(self.extent - 1)), self.extent, window)
+
+    def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Condition]:
+        if nonnegative(self.extent // self.count - 1 - tap) or tap == 0:
+            return []
+        spare = self.length(window) - 1 - tap
+        return [value_of(spare) >= 0 if isinstance(self.element(window, tap), Lookup) else spare]
 
     def length(self, window: Ix) -> Ix:
-        return ceil_divide((window + 1) * self.extent, self.count) - self.element(window, 0)
+        return ceil_divide((window + 1) * self.extent, self.count) - self._start(window)
 
     @property
     def overlap(self) -> Extent:
@@ -128,7 +155,7 @@ class Uneven:
     def cover(self, element: Ix, n: Ix) -> Cover:
         converse = Uneven(self.count, self.extent)  # A window covers an element if their intervals meet.
         window = converse.element(element, n)
-        return Cover(window, element - self.element(window, 0), converse.holds(element, n, self.count))
+        return Cover(window, element - self._start(window), converse.holds(element, n, self.count))
 
 
 Windows = Sliding | Uneven
@@ -158,7 +185,7 @@ def gathered(
         covers = [dim.cover(k, n) for dim, k, n in zip(dims, element, ns, strict=True)]
         window = tuple(cover.window for cover in covers)
         value = share(window, tuple(cover.tap for cover in covers))
-        conditions = [condition for cover in covers for condition in cover.conditions] + in_range(window, counts)
+        conditions = [*(condition for cover in covers for condition in cover.conditions), *in_range(window, counts)]
         return provided(conditions, value.to(wide(value.dtype)), const(0, wide(value.dtype)))
 
     return combined("add", [dim.overlap for dim in dims], term)
