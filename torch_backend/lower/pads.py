@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +12,7 @@ import torch
 
 from torch_backend.errors import Rejected
 from torch_backend.ir.dtypes import extremes, wide
-from torch_backend.ir.expr import Expr, const, inside, iota
+from torch_backend.ir.expr import Expr, const, iota
 from torch_backend.ir.view import Indices, View, computed
 from torch_backend.lower.table import Spec, aten, lowers, with_item
 from torch_backend.lower.windows import combined, in_range, provided, unrolled
@@ -21,8 +23,7 @@ from torch_backend.symbolic.ranges import maximum, minimum, pick
 
 Reader = Callable[[Indices], Expr]
 Share = tuple[Sequence[Ix], Expr]  # The conditions under which a margin read an element, and the gradient there.
-# How far in from each end of the operand the margins read, and the shares of an element.
-Margins = tuple[Extent, Extent, Callable[[Indices], Sequence[Share]]]
+Margins = Callable[[Indices], Sequence[Share]]
 
 
 def _pairs(rank: int, widths: Shape) -> list[tuple[int, Extent, Extent]]:
@@ -128,17 +129,12 @@ def _folded(out: Spec, grad: View, widths: Shape, margins: Callable[[_Fold], Mar
     dtype = wide(out.dtype)
 
     def folded(fold: _Fold) -> Reader:
-        head, tail, shares = margins(fold)
+        owed = margins(fold)
 
         def at(i: Indices) -> Expr:
-            k = i[fold.dim]
-            own = fold.at(i, k + fold.before)
-            kept = _inside_pads(k + fold.before, fold.shape[fold.dim], -fold.before, -fold.after)
-            total = provided(kept, own, const(0, dtype))
-            for conditions, value in shares(i):
-                total = provided(conditions, total + value, total)
-            # Asking this first keeps the bulk of the tensor simple, however the margins overlap.
-            return inside(k, maximum(head, -fold.before), fold.extent - maximum(tail, -fold.after), own, total)
+            own = i[fold.dim] + fold.before
+            shares = [(_inside_pads(own, fold.shape[fold.dim], -fold.before, -fold.after), fold.at(i, own)), *owed(i)]
+            return functools.reduce(operator.add, (provided(*share, const(0, dtype)) for share in shares))
 
         return at
 
@@ -156,10 +152,7 @@ def _folded(out: Spec, grad: View, widths: Shape, margins: Callable[[_Fold], Mar
 @lowers(aten.reflection_pad1d_backward, aten.reflection_pad2d_backward, aten.reflection_pad3d_backward)
 def reflection_pad_backward(out: Spec, grad: View, x: View, widths: Shape) -> View:
     def margins(fold: _Fold) -> Margins:
-        def shares(i: Indices) -> list[Share]:
-            return fold.copies(i, fold.before - i[fold.dim], fold.before + 2 * (fold.extent - 1) - i[fold.dim])
-
-        return fold.before + 1, fold.after + 1, shares
+        return lambda i: fold.copies(i, fold.before - i[fold.dim], fold.before + 2 * (fold.extent - 1) - i[fold.dim])
 
     return _folded(out, grad, widths, margins)
 
@@ -168,11 +161,7 @@ def reflection_pad_backward(out: Spec, grad: View, x: View, widths: Shape) -> Vi
 def circular_pad_backward(out: Spec, grad: View, widths: Shape) -> View:
     def margins(fold: _Fold) -> Margins:
         period = _kept(fold.extent, fold.before, fold.after)
-
-        def shares(i: Indices) -> list[Share]:
-            return fold.copies(i, fold.before + i[fold.dim] - period, fold.before + i[fold.dim] + period)
-
-        return fold.after - minimum(fold.before, 0), fold.before - minimum(fold.after, 0), shares
+        return lambda i: fold.copies(i, fold.before + i[fold.dim] - period, fold.before + i[fold.dim] + period)
 
     return _folded(out, grad, widths, margins)
 
@@ -192,6 +181,6 @@ def replication_pad_backward(out: Spec, grad: View, x: View, widths: Shape) -> V
         first, last = (minimum(maximum(width, 0), length) for width in (fold.before, fold.after))
         ends = (0, 0, first), (fold.extent - 1, length - last, last)
         sums = [(k, summed(fold, start, width)) for k, start, width in ends if width != 0]
-        return 1, 1, lambda i: [(in_range([i[fold.dim] - k], [1]), total(i)) for k, total in sums]
+        return lambda i: [(in_range([i[fold.dim] - k], [1]), total(i)) for k, total in sums]
 
     return _folded(out, grad, widths, margins)

@@ -10,12 +10,15 @@ import torch
 from torch_backend.errors import Rejected
 from torch_backend.ir.dtypes import wide
 from torch_backend.ir.expr import Expr, apply, const
-from torch_backend.ir.view import Indices, View, computed
+from torch_backend.ir.view import Indices, View, computed, reduction
 from torch_backend.lower.sampling import Sampling, samplings
 from torch_backend.lower.table import Spec, lowers, with_item
 from torch_backend.lower.windows import combined, provided
 from torch_backend.ops import whole
+from torch_backend.symbolic.index import hint
 from torch_backend.symbolic.layout import Shape
+
+_MOST_NESTED_TAPS = 4
 
 
 def _check(out: Spec, x: View, mode: str, antialias: bool, huge: bool) -> None:
@@ -93,6 +96,8 @@ def _gathered(grad: View, dim: int, sampling: Sampling, dtype: torch.dtype) -> V
             # Not a weight of 0 for the others: an infinite gradient must not reach further than it does in eager.
             return provided([*conditions, *hit], value if weight is None else weight * value, zero)
 
-        return combined("add", [count], share)
+        # Taps with constant weights look cheap enough to inline into the next pass, where the two counts multiply.
+        looped = sampling.exact_step is not None and dim < grad.rank - 1 and hint(count) > _MOST_NESTED_TAPS
+        return (reduction if looped else combined)("add", [count], share)
 
     return computed(with_item(grad.shape, dim, sampling.inputs), dtype, at)

@@ -81,7 +81,7 @@ class Sampling:
         return _when(self.copies, const(1, dtype), step)
 
     @functools.cached_property
-    def _exact_step(self) -> Fraction | None:
+    def exact_step(self) -> Fraction | None:
         """The step, if nothing rounds: a whole number, or one over a power of two."""
         inputs, outputs = self._spans
         if self.scale is not None:
@@ -122,7 +122,7 @@ class Sampling:
 
     def nearest(self, o: Ix) -> Ix:
         """The element that output `o` of a nearest resize copies."""
-        if (step := self._exact_step) is None:
+        if (step := self.exact_step) is None:
             return rising_lookup(self._nearest(value_of(o)), self.inputs, o)
         return (o * step.numerator + int(self._centre * step.numerator)) // step.denominator
 
@@ -130,7 +130,7 @@ class Sampling:
         """The elements that output `o` of a linear or cubic resize blends, with their weights."""
         if self.mode != "bicubic" and all(map(nonnegative, self.copies)):
             return [(o, const(1, self.dtype)), (o, const(0, self.dtype))]  # Eager makes NaN of inf here too.
-        if self.mode != "bicubic" and (step := self._exact_step) is not None:
+        if self.mode != "bicubic" and (step := self.exact_step) is not None:
             return self._exact_reads(o, step)
         return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self._taps(value_of(o))]
 
@@ -147,7 +147,7 @@ class Sampling:
 
     def share(self, o: Ix, position: Expr, k: Ix) -> tuple[list[Condition], Expr | None]:
         """When output `o`, whose value is `position`, gives its gradient to element `k`, and with what weight."""
-        element, step = value_of(k), self._exact_step
+        element, step = value_of(k), self.exact_step
         if self._is_nearest and step is not None:
             return [k - self.nearest(o)], None
         if self._is_nearest:
@@ -155,7 +155,10 @@ class Sampling:
         if self.mode != "bicubic" and step is not None:
             x, unit = self._exact_coordinate(o, step)
             distance, one = x - k * unit, const(1, self.dtype)
-            weight = 1 - abs(value_of(distance).to(self.dtype)) * (1 / unit)
+            if isinstance(distance, int):
+                weight: Expr = const(1 - abs(distance) / unit, self.dtype)
+            else:
+                weight = 1 - abs(value_of(distance).to(self.dtype)) * (1 / unit)
             for beyond_an_end in ([-1 - distance, -k], [distance - 1, k + 1 - self.inputs]):
                 weight = provided(beyond_an_end, one, weight)
             return [unit - 1 - distance], weight
@@ -180,7 +183,7 @@ class Sampling:
         # An output reads k if (o + centre) * step lies in [k + low, k + low + width).
         width = 1 if self._is_nearest else 4 if self.mode == "bicubic" else 2
         low = Fraction(0) if self._is_nearest else self._centre - width // 2
-        if (step := self._exact_step) is not None:
+        if (step := self.exact_step) is not None:
             offset, scale = low - self._centre * step, 2 * step.denominator
             first = ceil_divide(k * scale + int(offset * scale), int(step * scale))
             return math.ceil(width / step), lambda n: (o := first + n, value_of(o), in_range([o], [self.outputs]))
