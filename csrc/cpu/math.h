@@ -53,8 +53,14 @@ template <class... Rest> RS_INLINE F32 polynomial(F32 x, f32 highest, Rest... re
   return sum;
 }
 
-// e^x as 2^n * e^r with |r| <= ln(2) / 2, for x in [-104, 89].
-RS_INLINE F32 exp_in_range(F32 x, I32 vanishes) {
+// NaN stays NaN.
+RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x); }
+RS_INLINE F32 at_least(F32 x, f32 limit) { return v_larger(splat<f32>(limit), x); }
+
+// e^x as 2^n * e^r with |r| <= ln(2) / 2.
+RS_INLINE F32 v_exp(F32 x) {
+  const I32 vanishes = x < -104.f;
+  x = at_most(at_least(x, -104.f), 89.f);
   F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(0x1.8p23f)), n = shifted - 0x1.8p23f;
   F32 r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
   F32 square = r * r;  // Pairs of terms side by side: the chain of dependent steps is what takes the time.
@@ -70,24 +76,23 @@ RS_INLINE F32 exp_in_range(F32 x, I32 vanishes) {
 #endif
 }
 
-// NaN stays NaN.
-RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x); }
-RS_INLINE F32 at_least(F32 x, f32 limit) { return v_larger(splat<f32>(limit), x); }
-
-RS_INLINE F32 v_exp(F32 x) { return exp_in_range(at_most(at_least(x, -104.f), 89.f), x < -104.f); }
+// x * p / q for an odd function that reaches 1 at `limit`.
+RS_INLINE F32 saturating(F32 x, F32 a, F32 p, F32 q, f32 limit) {
+  return v_copysign(a >= limit ? splat<f32>(1.f) : at_most(a * p / q, 1.f), x);
+}
 
 RS_INLINE F32 v_tanh(F32 x) {
-  F32 a = at_most(v_abs(x), 10.f), z = a * a;
-  F32 near = mad(polynomial(z, -5.7170447e-3f, 2.0650586e-2f, -5.3743497e-2f, 1.3331491e-1f, -3.3333284e-1f) * z, a, a);
-  F32 far = 1.f - 2.f / (exp_in_range(a + a, I32{}) + 1.f);
-  return v_copysign(a < 0.625f ? near : far, x);
+  F32 a = v_abs(x), z = a * a;
+  F32 p = polynomial(z, 1.3319069e-8f, 2.0583479e-5f, 3.4940343e-3f, 1.3379718e-1f, 1.f);
+  F32 q = polynomial(z, 7.7620183e-7f, 3.2830925e-4f, 2.5871072e-2f, 4.6713033e-1f, 1.f);
+  return saturating(x, a, p, q, 9.02f);
 }
 
 RS_INLINE F32 v_erf(F32 x) {
-  F32 a = at_most(v_abs(x), 4.f);
-  F32 near = polynomial(a * a, 7.889123e-5f, -8.020842e-4f, 5.1895357e-3f, -2.6854444e-2f, 1.12836e-1f, -3.7612626e-1f, 1.2837917e-1f);
-  F32 log_erfc = polynomial(a - 1.f, 1.5423461e-4f, -1.713626e-3f, 9.7493455e-3f, -4.1424546e-2f, -8.4313536e-1f, -2.6389656f, -1.8496056f);
-  return v_copysign(a < 1.f ? mad(near, a, a) : 1.f - exp_in_range(log_erfc, I32{}), x);
+  F32 a = v_abs(x), z = a * a;
+  F32 p = polynomial(z, 2.050085e-6f, 2.8488386e-4f, 3.7656538e-3f, 5.2748837e-2f, 1.9040728e-1f, 1.1283791f);
+  F32 q = polynomial(z, 3.8091748e-5f, 1.162545e-3f, 1.4969289e-2f, 1.1410946e-1f, 5.020768e-1f, 1.f);
+  return saturating(x, a, p, q, 3.92f);
 }
 
 }  // namespace restride

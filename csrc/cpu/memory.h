@@ -122,11 +122,12 @@ template <class T> RS_INLINE Vec<T> load(const T* p, I32 mask) {
   return lane_bits(mask) == lane_bits(W) ? load(p, All{}) : gather(p, ramp(), 1, mask);
 }
 
-// Lane i is p[-i].
-template <class T> RS_INLINE Vec<T> load_reversed(const T* p, All on) { return reversed(load(p - (W - 1), on)); }
-template <class T> RS_INLINE Vec<T> load_reversed(const T* p, int n) {
-  if constexpr (sizeof(T) == 8) return gather(p, ramp(), -1, n);
-  else return permute(load(p - (n - 1), n), Vec<T>{}, n - 1 - ramp());
+// The first n lanes in the opposite order.
+template <class V> RS_INLINE V flipped(V v, All) { return reversed(v); }
+template <class V> RS_INLINE V flipped(V v, int n) { return permute(v, v, n - 1 - ramp()); }
+template <class H> RS_INLINE Pair<H> flipped(Pair<H> v, int n) {
+  using T = decltype(lane(v, 0));
+  return gather((const T*)&v + n - 1, ramp(), -1, n);
 }
 
 // Up to a register's worth of bytes, as 32-bit words.
@@ -139,9 +140,14 @@ template <int Stride, int Offset> struct WordOf {
 };
 
 // Lane i is p[i * K + Position]. The first `Count` of every K elements exist, so neighbours share the loads.
-template <int K, int Position, int Count, class T> RS_INLINE Vec<T> load_every(const T* p, int n) {
+template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> load_every(const T* p, On on) {
   constexpr int SIZE = sizeof(T);
-  if constexpr (SIZE >= 4) {
+  const int n = on;
+  if constexpr (K < 0) {
+    return flipped(load_every<-K, Position, Count>(p + (n - 1) * K, on), on);
+  } else if constexpr (K == 1) {
+    return load(p, on);
+  } else if constexpr (SIZE >= 4) {
     Vec<T> parts[K];
     RS_UNROLL for (int k = 0; k < K; k++) parts[k] = load(p + k * W, clamp((n - 1) * K + Count - k * W, W));
     return unzip<K, Position>(parts);

@@ -226,9 +226,7 @@ class Values:
         if not self.masked:
             if lanes == 0:
                 return f"load_one({pointer})"
-            if lanes == -1:
-                return f"load_reversed({pointer}, {self.on})"
-            if isinstance(lanes, int) and 1 < lanes <= SHORT:
+            if isinstance(lanes, int) and abs(lanes) <= SHORT:
                 position, count = self.unzipped.get(x, (0, 1))
                 return f"load_every<{lanes}, {position}, {count}>({pointer} - {position}, {self.on})"
             match self._parts(x.index)[1]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torch_backend.ir.expr import Expr, Reduce, identity
-from torch_backend.symbolic.index import Extent, Ix, product
+from torch_backend.ir.expr import Expr, Reduce, apply, identity
+from torch_backend.symbolic.index import Extent, Ix, hint, product
 from torch_backend.symbolic.layout import Shape, indices_over, only_axes
 
 Indices = tuple[Ix, ...]
+_UNROLLED = 4  # A reduction of this few terms is plain arithmetic, which fuses with anything.
 
 
 @dataclass(eq=False)
@@ -123,6 +125,10 @@ def computed(shape: Sequence[Extent], dtype: torch.dtype, at: Callable[[Indices]
 
 def reduction(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) -> Expr:
     """`at(index)` combined over `extents`. Give a view one of these at most, and read other views for more."""
+    if all(isinstance(n, int) for n in extents) and 0 < hint(product(extents)) <= _UNROLLED:
+        terms = [at(index) for index in itertools.product(*(range(hint(n)) for n in extents))]
+        start = [identity(op, terms[0].dtype)] * (op == "add")  # A sum of -0.0 is +0.0.
+        return functools.reduce(lambda a, b: apply(op, a, b), start + terms).to(terms[0].dtype)
     over = indices_over(extents, "r")
     value = at(over)
     if 0 in extents:

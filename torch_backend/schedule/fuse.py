@@ -6,6 +6,7 @@ be stored becomes one more output of its first reader or of a sibling, or else s
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ _SIBLINGS = 8  # How many of the following kernels are searched for one.
 def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
     fusion = _Fusion(graph)
     steps = _needed(fusion.steps(), graph)
-    memory = {home.buffer: home for home in fusion.homes.values()}
+    memory = {home.buffer: home for home in (*fusion.homes.values(), *graph.homes.values())}
     program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
 
     def shared(launch: Launch) -> Iterator[Launch]:
@@ -73,6 +74,7 @@ class _Fusion:
         self.order: list[View | Call] = []
         self.summaries: dict[View, Summary] = {}
         self.readers: dict[View, list[Group]] = {}
+        self.read_before: set[View] = set()
         self.groups: list[Group] = []
         self.first_call: dict[Buffer, int] = {}
         for item in graph.items:
@@ -93,6 +95,20 @@ class _Fusion:
         summary = summarize(view, reads, self.homes.get(view), self.summaries)
         self.summaries[view] = as_stored(view, summary) if view in self.homes else summary
         self.order.append(view)
+        if view in self.homes and isinstance(view, Computed) and isinstance(view.element, Read):
+            self._hand_over(view, view.element)
+        self.read_before.update(read.view for read in reads)
+
+    def _hand_over(self, view: View, read: Read) -> None:
+        """A result that only renames a row's statistic, as a norm's mean does, gives that its memory and is free."""
+        source, summary, home = read.view, self.summaries[read.view], self.homes[view]
+        if source in self.homes or source not in self.read_before or not (summary.reduces or summary.after_reduction):
+            return
+        indices = [index for index in read.indices if index != 0]
+        if indices == list(only_axes(view.own_indices)) and source.numel == view.numel and view not in self.graph.write_backs:
+            strides = dict(zip(view.own_indices, home.strides, strict=True))
+            self.homes[source] = replace(self.homes.pop(view), shape=source.shape, strides=tuple(strides.get(i, 1) for i in read.indices))
+            self.summaries[source] = replace(summary, strides=self.homes[source].strides)
 
     def steps(self) -> list[Launch | Call]:
         for position, item in reversed(list(enumerate(self.order))):
@@ -161,8 +177,7 @@ class _Fusion:
         direct = [(read, use) for read, use in group.uses[view].items() if read.axes <= set(group.axes)]
         if len(direct) != 1 or direct[0][1].guarded or not self._fits(view, group):
             return None
-        summary = self.summaries[view]
-        return direct[0][0] if group.covers(direct[0][0], summary.strides, summary.reduces) else None
+        return direct[0][0] if group.covers(direct[0][0], self.summaries[view]) else None
 
     def _inline(self, view: View, group: Group) -> None:
         for read in list(group.uses[view]):

@@ -11,10 +11,11 @@ from torch_backend.ir.kernel import Store, pointwise_kernel
 from torch_backend.ir.program import Launch, Memory
 from torch_backend.ir.view import Computed, Indices, Read, View
 from torch_backend.schedule.accesses import SHORT, pace, unconditional
+from torch_backend.schedule.costs import Summary
 from torch_backend.schedule.split import split_axes
 from torch_backend.schedule.stage import row_axes
 from torch_backend.symbolic.index import Axis, dot, hint, product
-from torch_backend.symbolic.layout import Shape, is_dense, linear_form, points
+from torch_backend.symbolic.layout import is_dense, linear_form, points
 from torch_backend.symbolic.node import axes_of, find, rewrite, walk
 from torch_backend.symbolic.ranges import nonnegative
 
@@ -74,17 +75,18 @@ class Group:
         row, own = self._row_of(expansion(read)), row_axes(*find(Reduce, read.view.element))
         return self.row in (None, row) and points(row) <= points(own)
 
-    def covers(self, read: Read, strides: Shape, reduces: bool) -> bool:
+    def covers(self, read: Read, summary: Summary) -> bool:
         """Whether storing at `read`'s indices would fill its view, in step with the group's other outputs."""
         if self.sealed or not read.axes <= set(self.axes):
             return False
-        axes, (offset,) = split_axes(self.axes, [dot(read.indices, strides)])
+        axes, (offset,) = split_axes(self.axes, [dot(read.indices, summary.strides)])
         used = [axis for axis in axes if axis in axes_of(offset)]
         form, extents = linear_form(offset, used), [axis.extent for axis in used]
         if form is None or form[1] != 0 or not is_dense(extents, form[0]) or product(extents) != read.view.numel:
             return False
         if len(used) < len(axes):
-            on_row = set(used) == (self._row_of(expansion(read)) if reduces else self.row)
+            row = self._row_of(expansion(read)) if summary.reduces else self.row
+            on_row = set(used) == row or (row is None and summary.after_reduction)
             return on_row and all(nonnegative(axis.extent - 1) for axis in axes)
         return not axes or pace(offset, axes[-1]) == 1 or hint(read.view.numel) <= SHORT * SHORT
 

@@ -6,7 +6,6 @@ Across:  for block of j: { for r: for j by vectors: total[j] += x[r, j];  ... }
 Either way a row's stages follow each other while it is in cache.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,16 +14,16 @@ from torch_backend.ir.expr import Buffer, Load, apply, identity
 from torch_backend.ir.kernel import Kernel, Stage, Store
 from torch_backend.ir.nest import Accumulate, Body, Span, nested
 from torch_backend.schedule.accesses import SHORT, accesses, footprint, pace
-from torch_backend.schedule.cpu.contiguous import contiguous
 from torch_backend.schedule.cpu.pointwise import pointwise
 from torch_backend.schedule.cpu.rows import Plan, blocked, row
+from torch_backend.schedule.cpu.tables import tabulated
 from torch_backend.schedule.merge import by_stride
 from torch_backend.symbolic.index import Axis, hint
 from torch_backend.symbolic.layout import points
 from torch_backend.symbolic.node import rewrite
 from torch_backend.target import CpuTarget
 
-_EXACT_TERMS = 32  # A float32 sum of more terms than this is kept in float64.
+_RUN = 32  # Terms that are added up in float32.
 
 
 def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
@@ -106,24 +105,39 @@ def _widened(stage: Stage, span: Span) -> Stage:
 
 
 def _through_memory(stage: Stage, span: Span | None, target: CpuTarget) -> Body:
-    """Combine one step of the inner axes at a time into running totals, one for each index of `span`."""
+    """Combine one step of the inner axes at a time into running totals, one for each index of `span`.
+
+    A float32 sum settles into float64 after each short run, so that its error does not grow with the length.
+    """
     lane, lanes = (span.axis - span.start, span.longest) if span else (0, 1)
-    terms = [axis.extent for axis in stage.inner]
-    exact = all(isinstance(n, int) for n in terms) and points(stage.inner) <= _EXACT_TERMS
-    starts, steps, ends = [], [], []
+    is_long = not all(isinstance(axis.extent, int) for axis in stage.inner) or points(stage.inner) > _RUN
+    starts, steps, settles, ends = [], [], [], []
+
+    def running(name: str, dtype: torch.dtype, op: str) -> Load:
+        starts.append(Store(Buffer(name, dtype, lanes), lane, identity(op, dtype), None))
+        return Load(starts[-1].buffer, lane)
+
     for store in stage.stores:
         if store.combine is None:
             steps.append(store)
             continue
         dtype, is_scan = store.buffer.dtype, store.index != lane
-        precise = dtype == torch.float32 and (is_scan or store.combine == "add" and not exact)
-        running = Load(Buffer(f"{store.buffer.name}_so_far", torch.float64 if precise else dtype, lanes), lane)
-        value = apply(store.combine, running, store.value.to(running.dtype)).to(running.dtype)
-        starts.append(Store(running.buffer, lane, identity(store.combine, running.dtype), None))
-        steps.append(Store(running.buffer, lane, value, None))
-        (steps if is_scan else ends).append(
-            Store(store.buffer, store.index, (value if is_scan else running).to(dtype), None)
-        )
-    loops: Sequence[Span] = [Span.whole(axis) for axis in stage.inner]
-    body = _flattened(contiguous([*loops, span], steps, target, False)) if span else nested(loops, row(None, steps))
-    return row(span, starts) + body + (row(span, ends) if ends else ())
+        single = dtype == torch.float32
+        total = running(f"{store.buffer.name}_so_far", torch.float64 if single and is_scan else dtype, store.combine)
+        value = apply(store.combine, total, store.value.to(total.dtype)).to(total.dtype)
+        steps.append(Store(total.buffer, lane, value, None))
+        if is_scan:
+            steps.append(Store(store.buffer, store.index, value.to(dtype), None))
+            continue
+        if single and is_long and store.combine == "add":
+            run, total = total, running(f"{store.buffer.name}_settled", torch.float64, "add")
+            settles += [Store(total.buffer, lane, total + run.to(torch.float64), None), starts[-2]]
+        ends.append(Store(store.buffer, store.index, total.to(dtype), None))
+
+    loops = [Span.whole(axis) for axis in stage.inner]
+    setup, stores = tabulated([*loops, span], steps, target) if span else ((), steps)
+    body = row(span, stores)
+    if settles:
+        blocks, run_of_steps = blocked(loops.pop(), _RUN)
+        loops, body = loops + blocks, nested([run_of_steps], body) + row(span, settles)
+    return setup + row(span, starts) + nested(loops, body) + (row(span, ends) if ends else ())

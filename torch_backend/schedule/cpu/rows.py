@@ -69,9 +69,9 @@ def _neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:
     runs: list[list[Any]] = []
     for item in items:
         stride = stride_along(item.index, axis)
-        for run in runs if isinstance(stride, int) and 1 < stride <= SHORT else ():
+        for run in runs if isinstance(stride, int) and 1 < abs(stride) <= SHORT else ():
             gaps = [item.index - other.index for other in run]
-            if run[0].buffer is item.buffer and all(isinstance(gap, int) and 0 < abs(gap) < stride for gap in gaps):
+            if run[0].buffer is item.buffer and all(isinstance(gap, int) and 0 < abs(gap) < abs(stride) for gap in gaps):
                 run.insert(sum(gap > 0 for gap in gaps), item)
                 break
         else:
