@@ -184,6 +184,15 @@ def test_symbolic_rows_outgrow_their_registers():
     assert len(ran) == 3
 
 
+def test_a_short_reduction_broadcast_far_uses_many_blocks():
+    n = Size("n", 2, 100_000)
+    a, b = reader("a", (2, 10)), reader("b", (2, n))
+    compiled = Compiled(kernel_of((2, n), lambda i, j: reduction("add", [10], lambda r: a(i, *r)) * b(i, j)))
+    for length in (100_000, 30_001, 12):
+        x, y = data(2, 10), data(2, length)
+        assert compiled.gives(x.sum(1, keepdim=True) * y, 1e-5, a=x, b=y, n=length).grid[1] > 1
+
+
 def test_long_sums_are_as_accurate_as_eager():
     n = 1 << 20
     x = torch.full((n,), 0.1)

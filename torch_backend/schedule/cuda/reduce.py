@@ -7,6 +7,7 @@
 A row that fits the team's registers is unrolled, and later stages reuse what earlier ones loaded and computed.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -41,11 +42,12 @@ def reduce(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
     longest = max(kernel.stages, key=lambda stage: points(stage.inner))
     length = length_of(longest)
     shape = _shape(Plan(vectors), kernel, items, hint(length), target)
+    shape = dataclasses.replace(shape, shares=_shares(kernel, shape, target))
     programs = [_program(Rows(Plan(vectors), kernel, shape))]
     if not vectors and not isinstance(length, int) and shape.team.size < THREADS // 2:  # Rows may grow.
         plan, roomy = Plan(vectors), _shape(Plan(vectors), kernel, items, 8192, target)
         plan.require(length - max(1024, 4 * hint(length)))
-        programs.insert(0, _program(Rows(plan, kernel, roomy)))
+        programs.insert(0, _program(Rows(plan, kernel, dataclasses.replace(roomy, shares=shape.shares))))
     return programs
 
 
@@ -77,6 +79,18 @@ def _shape(plan: Plan, kernel: Kernel, items: Sequence[Access], length: int, tar
     return Shape(Team(step, min(size, _MOST_THREADS // step)), 1, lanes, f"along {'and across ' * bool(across)}rows")
 
 
+def _shares(kernel: Kernel, shape: Shape, target: CudaTarget) -> int:
+    """A short reduction that is broadcast far is worth repeating in many blocks, if none can see another's stores."""
+    *early, last = kernel.stages
+    written = {store.buffer for store in kernel.stores if not store.combine}
+    if any(map(is_scan, early)) or any(load.buffer in written for load in kernel.loads):
+        return 1
+    repeated = max(sum(points(stage.inner) for stage in early), shape.team.size * IN_A_PASS)
+    threads = max(points(kernel.outer) * shape.team.size // shape.row_lanes, THREADS)
+    wanted = 4 * target.multiprocessors * _BUSY_THREADS // threads
+    return max(min(wanted, points(last.inner) // (2 * repeated)), 1)
+
+
 def _inner_lanes(plan: Plan, stage: Stage, most: int) -> int:
     moving = streams(accesses(stage.stores), stage.inner[-1])
     stores = [item for item in moving if isinstance(item, Store)]
@@ -95,15 +109,17 @@ def _program(rows: Rows) -> Program:
         stage, *stages = stages
         if is_scan(stage):
             statements, stages = scan(rows, stage, stages)
+        elif stage.stores[0].combine:
+            statements = _reduction(rows, stage)
         else:
-            statements = _reduction(rows, stage) if stage.stores[0].combine else _stores(rows, stage)
+            statements = _stores(rows, stage, 1 if stages else rows.shape.shares)
         body += statements
     size = rows.shape.team.size
     return rows.plan.program("reduce", f"{rows.shape.reason}, with {size} thread{'s' * (size > 1)} a row", body)
 
 
-def _stores(rows: Rows, stage: Stage) -> Body:
-    passes = rows.passes(stage)
+def _stores(rows: Rows, stage: Stage, shares: int) -> Body:
+    passes = rows.passes(stage, shares)
     puts = guarded_stores(stage.stores, [*rows.kernel.outer, ROW, *stage.inner])
     return passes.around([Write(rows.plan.puts(puts, combined(rows.points, passes.points)))])
 

@@ -21,6 +21,7 @@ class Shape:
     row_lanes: int
     inner_lanes: int
     reason: str
+    shares: int = 1  # The blocks that share out the last stage. Each does all the others itself.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Rows:
             point | live | {ROW: n} for n, point in enumerate(plan.points(kernel.outer, row, shape.row_lanes))
         ]
 
-    def passes(self, stage: Stage) -> Passes:
+    def passes(self, stage: Stage, shares: int = 1) -> Passes:
         plan, size, length = self.plan, self.shape.team.size, length_of(stage)
         lanes = 1 if length == 1 else self.shape.inner_lanes
         if not plan.divides(lanes, stage.inner[-1].extent):
@@ -59,13 +60,14 @@ class Rows:
         most = max(min(IN_REGISTERS, most_points(self.kernel)) // elements, 1)
         repeats = -(-hint(chunks) // size)
         count: Extent = 1
-        if 0 < repeats <= most and (plan.vectors or isinstance(chunks, int)):
+        if shares == 1 and 0 < repeats <= most and (plan.vectors or isinstance(chunks, int)):
             plan.require(repeats * size - chunks)
             plan.require(chunks - 1)  # Or a load that is the same all along the row might have nothing to read.
         else:
             repeats = min(max(IN_A_PASS // elements, 1), most, 4)
-            count = ceil_divide(chunks, repeats * size)
-        first = 0 if count == 1 else Axis("pass", 0, count) * repeats
+            count = ceil_divide(chunks, shares * repeats * size)
+        share = 0 if shares == 1 else plan.block(shares)
+        first = (share * count + (0 if count == 1 else Axis("pass", 0, count))) * repeats
         runs = [plan.points(stage.inner, (first + repeat) * size + self.member, lanes) for repeat in range(repeats)]
         return Passes(count, [point for run in runs for point in run], lanes)
 
