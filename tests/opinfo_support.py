@@ -5,10 +5,10 @@ import random
 from dataclasses import dataclass
 
 import torch
+from support import compile_recorded, duplicate, layout, tensors_in
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_backend.lower
-from torch_backend.errors import FallbackError
 from torch_backend.ir.dtypes import NAMES
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -71,10 +71,6 @@ class Call:
         return f"{self.name}{tree_map_only(torch.Tensor, brief, (self.args, self.kwargs))}"
 
 
-def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 def calls_of(info, dtype, gradients, count=None):
     """`count` samples, or all. Half of them, chosen by the op's name, are made non-contiguous."""
     chooser = random.Random(f"{info.full_name} {dtype}")
@@ -90,11 +86,6 @@ def calls_of(info, dtype, gradients, count=None):
                 yield call
 
 
-def _twin(x):
-    copy = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-    return copy.requires_grad_(x.requires_grad)
-
-
 def _apply_all(calls):
     """A view alone needs no kernel, so each result is also copied by one."""
     results = []
@@ -108,7 +99,7 @@ def outcomes(calls, apply_all=_apply_all):
     """For each call: its results, its operands afterwards, and their gradients."""
 
     def operands(call):
-        return tree_map_only(torch.Tensor, _twin, (call.args, call.kwargs))
+        return duplicate((call.args, call.kwargs))
 
     def is_view(call):
         args, kwargs = operands(call)
@@ -119,7 +110,7 @@ def outcomes(calls, apply_all=_apply_all):
     ends = [x for x in tensors_in(results) if x.requires_grad]
     if ends:
         generator = torch.Generator().manual_seed(0)
-        torch.autograd.backward(ends, [torch.randn(x.shape, generator=generator).to(x.dtype) for x in ends])
+        torch.autograd.backward(ends, [torch.randn(x.shape, generator=generator).to(x) for x in ends])
     return [
         (result, tensors_in(call), [torch.zeros_like(x) if x.grad is None else x.grad for x in tensors_in(call)])
         for result, call in zip(results, given)
@@ -137,18 +128,20 @@ def _assert_close(got, expected, coarsest):
 
 
 def _layout(x):
-    return x.dtype, x.shape, [stride for size, stride in zip(x.shape, x.stride()) if size > 1 and x.numel()]
+    return x.dtype, x.shape, layout(x)
 
 
-def _compare(calls, strict, dynamic):
-    torch._dynamo.reset()
-    fused = torch.compile(_apply_all, backend="restride", fullgraph=True, dynamic=dynamic, options={"strict": strict})
+def _compare(calls, declined, dynamic):
+    fused, record = compile_recorded(_apply_all, dynamic, fullgraph=True)
     for call, got, expected in zip(calls, outcomes(calls, fused), outcomes(calls)):
-        assert list(map(_layout, tensors_in(got[0]))) == list(map(_layout, tensors_in(expected[0])))
+        layouts = [list(map(_layout, tensors_in(result[0]))) for result in (got, expected)]
+        assert layouts[0] == layouts[1], f"{layouts[0]}, but eager has {layouts[1]}"
         coarsest = max((TOLERANCE.get(x.dtype, 0) for x in tensors_in(expected)), default=0)
         if "empty" not in call.name:
             for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
                 _assert_close(ours, theirs, coarsest)
+    left = [(op, reason) for op, reason in record.fallbacks if not declined.search(f"{op}: {reason}")]
+    assert not left, f"not fused: {left}"
 
 
 def _runs(call, apply_all):
@@ -162,15 +155,9 @@ def _runs(call, apply_all):
 def faults_in(calls, declined, dynamic=False):
     """A line for each call that differs from eager, or is not fused for a reason that `declined` does not match."""
     try:
-        try:
-            _compare(calls, True, dynamic)
-        except Exception as error:
-            cause = getattr(error, "inner_exception", error)
-            if not (isinstance(cause, FallbackError) and declined.search(str(cause)) and len(calls) == 1):
-                raise
-            _compare(calls, False, dynamic)
+        _compare(calls, declined, dynamic)
     except Exception as error:
-        fault = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        fault = f"{type(error).__name__}: {' '.join(str(error).split())[:1500]}"
     else:
         return []
     if len(calls) == 1:

@@ -19,7 +19,9 @@ GROUPS = 12
 BATCH = 16
 # The reasons for which a sample may run in eager. Its results are still compared.
 DECLINED = re.compile(
-    "empty|accumulates|antialiased|by a mask|does not fit|(resize|pooling) of torch.\\w+ is not fused"
+    "empty|accumulates|antialiased|by a mask|does not fit|size is not known|(resize|pooling) of \\S+ is not fused"
+    "|aten.(put|digamma).default: there is no rule"  # The gradients of take and lgamma.
+    "|aten.mul.Scalar: an argument is neither"  # A float computed from a symbolic size, in the gradient of var.
 )
 # Ours, which have no OpInfo, and those that tracing puts in the place of the op that eager runs.
 TESTED_ELSEWHERE = {"apply_scale", "rescale", "broadcast_shapes", "random_mask", "native_dropout_backward"}
@@ -56,7 +58,8 @@ def calls_without_opinfo():
 
 
 def assert_agree(calls, dynamic=False):
-    batches = (calls[start : start + BATCH] for start in range(0, len(calls), BATCH))
+    size = 1 if dynamic else BATCH  # Unrelated samples would share symbols.
+    batches = (calls[start : start + size] for start in range(0, len(calls), size))
     faults = [fault for batch in batches for fault in faults_in(batch, DECLINED, dynamic)]
     assert not faults, "\n".join(faults)
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_backend.lower.table import RULES, aten
 from torch_backend.ops.random import random_mask, random_seed
+from torch_backend.ops.whole import circular_pad
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
@@ -36,11 +37,12 @@ _CHEAP = """
     select_scatter copy fill ones_like new_ones new_full masked_fill floor_divide leaky_relu hardtanh hardsigmoid
     hardswish elu _prelu_kernel
 """
+_OURS = (random_mask, circular_pad)
 
 
 def _with_our_ops(theirs: Any) -> Any:
     views = [getattr(aten, name) for name in _VIEWS.split()]
-    cheap = [*views, *(getattr(aten, name) for name in _CHEAP.split()), random_mask.overloadpacket]
+    cheap = [*views, *(getattr(aten, name) for name in _CHEAP.split()), *(op.overloadpacket for op in _OURS)]
     fused = [getattr(op, "overloadpacket", op) for op in RULES]
     return dataclasses.replace(
         theirs,

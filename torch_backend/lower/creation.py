@@ -39,7 +39,7 @@ def ones(out: Spec, *_: Any, **options: Any) -> View:
 
 
 @lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
-@lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+@lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, aten._efficientzerotensor.default)
 @lowers(aten.empty_strided.default, aten.empty_permuted.default, aten.new_empty_strided.default)
 def zeros(out: Spec, *_: Any, **options: Any) -> View:
     """An empty tensor may hold anything, and as a constant it fuses with what fills it."""

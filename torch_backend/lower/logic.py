@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_backend.errors import Rejected
-from torch_backend.ir.expr import Expr, Operand, const, where
+from torch_backend.ir.expr import Const, Expr, Operand, const, where
 from torch_backend.ir.view import View, computed
 from torch_backend.lower.elementwise import (
     Formula,
@@ -71,7 +71,7 @@ lowers(aten.isneginf.default)(_float_test(lambda x: x.eq(-math.inf)))
 lowers(aten.signbit.default)(_float_test(lambda x: copysign(1, x) < 0, lambda x: x < 0))
 
 
-def _shift(packet: Any, dunder: Any, shifted: Callable[[Expr, Expr], Expr], beyond: Callable[[Expr], Operand]) -> None:
+def _shift(packet: Any, dunder: Any, formula: Callable[[Expr, Expr, Expr], Expr]) -> None:
     """A count that is negative, or not below the width, shifts every bit out."""
 
     @lowers(packet.Tensor, packet.Tensor_Scalar, packet.Scalar_Tensor, dunder.Tensor, dunder.Scalar)
@@ -79,13 +79,18 @@ def _shift(packet: Any, dunder: Any, shifted: Callable[[Expr, Expr], Expr], beyo
         if out.dtype.is_floating_point or out.dtype == torch.bool:
             raise Rejected(f"{out.dtype} cannot be shifted")
         width = 8 * out.dtype.itemsize
-        if isinstance(b, int) and 0 <= b < width:
-            return elementwise(out, shifted, a, b)
-        return elementwise(out, lambda a, b: where((b & -width).eq(0), shifted(a, b & (width - 1)), beyond(a)), a, b)
+
+        def shifted(a: Expr, count: Expr) -> Expr:
+            allowed = (
+                const(0 <= count.value < width, torch.bool) if isinstance(count, Const) else (count & -width).eq(0)
+            )
+            return formula(a, where(allowed, count, 8 * a.dtype.itemsize - 1), allowed)
+
+        return elementwise(out, shifted, a, b)
 
 
-_shift(aten.bitwise_left_shift, aten.__lshift__, operator.lshift, lambda a: 0)
-_shift(aten.bitwise_right_shift, aten.__rshift__, operator.rshift, lambda a: a >> (8 * a.dtype.itemsize - 1))
+_shift(aten.bitwise_left_shift, aten.__lshift__, lambda a, count, allowed: where(allowed, a << count, 0))
+_shift(aten.bitwise_right_shift, aten.__rshift__, lambda a, count, allowed: a >> count)
 
 
 @lowers(aten.where.self)

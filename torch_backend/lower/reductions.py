@@ -24,6 +24,7 @@ from torch_backend.lower.elementwise import (
 )
 from torch_backend.lower.rows import Dims, Rows, position_type, same
 from torch_backend.lower.table import Rule, Spec, aten, dim_of, lowers, with_item
+from torch_backend.symbolic.index import hint
 from torch_backend.symbolic.layout import flatten
 
 
@@ -173,6 +174,9 @@ def _cumulative(op: str) -> Rule:
         if x.rank == 0:
             return _cast(x, out.dtype)
         dim = dim_of(dim, x.rank)
+        length = hint(x.shape[dim])
+        if out.device.type == "cuda" and length > 1 << 16 and hint(x.numel) < 32 * length:  # One block scans a row.
+            raise Rejected("a scan of a few very long rows is faster in eager")
         # Eager's CPU kernel keeps a float32 running total in float64.
         running = torch.float64 if (out.device.type, out.dtype) == ("cpu", torch.float32) else opmath(out.dtype)
 
