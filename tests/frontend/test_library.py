@@ -1,0 +1,147 @@
+"""The forms and layouts of library calls, and frozen weights."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, agrees_on_calls, agrees_with_eager, compile_recorded
+from torch import nn, randn
+
+from torch_backend.frontend import products
+from torch_backend.frontend.freezing import Once
+from torch_backend.ir.program import Call, Operand
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+def calls(record):
+    return [step for graph in record.graphs for step in graph.program.steps if isinstance(step, Call)]
+
+
+def strides(operand: Operand):
+    return operand.geometry[1] if operand.geometry else operand.memory.strides
+
+
+def network():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 16, 3, groups=16, bias=False), nn.BatchNorm2d(16, affine=False), nn.GELU()),
+        *(nn.Conv2d(16, 8, 1), nn.Flatten(), nn.Linear(512, 4200)),
+    )
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.dim() == 1:
+            tensor.add_(torch.rand_like(tensor))
+    return model.eval()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_channels_last_carries_between_convolutions(dynamic):
+    model = network().requires_grad_(False)
+    record = agrees_on_calls(model, [(randn(2, 3, 20, 20),), (randn(5, 3, 20, 20),)], dynamic=dynamic)
+    convolutions = [call for call in calls(record) if call.target is torch.convolution]
+    assert convolutions and all(strides(call.args[0])[1] == 1 for call in convolutions)
+
+
+def test_outputs_and_fallbacks_keep_eagers_strides():
+    def fn(x, w, b):
+        y = F.conv2d(x, w, b, groups=8)
+        return y, y[:, 2:], F.conv2d(y, w, groups=8).sort().values, F.conv2d(x, w, groups=8).view(2, -1)
+
+    agrees_with_eager(fn, randn(2, 8, 9, 9), randn(8, 1, 3, 3), randn(8), fused=False)
+
+
+def test_gradients_of_convolutions():
+    def fn(x, depthwise, w, b):
+        return F.conv2d(F.conv2d(x, depthwise, groups=8).relu(), w, b).tanh()
+
+    agrees_with_eager(fn, *(randn(s, requires_grad=True) for s in ((2, 8, 9, 9), (8, 1, 3, 3), (4, 8, 1, 1), (4,))))
+
+
+def test_a_bias_moves_only_into_a_kernel_that_follows():
+    args = randn(6, 16), randn(8, 16), randn(8)
+    assert [call.target for call in calls(agrees_with_eager(lambda *a: F.linear(*a).relu(), *args))] == [torch.mm]
+    assert [call.target for call in calls(agrees_with_eager(lambda *a: F.linear(*a), *args))] == [torch.addmm]
+
+
+def test_an_operand_that_bmm_would_copy_is_laid_out_by_a_kernel():
+    record = agrees_with_eager(lambda a, b: torch.bmm((a * 2)[:, :, ::2], b.mT), randn(3, 5, 12), randn(3, 7, 6))
+    (call,) = calls(record)
+    assert (len(record.kernels), [strides(arg) for arg in call.args]) == (1, [(30, 6, 1), (42, 1, 6)])
+
+
+@pytest.mark.parametrize("at_home", [False, True])
+def test_large_products_in_every_layout(at_home, monkeypatch):
+    monkeypatch.setattr(products, "blas_is_at_home", lambda: at_home)
+
+    def fn(a, b, bias):
+        return a @ b, a.t() @ a, F.linear(a, b.t(), bias), torch.addmm(a[:, :1], a, b), a[:, 1:] @ b[1:, 2:]
+
+    record = agrees_with_eager(fn, randn(130, 200) / 8, randn(200, 190), randn(190))
+    assert sum("mkldnn" in str(call.target) for call in calls(record)) == (0 if at_home else 5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_with_one_row_fuses(dtype):
+    def fn(x, gate, up, down, bias):
+        return (F.silu(F.linear(x, gate)) * F.linear(x, up, bias)) @ down
+
+    shapes = (1, 130), (150, 130), (150, 130), (150, 130), (150,)
+    record = agrees_with_eager(fn, *((randn(shape) / 8).to(dtype) for shape in shapes))
+    assert (record.tactics, calls(record)) == (["reduce", "reduce"], [])
+
+
+@torch.no_grad()
+def test_without_freezing_a_changed_weight_is_always_seen():
+    model, x = network(), randn(4, 3, 20, 20)
+    compiled, _ = compile_recorded(model)
+    compiled(x)
+    for weight in model.parameters():
+        weight.data.mul_(1.5)
+    torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_frozen_instances_share_a_compile_but_not_their_weights():
+    first, second, x = network(), network(), randn(4, 3, 20, 20)
+    compiled, record = compile_recorded(lambda model, x: model(x), options={"freezing": True, "strict": True})
+    for model in (first, second, first):
+        torch.testing.assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
+    assert len(record.graphs) == 1
+    assert sum(isinstance(call.target, Once) for call in calls(record)) == 4
+    assert not any("sqrt" in code.source.text for code in record.kernels), "batch norm was not folded"
+    first.load_state_dict(second.state_dict())
+    torch.testing.assert_close(compiled(first, x), second(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_freezing_precomputes_constants_but_not_state():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(randn(8))
+            self.register_buffer("seen", torch.zeros(8))
+
+        def forward(self, x):
+            self.seen.add_(1)
+            return x * self.weight.exp().flip(0) + self.seen.sqrt(), self.weight * 2
+
+    model, x = Counting(), randn(3, 8)
+    twin = copy.deepcopy(model)
+    compiled, record = compile_recorded(model, options={"freezing": True, "strict": True})
+    for _ in range(3):
+        got = compiled(x)
+        torch.testing.assert_close(got, twin(x))
+        got[1].zero_()
+    assert not any("v_exp" in code.source.text for code in record.kernels)
+
+
+def test_what_is_packed_dies_with_its_weight():
+    once, weight = Once(lambda w: w * 2), randn(4)
+    result = weakref.ref(once(weight))
+    assert once(weight) is result()
+    del weight
+    gc.collect()
+    assert result() is None
