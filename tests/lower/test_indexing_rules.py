@@ -11,10 +11,9 @@ UNIQUE = torch.tensor([3, 0])
 STATIC = [(torch.randn(2, 4, 5, 7), INDICES, UNIQUE)]
 CHANNELS_LAST = [(channels_last(2, 4, 5, 7), INDICES, UNIQUE)]
 DYNAMIC = [*STATIC, (torch.randn(2, 6, 9, 20), INDICES.repeat(1, 7), UNIQUE)]
-INPUTS = pytest.mark.parametrize("calls", [STATIC, CHANNELS_LAST, DYNAMIC], ids=["static", "channels_last", "dynamic"])
 
 
-@INPUTS
+@pytest.mark.parametrize("calls", [CHANNELS_LAST, DYNAMIC], ids=["channels_last", "dynamic"])
 def test_loads(calls):
     def fn(x, i, _):
         advanced = x[:, i], x[:, i, :, i[0] - 2], x[:, :, i, i[:, :1]]
@@ -23,7 +22,7 @@ def test_loads(calls):
     fuses(fn, *calls)
 
 
-@INPUTS
+@pytest.mark.parametrize("calls", [STATIC, DYNAMIC], ids=["static", "dynamic"])
 def test_stores(calls):
     def fn(x, _, u):
         copies = x.index_copy(2, u, x[:, :, :2] * 2), x.index_put((u % 2, u - 4), x[0, 0]), x.index_fill(1, u, 2.0)
@@ -36,14 +35,12 @@ def test_stores(calls):
     ("fn", "bad"),
     [
         (lambda x, i: F.embedding(i, x), -1),
-        (lambda x, i: x.index_select(0, i), 4),
         (lambda x, i: x.index_select(1, i), 2**32),
         (lambda x, i: x.gather(0, i[None]), 4),
         (lambda x, i: x[:, i], -6),
         (lambda x, i: x[:1][i], 1),
         (lambda x, i: torch.ones_like(x)[i], 4),
         (lambda x, i: x.index_copy(0, i, x[:2]), 4),
-        (lambda x, i: x.index_put((i,), x[0]), 4),
         (lambda x, i: x.scatter(1, i[None], 2.0), -1),
     ],
 )

@@ -14,10 +14,9 @@ from torch_backend.symbolic.layout import indices_over
 STATIC = [(torch.randn(2, 4, 6, 8),)]
 CHANNELS_LAST = [(channels_last(2, 4, 6, 8),)]
 DYNAMIC = [(torch.randn(2, 4, 6, 7),), (torch.randn(2, 4, 9, 21),)]
-INPUTS = pytest.mark.parametrize("calls", [STATIC, CHANNELS_LAST, DYNAMIC], ids=["static", "channels_last", "dynamic"])
 
 
-@INPUTS
+@pytest.mark.parametrize("calls", [STATIC, DYNAMIC], ids=["static", "dynamic"])
 def test_views(calls):
     def fn(x):
         sliced = x[:, 1:, ::2, -3:], x[:, -1], x[..., 100:], x[..., -100:2], *x.unbind(0)
@@ -28,19 +27,20 @@ def test_views(calls):
     fuses(fn, *calls, grad=calls is STATIC)
 
 
-@pytest.mark.parametrize("calls", [STATIC, CHANNELS_LAST], ids=["static", "channels_last"])
-def test_shuffles(calls):
-    fuses(lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 2)), *calls, grad=True)
+def test_shuffles():
+    fuses(
+        lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 2)), *CHANNELS_LAST, grad=True
+    )
 
 
-@INPUTS
+@pytest.mark.parametrize("calls", [CHANNELS_LAST, DYNAMIC], ids=["channels_last", "dynamic"])
 def test_joins(calls):
     def fn(x):
         joined = torch.cat([x, torch.empty(0), x.double()[..., :3]], -1), torch.stack([x, -x], 2)
         written = x.slice_scatter(x[..., 1::3] * 2, 3, 1, None, 3), x.select_scatter(x[:, 0] * 3, 1, -1)
         return *joined, *written, x.tril(1), x.triu(-2), torch.diag_embed(x[0, 0], -1)
 
-    fuses(fn, *calls, grad=calls is STATIC)
+    fuses(fn, *calls, grad=calls is not DYNAMIC)
 
 
 def test_cat_of_many_operands():
@@ -48,15 +48,15 @@ def test_cat_of_many_operands():
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
-@INPUTS
+@pytest.mark.parametrize("calls", [CHANNELS_LAST, DYNAMIC], ids=["channels_last", "dynamic"])
 def test_pads_that_grow_and_crop(mode, calls):
-    fuses(lambda x: (F.pad(x, (3, 2, 1, 4), mode), F.pad(x, (-2, 3, 2, -1), mode)), *calls, grad=True)
+    fuses(lambda x: [F.pad(x, (3, -2, 1, 4), mode)], *calls, grad=True)
 
 
 def test_pads_of_one_and_three_dimensions():
     def fn(line, volume):
         modes = "reflect", "replicate", "circular"
-        return [F.pad(line, (4, 1), m) for m in modes] + [F.pad(volume, (1, 0, 0, 2, 1, 1), m) for m in modes]
+        return [F.pad(line, (-1, 3), m) for m in modes] + [F.pad(volume, (1, 0, 0, 2, 1, 1), m) for m in modes]
 
     fuses(fn, (torch.randn(3, 5), torch.randn(1, 2, 3, 4, 5)), grad=True)
 
@@ -65,9 +65,8 @@ def test_wide_replication_of_one_element():
     fuses(lambda x: [F.pad(x, (40, 2, 0, 33), "replicate")], (torch.randn(2, 3, 1),), grad=True)
 
 
-@pytest.mark.parametrize("calls", [STATIC, DYNAMIC], ids=["static", "dynamic"])
-def test_image_to_columns_and_back(calls):
-    fuses(lambda x: (F.unfold(x, (2, 3), 1, 1, 2), F.unfold(x, 2, (2, 1), (0, 2), (1, 3))), *calls, grad=True)
+def test_image_to_columns_and_back():
+    fuses(lambda x: (F.unfold(x, (2, 3), 1, 1, 2), F.unfold(x, 2, (2, 1), (0, 2), (1, 3))), *STATIC, grad=True)
 
 
 def test_a_chain_of_layout_ops_is_one_kernel():

@@ -23,7 +23,7 @@ def test_sizes_and_scales(mode, align_corners):
     fuses(fn, (torch.randn(2, 3, 6, 21), channels_last(2, 5, 7, 4)), grad=True)
 
 
-@pytest.mark.parametrize(("mode", "align_corners"), MODES[::2])
+@pytest.mark.parametrize(("mode", "align_corners"), [("nearest", None), ("bilinear", False)])
 def test_symbolic_sizes(mode, align_corners):
     def fn(x, like):
         how = {"mode": mode, "align_corners": align_corners}
@@ -36,7 +36,7 @@ def test_symbolic_sizes(mode, align_corners):
 def test_one_and_three_dimensions():
     def fn(line, volume):
         lines = [F.interpolate(line, 50, mode=mode) for mode in ("linear", "nearest")]
-        return lines + [F.interpolate(volume, (5, 2, 8), mode=mode) for mode in ("trilinear", "nearest-exact")]
+        return lines + [F.interpolate(volume, (12, 2, 8), mode=mode) for mode in ("trilinear", "nearest-exact")]
 
     fuses(fn, (torch.randn(2, 3, 7, dtype=torch.float64), channels_last(1, 4, 3, 5, 4)), grad=True)
 
