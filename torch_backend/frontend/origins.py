@@ -12,9 +12,10 @@ import torch
 from torch import fx
 
 from torch_backend.frontend.library import is_library
+from torch_backend.frontend.site import is_view
 from torch_backend.frontend.translate import Translation
 from torch_backend.ir.program import Launch, leaves
-from torch_backend.ir.view import Assembled, Computed, Read, Reindexed, View
+from torch_backend.ir.view import Assembled, Computed, Read, Reindexed, Stored, View
 from torch_backend.symbolic.node import find
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in ')
@@ -54,10 +55,6 @@ def op_name(node: fx.Node) -> str:
     return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
 
 
-def is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
-
-
 def copied_from(view: View) -> View | None:
     """The view that this one merely puts in other memory."""
     source = getattr(view.at, "__self__", None) if isinstance(view, Computed) else None
@@ -93,11 +90,22 @@ class Origins:
         """A node's results, and the views inside its rule."""
         return self._owned.get(node, [])
 
+    def calls_library(self, node: fx.Node) -> bool:
+        """A library op that does not has become a kernel's work altogether, as a product with one row does."""
+        views = self.views(node)
+        return is_library(node.target) and (not views or any(isinstance(view, Stored) for view in views))
+
+    def is_folded(self, node: fx.Node) -> bool:
+        """Whether freezing put this batch norm into the weights before it, so that it only passes values on."""
+        if node.target is not torch.ops.aten._native_batch_norm_legit_no_training.default:
+            return False
+        return copied_from(self._values[node][0]) is self._values[node.all_input_nodes[0]]
+
     def nodes(self, launch: Launch) -> list[fx.Node]:
         """The ops that a kernel computes, in program order, with the view ops that it reads through."""
-        found = {node for view in launch.views for node in self._computing(view)}
+        found = {node for view in launch.views for node in self._computing(view) if not self.is_folded(node)}
         found |= {self._mutations[memory] for memory in launch.stored.values() if memory in self._mutations}
-        readers = [node for node in found if not is_library(node.target)]
+        readers = [node for node in found if not self.calls_library(node)]
         while readers:
             for source in readers.pop().all_input_nodes:
                 free = is_view(source) or source.target is operator.getitem
@@ -116,7 +124,7 @@ class Origins:
 
     def ops(self, launch: Launch) -> list[str]:
         """What a kernel does for a library op is to finish it, such as by adding its bias."""
-        names = [op_name(node) + "_tail" * is_library(node.target) for node in self.nodes(launch)]
+        names = [op_name(node) + "_tail" * self.calls_library(node) for node in self.nodes(launch)]
         return names or ["copy"]
 
     def name(self, launch: Launch) -> str:

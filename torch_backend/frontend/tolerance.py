@@ -54,7 +54,7 @@ def compare(excerpt: fx.GraphModule, operands: Sequence[Any], results: Sequence[
             worst = tuple(int(i) for i in torch.unravel_index((error.where(wrong, 0)).argmax(), got.shape or (1,)))
             worst = worst[: got.dim()]
             description = (
-                f"In output {number}, {_type(got)}, {int(wrong.sum())} of {got.numel()} elements are wrong. "
+                f"In output {number}, {_type(got)}, {int(wrong.sum())} of {got.numel()} elements are wrong.\n"
                 f"The worst is at {list(worst)}: {got[worst].item()}, where eager has {wanted[worst].item()}."
             )
             return Mismatch(description, float(error[worst].nan_to_num(posinf=0)) / 2)

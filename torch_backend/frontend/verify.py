@@ -7,7 +7,7 @@ that earlier steps produced, so rounding never builds up along a model and rando
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +22,7 @@ from torch_backend.frontend.repro import write_repro
 from torch_backend.frontend.tolerance import compare
 from torch_backend.frontend.translate import Translation
 from torch_backend.frontend.watch import Watcher, unobserved, value_of
-from torch_backend.ir.expr import Buffer
-from torch_backend.ir.program import Call, Launch, Memory, Opaque, Operand, Program
+from torch_backend.ir.program import Call, Launch, Memory, Opaque, Operand, Program, touched
 from torch_backend.ir.view import Computed, Read, Stored, View
 from torch_backend.schedule.group import expansion
 from torch_backend.symbolic.index import Index, dot
@@ -65,22 +64,34 @@ class _Plan:
             stored = {
                 v: m for v, m in launch.stored.items() if finished[v] == number and m.buffer in launch.kernel.buffers
             }
-            if check := self._check(number, stored):
+            results = [(source, memory) for view, memory in stored.items() if (source := self._result_in(view))]
+            if check := self._check(number, results):
                 self.checks[number] = check
-            self.places |= {view: (number, Operand(memory)) for view, memory in stored.items()}
+            for view, memory in results:
+                self.places.setdefault(view, (number, Operand(memory)))
         self.last_use = {operand: n for n, check in self.checks.items() for operand in check.operands}
 
     def _note_eager_values(self) -> None:
-        calls = {n: step for n, step in enumerate(self.program.steps) if isinstance(step, Call)}
-        made: dict[Buffer, int] = {memory.buffer: n for n, call in calls.items() for _, memory in call.results}
-        named = {name: n for n, call in calls.items() for name in (call.name, *dict(call.bindings))}
+        """Inputs, and those results of eager calls that are still there when the next step begins."""
+        steps = self.program.steps
+        ready = dict.fromkeys([*self.translation.inputs, *self.translation.constants], -1)
+        made: dict[str, int] = {}
+        for number, step in enumerate(steps):
+            used = [buffer.name for buffer in touched(step)]
+            used += [leaf.name for leaf in step.inputs if isinstance(leaf, Opaque)] if isinstance(step, Call) else []
+            ready |= {name: made[name] for name in used if name in made}
+            if isinstance(step, Call):
+                names = [step.name, *dict(step.bindings), *(memory.buffer.name for _, memory in step.results)]
+                made |= dict.fromkeys(names, number)
         for view, (node, _) in self.origins.results.items():
-            if isinstance(view, Stored) or is_library(node.target):
-                if place := self._left_by_eager(view):
-                    self.places[view] = made.get(place.memory.buffer, -1), place
+            if any(map(self.origins.is_folded, node.users)):  # Its memory holds its user's result.
+                continue
+            if isinstance(view, Stored) or is_library(node.target) or self.origins.is_folded(node):
+                if (place := self._left_by_eager(view)) and place.memory.buffer.name in ready:
+                    self.places[view] = ready[place.memory.buffer.name], place
         for value in self.translation.values.values():
-            if isinstance(value, Opaque):
-                self.places[value] = named.get(value.name, -1), value
+            if isinstance(value, Opaque) and value.name in ready:
+                self.places[value] = ready[value.name], value
 
     def _left_by_eager(self, view: View) -> Operand | None:
         """None if a kernel finishes the library's result. The excerpt then repeats the whole op."""
@@ -97,15 +108,14 @@ class _Plan:
         form = linear_form(dot(read.indices, memory.strides), view.own_indices)
         return form and Operand(memory, (view.shape, *form))
 
-    def _check(self, number: int, stored: Mapping[View, Memory]) -> _Check | None:
+    def _result_in(self, view: View | None) -> View | None:
         """A value from inside a rule, such as a softmax's maximum, is judged with the kernel that finishes the op."""
-        wanted: list[tuple[fx.Node, int | None, Memory]] = []
-        for view, memory in stored.items():
-            source: View | None = view
-            while source is not None and source not in self.origins.results:
-                source = copied_from(source)
-            if source is not None:
-                wanted.append((*self.origins.results[source], memory))
+        while view is not None and view not in self.origins.results:
+            view = copied_from(view)
+        return view
+
+    def _check(self, number: int, results: Sequence[tuple[View, Memory]]) -> _Check | None:
+        wanted = [(*self.origins.results[view], memory) for view, memory in results]
         if not wanted:
             return None
         values, needed, operands = self.translation.values, set(), {}

@@ -11,8 +11,8 @@ from torch import fx
 
 from torch_backend.frontend.capture import Outcome
 from torch_backend.frontend.compile import Compiled
-from torch_backend.frontend.library import is_library
-from torch_backend.frontend.origins import Line, Origins, is_view, lines_of, op_name
+from torch_backend.frontend.origins import Line, Origins, lines_of, op_name
+from torch_backend.frontend.site import is_view
 from torch_backend.ir.expr import Buffer
 from torch_backend.ir.program import Call, Launch, Memory, Program, buffers_in, leaves
 from torch_backend.symbolic.index import hint
@@ -101,6 +101,8 @@ def describe(outcome: Outcome, timings: Mapping[int, Timing], weights: Collectio
     calls = {buffer: n for n, step in enumerate(program.steps) if isinstance(step, Call) for buffer in _written(step)}
     for refusal in compiled.translation.refusals:
         node = refusal.node
+        if refusal.is_library and not origins.calls_library(node):
+            continue
         op = EagerOp(str(node.target), phase, refusal.reason, refusal.advice, lines_of([node]), refusal.is_library)
         homes = (compiled.translation.graph.homes.get(view) for view in origins.views(node))
         numbers = [calls[home.buffer] for home in homes if home and home.buffer in calls]
@@ -131,6 +133,7 @@ def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[
     shared_by: Counter[fx.Node] = Counter()
     for number in launches:
         shared_by.update(dict.fromkeys(nodes[number], moved[number]))
+    eager = {node: 0 if origins.calls_library(node) else _eager_bytes(node) for node in shared_by}
     return {
         number: Kernel(
             name=origins.name(launch),
@@ -141,7 +144,7 @@ def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[
             reason=compiled.kernels[number].code.schedule.reason,
             outputs=[_type(program.memory[buffer]) for buffer in _written(launch)],
             bytes=moved[number],
-            eager_bytes=sum(_eager_bytes(node) * moved[number] // (shared_by[node] or 1) for node in nodes[number]),
+            eager_bytes=sum(eager[node] * moved[number] // (shared_by[node] or 1) for node in nodes[number]),
             timing=timings.get(number),
             source=compiled.kernels[number].code.source.text,
         )
@@ -198,7 +201,7 @@ def bytes_moved(launch: Launch, memory: Mapping[Buffer, Memory]) -> int:
 def _eager_bytes(node: fx.Node) -> int:
     """In eager, each op but a view reads its operands and writes its results."""
     name, written = op_name(node), _bytes_of(node)
-    if is_view(node) or "empty" in name or is_library(node.target):
+    if is_view(node) or "empty" in name:
         return 0
     read = [] if name.endswith("_like") or name.startswith("new_") else list(map(_bytes_of, node.all_input_nodes))
     if name in _PICK_ELEMENTS:
