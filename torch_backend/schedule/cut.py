@@ -17,9 +17,9 @@ from typing import Any
 from torch_backend.ir.expr import Cases
 from torch_backend.ir.kernel import Stage, Store
 from torch_backend.ir.nest import Body, Branch, Loop, Span
-from torch_backend.schedule.accesses import SHORT, node_count
+from torch_backend.schedule.accesses import SHORT, node_count, unconditional
 from torch_backend.symbolic.index import Axis, Div, Ix, Pick, hint, stride_along
-from torch_backend.symbolic.node import axes_of, replace, rewrite, walk
+from torch_backend.symbolic.node import axes_of, find, replace, rewrite, substitute, walk
 from torch_backend.symbolic.ranges import bounds, ceil_divide, maximum, minimum, nonnegative
 
 Leaf = Callable[[Sequence[Span], Sequence[Store]], Body]
@@ -47,13 +47,14 @@ class _Cutter:
             subject = (
                 node.dividend if isinstance(node, Div) else node.condition if isinstance(node, Cases | Pick) else 0
             )
-            if isinstance(subject, int) or subject.reads:
+            if isinstance(subject, int) or subject.reads or _only_valid_in_its_case(subject, node, stage):
                 continue
             moving = [n for n, span in enumerate(spans) if span.axis in subject.axes]
             if isinstance(node, Cases) and not subject.axes & axes:
                 self.cuts_left -= 1
-                then, otherwise = (self.regions(spans, stage, (*facts, fact)) for fact in (subject, -1 - subject))
-                return (Branch(subject, then, otherwise),)
+                sides = sorted((subject, -1 - subject), key=lambda fact: -_in_the_middle(fact))  # The usual one first.
+                bodies = {fact: self.regions(spans, stage, (*facts, fact)) for fact in sides}
+                return (Branch(subject, bodies[subject], bodies[-1 - subject]),)
             if len(moving) == 1:
                 make = self._quotients if isinstance(node, Div) else self._halves
                 body = make(spans, moving[0], stage, facts, node)
@@ -91,6 +92,15 @@ class _Cutter:
         body = self.regions((*spans[:n], run, *spans[n + 1 :]), replace(stage, {div: quotient}), facts)
         first, last = (span.start + rest) // div.divisor, ceil_divide(span.stop + rest, div.divisor)
         return (Loop(Span(quotient, first, last, quotient.extent), body),)
+
+
+def _in_the_middle(index: Ix) -> int:
+    return hint(substitute(index, {axis: hint(axis.start + axis.stop) // 2 for axis in axes_of(index)}))
+
+
+def _only_valid_in_its_case(subject: Ix, node: Any, stage: Stage) -> bool:
+    """A reflected index promises its range only where it is used, but a loop's bounds are found for every row."""
+    return any(pick.within is not None for pick in find(Pick, subject)) and node not in unconditional([stage])
 
 
 def _cut_point(condition: Ix, axis: Axis) -> tuple[Ix, bool] | None:

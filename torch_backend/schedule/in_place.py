@@ -15,30 +15,42 @@ from torch_backend.ir.expr import Buffer, Cases, Load, Reduce
 from torch_backend.ir.kernel import Kernel, Store, pointwise_kernel
 from torch_backend.ir.program import Call, Launch, Memory, Operand, Program, buffers_in, touched
 from torch_backend.ir.view import View
-from torch_backend.symbolic.index import Axis, is_fixed, stride_along
+from torch_backend.symbolic.index import Axis, is_fixed, product, stride_along
 from torch_backend.symbolic.layout import is_dense, linear_form
 from torch_backend.symbolic.node import find, replace, substitute
 from torch_backend.symbolic.ranges import maximum, minimum
 
 
 def in_place(program: Program, write_backs: Sequence[View]) -> Program:
-    steps = list(program.steps)
+    steps, ends = list(program.steps), set(write_backs)
     aliased = {b for step in steps if isinstance(step, Call) and step.may_alias for b in buffers_in(step.inputs)}
     pinned = aliased | set(buffers_in(program.outputs))
-    for view in write_backs:
-        last = next((n for n, step in enumerate(steps) if isinstance(step, Launch) and view in step.stored), None)
-        if last is None:
-            continue
-        copy: Any = steps[last]
-        (store,) = copy.kernel.stores
-        source, target = store.value, copy.stored[view]
-        if not isinstance(source, Load) or source.index != store.index or source.buffer in pinned:
-            continue
-        first = next(n for n, step in enumerate(steps) if source.buffer in touched(step))
-        if target.buffer not in aliased and _is_safe(steps[first:last], source.buffer, target.buffer):
-            moved = (_moved(step, source.buffer, target) for step in steps[first:last] + steps[last + 1 :])
+    targets = [memory for step in steps if isinstance(step, Launch) for v, memory in step.stored.items() if v in ends]
+    for target in (target for target in targets if target.buffer not in aliased):
+        while found := _plain_copy(steps, target):  # What is left may be a copy again.
+            last, source = found
+            first = next(n for n, step in enumerate(steps) if source in touched(step))
+            if source in pinned or program.memory[source].shape != target.shape:
+                break
+            if not _is_safe(steps[first:last], source, target.buffer):
+                break
+            moved = (_moved(step, source, target) for step in steps[first:last] + steps[last + 1 :])
             steps[first:] = [step for step in moved if step is not None]
+        pinned.add(target.buffer)  # Another input may now be copied from it.
     return Program(steps, program.memory, program.outputs)
+
+
+def _plain_copy(steps: Sequence[Launch | Call], target: Memory) -> tuple[int, Buffer] | None:
+    """The step and its source, if the only write to `target` copies all of it from memory of the same layout."""
+    match [
+        (n, step.kernel) for n, step in enumerate(steps) if isinstance(step, Launch) and target in step.stored.values()
+    ]:
+        case [(n, Kernel(stores=[Store(index=index, value=Load() as load)]) as kernel)] if load.index == index:
+            whole = linear_form(index, kernel.outer) and product(a.extent for a in kernel.outer) == product(
+                target.shape
+            )
+            return (n, load.buffer) if whole else None
+    return None
 
 
 def _is_safe(steps: Sequence[Launch | Call], new: Buffer, old: Buffer) -> bool:

@@ -15,7 +15,12 @@ from torch_backend.symbolic.node import find, substitute
 
 def split(kernel: Kernel) -> Kernel:
     outer, stages = split_axes(kernel.outer, kernel.stages)
-    return Kernel(outer, tuple(Stage(*split_axes(stage.inner, stage.stores)) for stage in stages))
+    return Kernel(outer, tuple(map(_split_stage, stages)))
+
+
+def _split_stage(stage: Stage) -> Stage:
+    scans = any(store.combine and store.index != 0 for store in stage.stores)  # Finer axes might be reordered.
+    return stage if scans else Stage(*split_axes(stage.inner, stage.stores))
 
 
 def split_axes(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[Any, ...]]:

@@ -21,7 +21,7 @@ class _Interned(type):
         if node is None:
             node = type.__call__(cls, *fields)
             node.__dict__.update(node.summary(), key=hash((_stable_hash(cls.__name__), _stable_hash(fields))))
-            _alive[identity] = node
+            node = _alive.setdefault(identity, node)  # A backward may be compiling on another thread.
         return node
 
 
