@@ -111,6 +111,9 @@ def test_a_hang_is_ended_even_if_it_ignores_signals(hanging, monkeypatch, tmp_pa
     with pytest.raises(BuildError, match="did not finish in 1 s.*RESTRIDE_BUILD_TIMEOUT"):
         add_to_100(1)
     assert not (tmp_path / "pid").exists() or ends(tmp_path / "pid")  # A busy machine may not have started it.
+    monkeypatch.delattr("subprocess.Popen")  # The next graph does not wait again.
+    with pytest.raises(BuildError, match="did not finish in 1 s"):
+        add_to_100(2)
 
 
 def test_ctrl_c_ends_the_compiler_and_the_next_build_works(monkeypatch, tmp_path):

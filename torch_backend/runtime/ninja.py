@@ -19,6 +19,7 @@ from torch_backend.runtime.settings import positive_number
 _DEFAULT_TIMEOUT = 300
 _LONGEST_WAIT = 10**6  # Seconds; the system's timers overflow not far above.
 _LOG_CHARACTERS = 3000
+_hangs: dict[tuple[str, str, float], str] = {}  # So that a model of many graphs waits only once.
 
 
 def compile_texts(command: Sequence[str], texts: Sequence[str], suffix: str, libraries: Sequence[str]) -> list[bytes]:
@@ -62,7 +63,10 @@ def _quoted(words: Sequence[str]) -> str:
 
 def _run(folder: Path, files: int, compiler: str) -> None:
     ninja, jobs = toolchain.ninja_program(), len(cores())
-    seconds = min(positive_number("RESTRIDE_BUILD_TIMEOUT", _DEFAULT_TIMEOUT) * -(-files // jobs), _LONGEST_WAIT)
+    patience = positive_number("RESTRIDE_BUILD_TIMEOUT", _DEFAULT_TIMEOUT)
+    seconds = min(patience * -(-files // jobs), _LONGEST_WAIT)
+    if (ninja, compiler, patience) in _hangs:
+        raise BuildError(_hangs[ninja, compiler, patience])
     process = None
     try:
         with unbound():
@@ -79,10 +83,11 @@ def _run(folder: Path, files: int, compiler: str) -> None:
     except OSError as error:
         raise BuildError(f"cannot run {ninja} ({error}): try `pip install --force-reinstall ninja`") from error
     except subprocess.TimeoutExpired:
-        raise BuildError(
+        _hangs[ninja, compiler, patience] = (
             f"ninja and {compiler} did not finish in {seconds:g} s: check that both work, or raise "
             "RESTRIDE_BUILD_TIMEOUT (seconds)"
-        ) from None
+        )
+        raise BuildError(_hangs[ninja, compiler, patience]) from None
     finally:
         if process and process.returncode != 0:
             _stop(process)
