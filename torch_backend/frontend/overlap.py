@@ -22,7 +22,9 @@ def _reach(tensor: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.numel() * tensor.itemsize
-    return (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
+    return (
+        1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    ) * tensor.itemsize
 
 
 def _meet(spans: Iterable[tuple[int, int, bool]]) -> bool:

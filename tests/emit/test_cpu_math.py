@@ -1,0 +1,63 @@
+"""The errors of the inline float32 functions, and the half-precision conversions bit for bit."""
+
+import math
+
+import pytest
+import torch
+from support import compile_recorded
+
+ULPS = {"exp": 2, "tanh": 7, "erf": 7}
+SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 3e38, -3e38, 200.0, -200.0]
+
+
+def fused(fn, *args):
+    compiled, record = compile_recorded(fn, dynamic=False, options={"strict": True})
+    result = compiled(*args)
+    assert record.kernels
+    return result
+
+
+def assert_same_bits(got, expected):
+    """Any NaN will do for a NaN."""
+    assert torch.equal(got.isnan(), expected.isnan())
+    got, expected = (torch.where(x.isnan(), 0, x).view(torch.uint8) for x in (got, expected))
+    assert torch.equal(got, expected)
+
+
+def floats(step):
+    """Evenly spread over the bit patterns, so over every exponent and the subnormals."""
+    return torch.arange(-(2**31), 2**31, step).int().view(torch.float32)
+
+
+@pytest.mark.parametrize("name", ULPS)
+def test_error_bound(name, cpu_target, long):
+    function, count = getattr(torch, name), 5_000_000 if long else 200_000
+    spread = floats(2**32 // count | 1), torch.linspace(-10, 10, count), torch.linspace(-105, 89, count)
+    x = torch.cat([torch.tensor(SPECIAL), *spread])
+    got, exact = fused(lambda x: function(x), x), function(x.double())
+    rounded = exact.float()
+    assert_same_bits(got[: len(SPECIAL)], rounded[: len(SPECIAL)])
+    finite = rounded.isfinite()
+    assert_same_bits(got[~finite], rounded[~finite])
+    ulp = torch.nextafter(rounded.abs(), torch.tensor(math.inf)).double() - rounded.abs().double()
+    errors = ((got.double() - exact).abs() / ulp)[finite]
+    assert errors.max() <= ULPS[name], f"{errors.max():.2f} ulp at {x[finite][errors.argmax()]}"
+    assert name == "exp" or got[finite].abs().max() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_conversions(dtype, cpu_target):
+    """Every half, and on each side of every point at which rounding changes."""
+    halves = torch.arange(-(2**15), 2**15).short().view(dtype)
+    finite = halves[halves.isfinite()].double().sort().values
+    beyond = 2 * finite[-1:] - finite[-2:-1]
+    finite = torch.cat([-beyond, finite, beyond])
+    ties = ((finite[1:] + finite[:-1]) / 2).float()
+    near = [torch.nextafter(ties, torch.tensor(end)) for end in (-math.inf, math.inf)]
+    x = torch.cat([halves.float(), ties, *near, floats(65521)])
+
+    def convert(halves, x, y):
+        return halves.float(), x.to(dtype), y.to(dtype).float()
+
+    for got, expected in zip(fused(convert, halves, x, -x), convert(halves, x, -x)):
+        assert_same_bits(got, expected)

@@ -1,0 +1,27 @@
+"""Cases on which other compilers have failed. Each agrees with eager and is fully fused, on every target."""
+
+import inspect
+
+import pytest
+from cases import cases_degenerate, cases_reported
+from support import DEVICE, agrees_on_calls
+
+from torch_backend.target import cpu_target_names
+
+TARGETS = ("avx512", "avx2", "generic", "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
+CASES = {
+    name: case
+    for module in (cases_degenerate, cases_reported)
+    for name, case in inspect.getmembers(module, inspect.isfunction)
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, target, monkeypatch):
+    if not target.startswith("cuda") and target not in cpu_target_names():
+        pytest.skip(f"this CPU cannot run {target}")
+    if DEVICE == "cpu":
+        monkeypatch.setenv("RESTRIDE_TARGET", target)
+    fn, calls, *options = CASES[name]()
+    agrees_on_calls(fn, calls, dynamic=options[0].get("dynamic") if options else None)
