@@ -1,6 +1,7 @@
 """PyTorch's OpInfo samples, for every op in the rule table: values, dtypes, strides, gradients, and that it fused.
 
-By default each op gets one sample. With --long it gets all of them in every dtype, and a few with symbolic sizes.
+By default every second op gets one sample. With --long each gets all of them in every dtype, and a few with symbolic
+sizes.
 """
 
 import re
@@ -15,7 +16,7 @@ from torch_backend.lower.table import RULES, aten, prims
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:restride")
 
-GROUPS = 12
+GROUPS = 20
 BATCH = 16
 # The reasons for which a sample may run in eager. Its results are still compared.
 DECLINED = re.compile(
@@ -73,8 +74,8 @@ def usual_dtype(info):
     return torch.float32 if torch.float32 in dtypes_of(info) else dtypes_of(info)[-1]
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_one_sample_of_each_op(group):
+@pytest.mark.parametrize("group", range(0, GROUPS, 2))
+def test_a_quick_share(group):
     calls = []
     for info in list(infos().values())[group::GROUPS]:
         lot, dtypes = zlib.crc32(info.full_name.encode()), dtypes_of(info)

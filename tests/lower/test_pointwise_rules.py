@@ -41,7 +41,7 @@ def test_functions_at_special_values():
 
     def fn(x):
         powers = [x**exponent for exponent in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 2.5)]
-        return [getattr(torch, name)(x) for name in names.split()], powers, x.clamp(-1, 2), x.clamp(min=math.nan)
+        return [getattr(torch, name)(x) for name in names.split()], powers, x.clamp(-1, 2), x.clamp(math.nan, 2)
 
     assert_fused(fn, SPECIAL)
 

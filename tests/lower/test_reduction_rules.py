@@ -49,6 +49,12 @@ def test_narrow_types_accumulate_widely():
     assert_fused(fn, torch.rand(5000).half(), torch.randint(256, (5000,), dtype=torch.uint8))
 
 
+def test_a_row_of_one_large_value_normalizes_to_zero():
+    x = (torch.rand(9, 1) * 1e7).repeat(1, 700)
+    results = compiled(lambda x: (F.layer_norm(x, (700,)), F.group_norm(x[:, None], 1), x.std(1)))(x)
+    assert [result.abs().max().item() for result in results] == pytest.approx([0, 0, 0], abs=1e-3)
+
+
 def test_long_rows_are_accurate():
     def fn(x):
         return x.sum(), x.var(), x.cumsum(0)[-1]
@@ -95,3 +101,14 @@ def test_cross_entropy_checks_its_targets():
     torch.testing.assert_close((got, torch.autograd.grad(got, x)), (expected, torch.autograd.grad(expected, x)))
     with pytest.raises(IndexError, match="Target 10 is out of bounds"):
         fn(x, torch.tensor([9, -100, 10, 3]))
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(32), nn.GroupNorm(2, 6), nn.BatchNorm1d(6)], ids=lambda m: type(m).__name__
+)
+def test_half_values_with_float32_parameters_keep_float32_statistics(norm):
+    x, tangent = (torch.randn(4, 6, 32) + 50).bfloat16().requires_grad_(), torch.randn(4, 6, 32).bfloat16()
+    ours = torch.autograd.grad(compiled(lambda x: norm(x))(x), [x, norm.weight], tangent)
+    exact = torch.autograd.grad(norm(x.float()), [x, norm.weight], tangent.float())
+    torch.testing.assert_close(ours[0], exact[0], rtol=2e-2, atol=2e-2)
+    torch.testing.assert_close(ours[1], exact[1], rtol=2e-3, atol=2e-3)

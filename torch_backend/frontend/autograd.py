@@ -1,6 +1,7 @@
-"""What AOTAutograd needs from us: a dropout that fuses, and the choice of what to save for the backward pass."""
+"""What AOTAutograd needs from us: a few decompositions, and the choice of what to save for the backward pass."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,34 @@ def _bernoulli(like: Tensor, p: float, generator: torch.Generator | None = None)
     return aten.copy.default(torch.empty_like(like), random_mask(random_seed(like.device), like.shape, p))
 
 
-DECOMPOSITIONS = {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
+def _in_float32(norm: Any) -> Callable[..., Any]:
+    """Given half values and float32 parameters, as under autocast, eager's CPU norms keep their statistics and the
+    parameters' gradients in float32. Tracing would round those to the half type."""
+
+    def decomposition(first: Tensor, *rest: Any) -> Any:
+        types = {x.dtype for x in (first, *rest) if isinstance(x, Tensor)}
+        if first.device.type != "cpu" or first.dtype.itemsize != 2 or types != {first.dtype, torch.float32}:
+            return NotImplemented
+        result, *others = norm(*(x.float() if isinstance(x, Tensor) else x for x in (first, *rest)))
+        return None if result is None else result.to(first.dtype), *others
+
+    return decomposition
+
+
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten.native_batch_norm_backward.default,
+)
+DECOMPOSITIONS = {
+    aten.native_dropout.default: _dropout,
+    aten.bernoulli.p: _bernoulli,
+    **{norm: _in_float32(norm) for norm in _NORMS},
+}
 
 # Torch's partitioner expects ops to have been decomposed, so its lists lack these.
 _VIEWS = "transpose split_with_sizes unbind diagonal unfold _unsafe_view"

@@ -221,5 +221,7 @@ def scalar_power(out: Spec, x: View, exponent: Scalar) -> View:
         return elementwise(out, tensor_power, x, exponent)
     if exponent < 0 and not out.dtype.is_floating_point:
         raise Rejected("integers cannot be raised to negative integer powers")
+    if abs(exponent) == 0.5 and (out.device.type, out.dtype) == ("cpu", torch.float16):  # Eager calls pow() for these.
+        return elementwise(out, tensor_power, x, exponent)
     rounded = const(fitting(exponent, out.dtype), out.dtype).value if out.dtype.is_floating_point else exponent
     return elementwise(out, lambda x: power(x, rounded), x)

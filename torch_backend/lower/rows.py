@@ -12,6 +12,7 @@ import torch
 from torch_backend.ir.expr import Expr, iota
 from torch_backend.ir.view import Indices, View, computed, reduction
 from torch_backend.lower.elementwise import Formula, element, opmath
+from torch_backend.lower.logic import clamped
 from torch_backend.lower.table import Spec, dim_of
 from torch_backend.symbolic.index import Extent, product
 
@@ -67,9 +68,17 @@ class Rows:
         return self.per_row(lambda total: total / self.count, self.sum(formula, *operands))
 
     def moments(self, x: View) -> tuple[View, View]:
-        """The mean, and the sum of squared distances from it."""
-        mean = self.mean(same, x)
-        return mean, self.sum(lambda x, mean: (x - mean) * (x - mean), x, mean)
+        """The mean, and the sum of squared distances from it.
+
+        The second pass also measures how far rounding moved the first one's mean. Left in, that error would
+        normalize a row of one large value to 1 or -1 rather than to 0.
+        """
+        rough = self.mean(same, x)
+        drift = self.sum(lambda x, rough: x - rough, x, rough)
+        squares = self.sum(lambda x, rough: (x - rough) * (x - rough), x, rough)
+        share = 1 / self.count
+        mean = self.per_row(lambda rough, drift: rough + drift * share, rough, drift)
+        return mean, self.per_row(lambda total, drift: clamped(total - drift * share * drift, 0, None), squares, drift)
 
     def _others(self) -> list[int]:
         return [dim for dim in range(len(self.shape)) if dim not in self.dims]
