@@ -1,4 +1,4 @@
-import logging
+import logging.handlers
 import runpy
 
 import pytest
@@ -36,12 +36,12 @@ def test_nothing_is_recorded_while_the_profiler_is_off(monkeypatch):
     assert graph.run([torch.ones(8)])[0].tolist() == [2] * 8
 
 
-def test_debug_logs_every_stage(caplog):
-    with caplog.at_level(logging.DEBUG, "restride"):
-        compile_recorded(fn)[0](torch.randn(40, 30), torch.randn(32))
-    graph, fused, nests, sources, script, summary, fallback = (
-        r.message for r in caplog.records if r.name == "restride"
-    )
+def test_debug_logs_every_stage(monkeypatch):
+    logger, handler = logging.Logger("restride", logging.DEBUG), logging.handlers.BufferingHandler(100)
+    logger.addHandler(handler)
+    monkeypatch.setattr(log, "logger", logger)
+    compile_recorded(fn)[0](torch.randn(40, 30), torch.randn(32))
+    graph, fused, nests, sources, script, summary, fallback = (record.getMessage() for record in handler.buffer)
     assert "torch.ops.aten.constant_pad_nd.default" in graph
     assert "a kernel: constant_pad_nd, add" in fused and "in eager" in fused and "return (F.pad(x" in fused
     assert "parallel for" in nests and "accumulate" in nests

@@ -114,7 +114,7 @@ def test_mutation_dynamic_sizes_and_fallbacks(judged):
 
 
 def test_training_with_dropout_is_as_without_verify(judged):
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3, batch_first=True)
+    layer = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.3), nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU())
     x, results = torch.randn(2, 10, 16), []
     for options in ({}, VERIFY):
         torch.manual_seed(1)

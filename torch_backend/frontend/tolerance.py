@@ -22,6 +22,8 @@ _ROUNDING = {
 }
 _TRIALS = 24
 _MARGIN = 4
+# These multiply their first operand by `1 + erf(x)`, which cancels: they round relative to it, not to their result.
+_CANCELLING = (torch.ops.aten.gelu.default, torch.ops.aten.gelu_backward.default)
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,8 @@ def _rerun(
                 first = result[0] if isinstance(result, list | tuple) and result else result
                 if isinstance(first, Tensor) and not first.is_floating_point():
                     return result
-            return tree_map(change, target(*tree_map(change, args), **tree_map(change, kwargs)))
+            result = tree_map(change, target(*tree_map(change, args), **tree_map(change, kwargs)))
+            return result + (change(args[0]) - args[0]) if target in _CANCELLING else result
 
     try:
         return _distance(Changed(excerpt).run(*operands)[number], expected)
