@@ -99,7 +99,7 @@ RS_INLINE void end_streaming(bool wanted) {
 #endif
 }
 
-// Plain loops: the gather instructions are no faster on most processors.
+// One lane at a time, for any type and stride.
 template <class T, class I> RS_OUTLINE void gather_lanes(T* to, const T* p, const I* offsets, i64 stride, u32 lanes) {
   for (; lanes; lanes &= lanes - 1) to[__builtin_ctz(lanes)] = p[offsets[__builtin_ctz(lanes)] * stride];
 }
@@ -107,9 +107,27 @@ template <class T, class I> RS_OUTLINE void scatter_lanes(T* p, const T* from, c
   for (; lanes; lanes &= lanes - 1) p[offsets[__builtin_ctz(lanes)] * stride] = from[__builtin_ctz(lanes)];
 }
 
+#if RS_BYTES == 64
+template <class V, class I> RS_INLINE V gather_words(const void* p, I offsets, u16 lanes) {
+  if constexpr (same<I, I64>) {
+    using Half = Raw<decltype(lane(V{}, 0)), W / 2>;
+    return joined<V>(gather_words<Half>(p, offsets.lo, lanes), gather_words<Half>(p, offsets.hi, lanes >> W / 2));
+  } else {
+    V v{};
+    if constexpr (same<I, I32>) asm("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(v), "+Yk"(lanes) : "r"(p), "v"(offsets) : "memory");
+    else asm("vpgatherqd (%2,%3,4), %0%{%1%}" : "+&v"(v), "+Yk"(lanes) : "r"(p), "v"(offsets) : "memory");
+    return v;
+  }
+}
+#endif
+
 // Lane i is p[offsets[i] * stride].
 template <class T, class I, class On> RS_INLINE Vec<T> gather(const T* p, I offsets, i64 stride, On on) {
   Packed<T> bits{};
+#if RS_BYTES == 64
+  if constexpr (sizeof(T) == 4)
+    if (stride == 1) return gather_words<Vec<T>>(p, offsets, lane_bits(on));
+#endif
   gather_lanes((T*)&bits, p, (const decltype(lane(offsets, 0))*)&offsets, stride, lane_bits(on));
   return unpack<T>(bits);
 }

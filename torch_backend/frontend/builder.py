@@ -58,7 +58,7 @@ class Builder:
         self.items.append(view)
         return view
 
-    def call(self, target: Any, args: Any, kwargs: Any, example: Any, strides: Any = None, **traits: bool) -> Any:
+    def call(self, target: Any, args: Any, kwargs: Any, example: Any, strides: Any = None, **traits: Any) -> Any:
         """Add an eager call. Returns its value, shaped like `example`; `strides`, shaped alike, override the traced."""
         call = Call(self.name("t"), target, tuple(args), kwargs, **traits)
         self.items.append(call)

@@ -34,7 +34,7 @@ class Loaded:
 
 
 def load_kernels(launches: Mapping[int, Launch]) -> dict[int, Loaded]:
-    loaded = {}
+    loaded: dict[int, Loaded] = {}
     for device in dict.fromkeys(launch.device for launch in launches.values()):
         target = target_for(device)
         calls = {n: _canonical(launch.kernel, target) for n, launch in launches.items() if launch.device == device}

@@ -85,7 +85,7 @@ class _Translator:
     def run(self) -> Translation:
         builder, sizes = self.builder, self.builder.sizes
         names = {node: builder.name("a") for node in self.placeholders}
-        examples = {node: node.meta.get("val") for node in self.placeholders}
+        examples: dict[fx.Node, Any] = {node: node.meta.get("val") for node in self.placeholders}
         prologue = [binding for node, name in names.items() for binding in sizes.bind(examples[node], name)]
         for node, example in examples.items():
             if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
@@ -108,14 +108,15 @@ class _Translator:
 
     def _node(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
-        if node.target is operator.getitem and isinstance(items := self.values[node.args[0]], list | tuple):  # type: ignore[index]
-            return items[node.args[1]]  # type: ignore[call-overload]
+        args: Any = node.args
+        if node.target is operator.getitem and isinstance(items := self.values[args[0]], list | tuple):
+            return items[args[1]]
         if node.target is aten.copy_.default:
             return self._mutation(node)
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             raise Rejected(f"{node.target} changes a tensor in a way that is not supported")
         if node in self.freezer.absorbed:
-            return [self._results(node, example[0], self.values[node.args[0]]), None, None]  # type: ignore[index]
+            return [self._results(node, example[0], self.values[args[0]]), None, None]
         if self.freezer.holds(node) and not is_view(node):
             return self.freezer.once(lambda value: value, node, example=example)
         try:

@@ -16,6 +16,7 @@ from torch_backend.symbolic.node import find
 
 _BYTE = 3  # Moving one byte to or from memory.
 _LAUNCH = 400_000  # One more kernel, with its allocation.
+_TAP = 3  # One more load of the same input, as in a stencil.
 _LANES = 16  # A value hoisted out of a row is still computed in a whole vector.
 _TABLE = 4096  # The longest axis whose values the tactics tabulate.
 _AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
@@ -40,8 +41,10 @@ def summarize(view: View, reads: Sequence[Read], home: Memory | None, known: Map
     if not isinstance(view, Computed):
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size = max(hint(view.numel), 1)
-    ops, traffic, sources = float(cost(view.element)), 0.0, set()
-    for source in dict.fromkeys(read.view for read in reads):
+    inputs = dict.fromkeys(read.view for read in reads)
+    ops, traffic = float(cost(view.element) + _TAP * (len(reads) - len(inputs))), 0.0
+    sources: set[View] = set()
+    for source in inputs:
         share, summary = min(hint(source.numel) / size, 1), known[source]
         ops += 0 if summary.reduces else share * summary.ops
         traffic += share * (source.dtype.itemsize if summary.reduces else summary.traffic)

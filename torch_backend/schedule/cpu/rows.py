@@ -57,7 +57,7 @@ def vectors(span: Span, stores: Sequence[Store], *also_moving: Axis) -> Vectors:
     movable = (node for node in nodes if isinstance(node, Apply | Load | Check | Lookup))
     hoisted = tuple(node for node in movable if node.axes.isdisjoint((span.axis, *also_moving)))
     groups = [group for run in _neighbours(stores, span.axis) for group in _zipped(run, span.axis)]
-    unzipped = {}
+    unzipped: dict[Load, tuple[int, int]] = {}
     for run in _neighbours([node for node in nodes if isinstance(node, Load)], span.axis):
         count = run[-1].index - run[0].index + 1
         unzipped |= {load: (load.index - run[0].index, count) for load in run if len(run) > 1}
@@ -69,9 +69,10 @@ def _neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:
     runs: list[list[Any]] = []
     for item in items:
         stride = stride_along(item.index, axis)
-        for run in runs if isinstance(stride, int) and 1 < abs(stride) <= SHORT else ():
+        reach = abs(stride) if isinstance(stride, int) and abs(stride) <= SHORT else 0
+        for run in runs if reach > 1 else ():
             gaps = [item.index - other.index for other in run]
-            if run[0].buffer is item.buffer and all(isinstance(gap, int) and 0 < abs(gap) < abs(stride) for gap in gaps):
+            if run[0].buffer is item.buffer and all(isinstance(gap, int) and 0 < abs(gap) < reach for gap in gaps):
                 run.insert(sum(gap > 0 for gap in gaps), item)
                 break
         else:
