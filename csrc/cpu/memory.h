@@ -99,35 +99,18 @@ RS_INLINE void end_streaming(bool wanted) {
 #endif
 }
 
-// One lane at a time, for any type and stride.
+// Plain loops: the gather instructions are no faster on most processors.
 template <class T, class I> RS_OUTLINE void gather_lanes(T* to, const T* p, const I* offsets, i64 stride, u32 lanes) {
-  for (; lanes; lanes &= lanes - 1) to[__builtin_ctz(lanes)] = p[offsets[__builtin_ctz(lanes)] * stride];
+  if (lanes == lane_bits(W)) RS_UNROLL for (int i = 0; i < W; i++) to[i] = p[offsets[i] * stride];
+  else for (; lanes; lanes &= lanes - 1) to[__builtin_ctz(lanes)] = p[offsets[__builtin_ctz(lanes)] * stride];
 }
 template <class T, class I> RS_OUTLINE void scatter_lanes(T* p, const T* from, const I* offsets, i64 stride, u32 lanes) {
   for (; lanes; lanes &= lanes - 1) p[offsets[__builtin_ctz(lanes)] * stride] = from[__builtin_ctz(lanes)];
 }
 
-#if RS_BYTES == 64
-template <class V, class I> RS_INLINE V gather_words(const void* p, I offsets, u16 lanes) {
-  if constexpr (same<I, I64>) {
-    using Half = Raw<decltype(lane(V{}, 0)), W / 2>;
-    return joined<V>(gather_words<Half>(p, offsets.lo, lanes), gather_words<Half>(p, offsets.hi, lanes >> W / 2));
-  } else {
-    V v{};
-    if constexpr (same<I, I32>) asm("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(v), "+Yk"(lanes) : "r"(p), "v"(offsets) : "memory");
-    else asm("vpgatherqd (%2,%3,4), %0%{%1%}" : "+&v"(v), "+Yk"(lanes) : "r"(p), "v"(offsets) : "memory");
-    return v;
-  }
-}
-#endif
-
 // Lane i is p[offsets[i] * stride].
 template <class T, class I, class On> RS_INLINE Vec<T> gather(const T* p, I offsets, i64 stride, On on) {
   Packed<T> bits{};
-#if RS_BYTES == 64
-  if constexpr (sizeof(T) == 4)
-    if (stride == 1) return gather_words<Vec<T>>(p, offsets, lane_bits(on));
-#endif
   gather_lanes((T*)&bits, p, (const decltype(lane(offsets, 0))*)&offsets, stride, lane_bits(on));
   return unpack<T>(bits);
 }
@@ -142,7 +125,7 @@ template <class T> RS_INLINE Vec<T> load(const T* p, I32 mask) {
 
 // The first n lanes in the opposite order.
 template <class V> RS_INLINE V flipped(V v, All) { return reversed(v); }
-template <class V> RS_INLINE V flipped(V v, int n) { return permute(v, v, n - 1 - ramp()); }
+template <class V> RS_INLINE V flipped(V v, int n) { return permute(v, n - 1 - ramp()); }
 template <class H> RS_INLINE Pair<H> flipped(Pair<H> v, int n) {
   using T = decltype(lane(v, 0));
   return gather((const T*)&v + n - 1, ramp(), -1, n);
@@ -194,36 +177,37 @@ template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const 
   }
 }
 
-// Where a gather's offsets never fall and lie close, as in a resize, a load or two and a permute do it.
+// Where a gather's offsets never fall and lie close, as in a resize, loads and permutes do it.
 // The gather is from `extent` elements, `stride` apart.
 template <int Size> struct Window {
-  static constexpr int PER_WORD = Size < 4 ? 4 / Size : 1, PER_VECTOR = W * PER_WORD;
+  static constexpr int PER_WORD = Size < 4 ? 4 / Size : 1, PER_VECTOR = W * PER_WORD, WIDEST = 12 * PER_VECTOR;
   I32 offsets, at;
-  i64 stride, length, start, span;
+  i64 stride, length, start, stop;
   RS_INLINE Window(I32 offsets, i64 stride, i64 extent, int n)
       : offsets(offsets), stride(stride), length((extent - 1) * stride + 1), start(offsets[0] * stride) {
-    span = Size < 8 && RS_BYTES > 16 && stride > 0 ? offsets[n - 1] * stride - start + 1 : 3 * PER_VECTOR;
-    const i64 latest = length - (span <= PER_VECTOR ? 1 : 2) * PER_VECTOR;
-    if (start > latest) start = latest < 0 ? 0 : latest;
+    stop = offsets[n - 1] * stride + 1;
+    if (start > length - PER_VECTOR) start = length < PER_VECTOR ? 0 : length - PER_VECTOR;
     at = offsets * (i32)stride - (i32)start;
+  }
+  template <class T> RS_INLINE I32 words(const T* p, i64 from) const {
+    return from + PER_VECTOR <= length ? read<I32>(p + from) : read_words(p + from, from < length ? (length - from) * Size : 0);
   }
 };
 
 template <class T> RS_INLINE Vec<T> load(const T* p, const Window<sizeof(T)>& window, int n) {
   constexpr int PER_WORD = Window<sizeof(T)>::PER_WORD, PER_VECTOR = W * PER_WORD;
-  if constexpr (sizeof(T) < 8) {
-    if (__builtin_expect(window.span <= 2 * PER_VECTOR, 1)) {
-      const T* from = p + window.start;
-      I32 low, high;
-      if (window.span <= PER_VECTOR && window.length >= PER_VECTOR) high = low = read<I32>(from);
-      else if (window.length >= 2 * PER_VECTOR) low = read<I32>(from), high = read<I32>(from + PER_VECTOR);
-      else {
-        const int bytes = window.length * sizeof(T);
-        low = read_words(from, clamp(bytes, RS_BYTES)), high = read_words(from + PER_VECTOR, clamp(bytes - RS_BYTES, RS_BYTES));
+  if constexpr (sizeof(T) < 8 && RS_BYTES > 16) {
+    const i64 span = window.stop - window.start;
+    if (__builtin_expect(span <= window.WIDEST, 1)) {
+      const I32 word = window.at >> (PER_WORD / 2);
+      I32 found = window.words(p, window.start);
+      found = permute(found, word);
+      for (int done = PER_VECTOR; done < span; done += PER_VECTOR) {
+        const I32 more = window.words(p, window.start + done);
+        found = window.at >= done ? permute(more, word) : found;
       }
-      I32 words = permute(low, high, window.at >> (PER_WORD / 2));
-      if constexpr (sizeof(T) == 4) return (Vec<T>)words;
-      else return unpack_low<T>(words >> (window.at & (PER_WORD - 1)) * (int)(8 * sizeof(T)));
+      if constexpr (sizeof(T) == 4) return (Vec<T>)found;
+      else return unpack_low<T>(found >> (window.at & (PER_WORD - 1)) * (int)(8 * sizeof(T)));
     }
   }
   return gather(p, window.offsets, window.stride, n);

@@ -19,17 +19,15 @@ template <int... I, class V> RS_INLINE V shuffle(V a, V b) {
 #endif
 }
 
-// The same with indices known only at run time, taken modulo 2 * W.
-template <class V> RS_INLINE V permute(V a, V b, I32 index) {
-#if RS_BYTES == 64
-  asm("vpermt2d %2, %1, %0" : "+v"(a) : "v"(index), "v"(b));
-  return a;
-#elif !defined(__clang__)
-  return __builtin_shuffle(a, b, index);
+// Lane i is lane index[i] % W of v.
+template <class V> RS_INLINE V permute(V v, I32 index) {
+#ifndef __clang__
+  return __builtin_shuffle(v, index);
+#elif RS_BYTES > 16
+  asm("vpermd %0, %1, %0" : "+v"(v) : "v"(index));
+  return v;
 #else
-  V r;
-  RS_UNROLL for (int i = 0; i < W; i++) r[i] = (index[i] & W ? b : a)[index[i] & (W - 1)];
-  return r;
+  return V{v[index[0] & 3], v[index[1] & 3], v[index[2] & 3], v[index[3] & 3]};
 #endif
 }
 
