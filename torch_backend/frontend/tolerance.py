@@ -37,8 +37,8 @@ class Mismatch:
 def compare(excerpt: fx.GraphModule, operands: Sequence[Any], results: Sequence[Tensor]) -> Mismatch | None:
     try:
         expected = excerpt.forward(*operands)
-    except (RuntimeError, IndexError, ValueError) as error:
-        return Mismatch(f"Eager raises {type(error).__name__}: {error}", 0.0)
+    except (RuntimeError, IndexError, ValueError) as raised:
+        return Mismatch(f"Eager raises {type(raised).__name__}: {raised}", 0.0)
     for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return Mismatch(f"Output {number} is {_type(got)}, and eager's is {_type(wanted)}.", 0.0)

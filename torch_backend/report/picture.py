@@ -23,7 +23,7 @@ def svg(graphs: Sequence[Graph]) -> str:
         items = dict.fromkeys([*graph.steps, *(end for edge in graph.edges for end in edge[:2])])
         names = {item: f"n{position}_{n}" for n, item in enumerate(items)}
         for item, name in names.items():
-            drawing.add_node(name, **_looks(item, numbers.get(item, 0)))
+            drawing.add_node(name, **_looks(item, numbers[item] if isinstance(item, Kernel) else 0))
         for start, end, tensor in graph.edges:
             drawing.add_edge(names[start], names[end], label=_label([f" {tensor} "], bold=False))
         drawing.add_subgraph(list(names.values()), f"cluster{position}", label=title, color="#c5cbd3", style="rounded")

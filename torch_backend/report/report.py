@@ -62,7 +62,7 @@ class Report:
         return wording.sections(self.graphs, self.graph_breaks)
 
     def _summary(self) -> str:
-        counts = {
+        counts: dict[str, Sequence[object]] = {
             "kernel": self.kernels,
             "library op": self.library_ops,
             "fallback": self.fallbacks,

@@ -105,7 +105,7 @@ def _leaving_no_trace() -> Iterator[None]:
     count = getattr(frames, "_get_total_cache_entry_count", lambda code: len(frames._debug_get_cache_entry_list(code)))
     had_entries: dict[int, tuple[types.CodeType, bool]] = {}
 
-    def note(code: types.CodeType, _: types.CodeType) -> None:
+    def note(code: types.CodeType, new_code: types.CodeType) -> None:
         had_entries.setdefault(id(code), (code, count(code) > 0))
 
     hook, shapes = convert_frame.register_bytecode_hook(note), pgo._CODE_STATE
