@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import agrees_with_eager
+from support import agrees_on_calls, agrees_with_eager
 from torch import randn
 
 
@@ -72,3 +72,8 @@ def test_equal_layers_share_one_kernel():
 
     record = agrees_with_eager(fn, randn(2, 16), randn(16, 16))
     assert (len(record.kernels), len({code.source.name for code in record.kernels})) == (4, 1)
+
+
+def test_a_float_computed_from_sizes_is_passed_by_value():
+    calls = [(randn(4, n, requires_grad=True),) for n in (9, 14)]
+    assert len(agrees_on_calls(lambda x: x.var(1), calls, dynamic=True).graphs) == 2

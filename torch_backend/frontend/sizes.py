@@ -28,6 +28,7 @@ class Sizes:
     def __init__(self) -> None:
         self._env: Any = None
         self._known: dict[sympy.Expr, Extent] = {}
+        self._converted: dict[sympy.Expr, Extent] = {}  # Before unifying.
         self._bound: dict[sympy.Expr, Size] = {}
         self._equal: dict[Index, Extent] = {}
 
@@ -90,6 +91,11 @@ class Sizes:
         return tuple(map(self.extent, values))
 
     def _convert(self, expr: Any) -> Extent:
+        if expr not in self._converted:
+            self._converted[expr] = self._convert_anew(expr)
+        return self._converted[expr]
+
+    def _convert_anew(self, expr: Any) -> Extent:
         if expr.is_Integer:
             return int(expr)
         if expr in self._bound:

@@ -23,6 +23,8 @@ from torch_backend.symbolic.layout import dense_strides, is_dense, same_strides,
 from torch_backend.target import target_for
 
 _MOST_RANK = 32
+# For these ops and result types, a Python float acts exactly as a float64 tensor of rank 0 does.
+_TAKE_FLOATS, _EXACT = (aten.add, aten.sub, aten.mul, aten.div), (torch.float32, torch.float64)
 _SEE_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 
 
@@ -55,8 +57,8 @@ def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _scalar_bits(scalar: torch.Tensor) -> int:
-    value = scalar.item()
+def _scalar_bits(scalar: torch.Tensor | float) -> int:
+    value = scalar.item() if isinstance(scalar, torch.Tensor) else float(scalar)
     return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)
 
 
@@ -161,7 +163,7 @@ class _Translator:
                 return tuple(map(spec, example))
             return None if example is None else Spec(self.builder.sizes.shape(example.shape), example.dtype, device)
 
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, device))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
         return self._results(node, example, rule(spec(example), *args, **kwargs))
 
     def _admit(self, node: fx.Node, tensor: torch.Tensor) -> None:
@@ -180,8 +182,11 @@ class _Translator:
         ):
             raise Rejected("as_strided may look at the memory around this result")
 
-    def _for_rule(self, node: fx.Node, device: torch.device) -> Any:
+    def _for_rule(self, node: fx.Node, user: fx.Node, device: torch.device) -> Any:
         value = self.values[node]
+        is_float = isinstance(node.meta.get("val"), torch.SymFloat)
+        if is_float and _packet(user) in _TAKE_FLOATS and node in user.args[:2] and user.meta["val"].dtype in _EXACT:
+            return self._by_value(value, torch.float64)
         for leaf in leaves(value):
             if isinstance(leaf, Opaque):
                 raise Rejected(leaf.reason)
@@ -191,16 +196,12 @@ class _Translator:
             return value
         if value.rank or self.builder.examples[value].device.type != "cpu":
             raise Rejected("it moves data between devices", "create the tensor on the device that uses it")
-        bits = iota(
-            Size(
-                self.builder.call(_scalar_bits, [self.builder.as_traced(value)], {}, 0, may_alias=False).name,
-                None,
-                1024,
-            )
-        )
-        return computed(
-            (), value.dtype, lambda _: bitcast(bits, torch.float64) if value.dtype.is_floating_point else bits
-        )
+        return self._by_value(self.builder.as_traced(value), value.dtype)
+
+    def _by_value(self, scalar: Any, dtype: torch.dtype) -> View:
+        """A number known only at run time, passed to kernels as the bits of a size."""
+        bits = iota(Size(self.builder.call(_scalar_bits, [scalar], {}, 0, may_alias=False).name, None, 1024))
+        return computed((), dtype, lambda _: bitcast(bits, torch.float64) if dtype.is_floating_point else bits)
 
     def _results(self, node: fx.Node, example: Any, view: Any) -> Any:
         """Tie what a rule returned to the traced tensors. Only a view op's result may share its operand's memory."""

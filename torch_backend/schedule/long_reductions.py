@@ -56,9 +56,13 @@ def share_long_reductions(
             each = Axis("r0", 0, parts)
             combined = Reduce(reduction.op, (each,), Load(partial, each * product(extents) + place), None)
             totals.append(Store(total, place, combined, None))
-        kernels += [pointwise_kernel([part, *row], partials), pointwise_kernel(row, totals)]
-        results |= {reduction: Load(store.buffer, place) for reduction, store in zip(ready, totals, strict=True)}
-        waiting = [reduction for reduction in waiting if reduction not in results]
+        kernels.append(pointwise_kernel([part, *row], partials))
+        waiting = [reduction for reduction in waiting if reduction not in ready]
+        if not waiting and all(store.axes <= set(row) for store in fine.stores):  # The outputs can combine the parts.
+            results |= {reduction: store.value for reduction, store in zip(ready, totals, strict=True)}
+        else:
+            kernels.append(pointwise_kernel(row, totals))
+            results |= {reduction: Load(store.buffer, place) for reduction, store in zip(ready, totals, strict=True)}
     stores = [replace(store, results) for store in fine.stores]
     once = [store for store in stores if store.axes <= set(row)]
     rest = [store for store in stores if store not in once]
