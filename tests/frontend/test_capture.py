@@ -33,7 +33,8 @@ def test_float_arguments_follow_each_call(dynamic):
         return F.pad(x * scale + 1 / scale, (1, 1), value=fill), F.leaky_relu(x, fill), x.clamp(max=scale)
 
     x = torch.randn(3, 9)
-    agrees_on_calls(fn, [(x, scale, fill) for scale, fill in [(0.5, 1.5), (2.25, 1.5), (-3.0, 0.25)]], dynamic=dynamic)
+    calls = [(x, scale, fill) for scale, fill in [(0.5, 1.5), (2.25, 1.5), (-3.0, 0.25)]]
+    assert agrees_on_calls(fn, calls, dynamic=dynamic, fused=False).kernels
 
 
 def test_a_changing_float_does_not_recompile():

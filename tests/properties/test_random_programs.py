@@ -38,8 +38,8 @@ def test_static_and_large(seeds):
 
 
 def test_symbolic(seeds):
-    for seed in seeds(20_000, 6, 300):
-        check_symbolic(seed, large=seed % 6 == 0)
+    chosen = seeds(20_000, 6, 300)
+    assert sum(check_symbolic(seed, large=seed % 6 == 0) for seed in chosen) > len(chosen)
 
 
 def test_through_torch_compile(seeds):

@@ -41,6 +41,7 @@ class _Abandoned(Exception):
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
     mutated: set[int] = set()
     raised: list[Exception] = []
+    bare: list[Callable[..., Any]] = []
 
     def compiler(phase: str) -> Callable[..., Any]:
         def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
@@ -61,6 +62,8 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
                     raise _Abandoned from error
                 return _boxed(graph)
             observe(Outcome(phase, graph, compiled))
+            if phase == "inference" and _needs_no_wrapper(compiled, len(inputs)):
+                bare.append(compiled.run)
             return compiled.run
 
         return compile_aten
@@ -83,6 +86,8 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
         reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
         _leave_to_eager("inference", module, reason, options, observe)
         return module.forward
+    if bare:
+        return _unboxed(bare[0])
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     return guarded(compiled, module.forward, examples, mutated)
 
@@ -112,6 +117,26 @@ def _boxed(graph: fx.GraphModule) -> Callable[..., Any]:
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _unboxed(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: run([*args])
+
+
+def _needs_no_wrapper(compiled: Compiled, count: int) -> bool:
+    """Whether AOTAutograd's run-time wrapper would only pass values along, which takes as long as a small kernel."""
+    context = torch._guards.TracingContext.try_get()
+    facts = context and context.fw_metadata
+    if not facts or not len(facts.input_info) == len(compiled.translation.inputs) == count:
+        return False
+    if any(info.mutates_data or info.mutates_metadata for info in facts.input_info) or facts.tokens:
+        return False
+    if any(info.output_type.name != "non_alias" or info.dynamic_dims for info in facts.output_info):
+        return False
+    if any(hasattr(meta, "attrs") for meta in (*facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta)):
+        return False
+    calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which would see grad mode and autocast.
+    return facts.grad_enabled_mutation is None and not calls_torch
 
 
 def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:

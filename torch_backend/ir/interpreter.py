@@ -25,7 +25,7 @@ _ALIASES |= {name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acos
 _OTHERS: dict[str, Any] = {
     "fma": lambda a, b, c: np.longdouble(a) * b + c,
     "quot": lambda a, b: (a - np.fmod(a, b)) // b,
-    **{name: lambda a, f=getattr(torch, name): f(torch.tensor(a)).numpy() for name in ("erf", "erfc", "lgamma")},
+    **{name: lambda a, name=name: getattr(torch.tensor(a), name)().numpy() for name in ("erf", "erfc", "lgamma")},
 }
 
 

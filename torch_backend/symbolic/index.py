@@ -79,7 +79,7 @@ class Sum(Index):
     terms: tuple[tuple[Monomial, int], ...]
 
     @functools.cached_property
-    def children(self) -> tuple[Index, ...]:  # type: ignore[override]
+    def children(self) -> tuple[Index, ...]:
         return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
 
     def rebuilt(self, children: Sequence[Ix]) -> Ix:
@@ -183,7 +183,7 @@ class Lookup(Index):
         return self.value, self.within
 
     def rebuilt(self, children: Sequence[Any]) -> Ix:
-        return Lookup(*children, self.ordered)
+        return Lookup(children[0], children[1], self.ordered)
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"reads": True}  # Never a launch-time extent, and never a place to cut.
@@ -224,7 +224,7 @@ def total(parts: Iterable[Ix]) -> Ix:
 
 
 def product(parts: Iterable[Ix]) -> Ix:
-    return math.prod(parts)  # type: ignore[arg-type]
+    return math.prod(parts)
 
 
 def dot(indices: Iterable[Ix], strides: Iterable[Extent]) -> Ix:

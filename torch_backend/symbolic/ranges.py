@@ -176,7 +176,7 @@ def _scaled(ends: Bounds, factor: Extent) -> Bounds:
 def _prove_nonnegative(x: Extent, splits: int = _CASE_SPLITS) -> bool:
     if isinstance(x, int):
         return x >= 0
-    least = {atom: _remembered(atom, _least) for monomial, _ in terms_of(x) for atom in monomial}
+    least: dict[Index, Any] = {atom: _remembered(atom, _least) for monomial, _ in terms_of(x) for atom in monomial}
     if None not in least.values():  # Write each atom as its least value plus something nonnegative.
         shifted = total(product(atom + least[atom] for atom in monomial) * c for monomial, c in terms_of(x))
         if all(factor >= 0 for _, factor in terms_of(shifted)):
