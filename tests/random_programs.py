@@ -131,7 +131,8 @@ class _Writer:
             result = self.scope[name := self.assign("v", text)]
             if result.numel() > self.most_elements or result.dim() > 6:
                 raise ValueError
-            if result.numel() == 0 and self.rng.random() < 0.8:
+            # Torch traces an empty pixel_unshuffle with another shape than eager gives it.
+            if result.numel() == 0 and (self.rng.random() < 0.8 or "unshuffle" in text):
                 raise ValueError
             if result.is_floating_point() and kind != self.mutation and not (result.abs() <= _EXACT).all():
                 raise ValueError
