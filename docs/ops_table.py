@@ -3,7 +3,8 @@
 import itertools
 from pathlib import Path
 
-import torch_backend.lower
+from torch_backend.lower.indexing import accumulating
+from torch_backend.lower.table import RULES
 
 PAGE = Path(__file__).with_name("ops.md")
 HEADER = "| | Ops |\n| --- | --- |\n"
@@ -14,7 +15,8 @@ def bare(name):
 
 
 def updated_page():
-    packets = {str(getattr(op, "overloadpacket", op)) for op in torch_backend.lower.table.RULES}
+    fused = (op for op, rule in RULES.items() if rule is not accumulating)  # That one only gives its reason.
+    packets = {str(getattr(op, "overloadpacket", op)) for op in fused}
     names = sorted((name.removeprefix("aten.") for name in packets), key=lambda name: (bare(name), name))
     rows = (
         f"| {letter} | {', '.join(f'`{name}`' for name in group)} |\n"

@@ -78,8 +78,8 @@ template <class T> RS_INLINE void store(T* p, Vec<T> v, int n) {
   else write_part(p, pack<T>(v), n * sizeof(T));
 }
 
-// The hardware follows only a few streams, and stores that miss wait for each other. This asks three lines ahead.
-RS_INLINE void prefetch(const void* p) { __builtin_prefetch((const char*)p + 192, 0, 2); }
+// The hardware follows only a few streams, and stores that miss wait for each other.
+RS_INLINE void prefetch(const void* p, int lines_ahead = 3) { __builtin_prefetch((const char*)p + 64 * lines_ahead, 0, 2); }
 
 // Past the caches if `wanted`, where that fills aligned vectors. `end_streaming` must follow.
 template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool wanted) {

@@ -34,7 +34,7 @@ def test_float_arguments_follow_each_call(dynamic):
 
     x = torch.randn(3, 9)
     calls = [(x, scale, fill) for scale, fill in [(0.5, 1.5), (2.25, 1.5), (-3.0, 0.25)]]
-    assert agrees_on_calls(fn, calls, dynamic=dynamic, fused=False).kernels
+    assert agrees_on_calls(fn, calls, dynamic=dynamic).kernels
 
 
 def test_a_changing_float_does_not_recompile():

@@ -152,8 +152,6 @@ class _Printer:
                         values.known[load] = f"{tile}[k]"
                     with out.block("for (int k = 0; k < rows; k++) {"):
                         out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
-                        for load in statement.prefetched:
-                            out.add(f"prefetch({values.address(load.buffer, load.index)[0]});")
                         self._stores(values, statement.vectors)
 
     def _copy(self, span: Span, store: Store) -> None:
@@ -164,6 +162,8 @@ class _Printer:
             self.out.add(f"copy_run({to}, {source}, {count});")
 
     def _stores(self, values: Values, statement: Vectors) -> None:
+        for load in statement.prefetched:
+            self.out.add(f"prefetch({values.address(load.buffer, load.index)[0]}, 0);")
         computed = [[values.value(_stored(store)) for store in group] for group in statement.groups]
         places = [values.address(group[0].buffer, group[0].index) for group in statement.groups]
         for (store, *others), names, (pointer, lanes, scale) in zip(statement.groups, computed, places, strict=True):

@@ -62,7 +62,7 @@ def _load(codes: list[Code], target: Target, device: torch.device) -> list[Calla
 
 
 def _canonical(kernel: Kernel, target: Target) -> tuple[Kernel, Launcher]:
-    """Name buffers by position, and pass a part's place in its tensor as an argument, so that more kernels are equal."""
+    """Name buffers by position, and pass a part's place in its tensor as an argument: more kernels are then equal."""
     originals: dict[Any, Any] = {Buffer(f"p{n}", old.dtype, None): old for n, old in enumerate(kernel.buffers)}
     kernel = replace(kernel, {old: new for new, old in originals.items()})
     if len(kernel.stores) == 1 and all(load.buffer is not kernel.stores[0].buffer for load in kernel.loads):

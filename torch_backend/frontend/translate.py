@@ -109,7 +109,7 @@ class _Translator:
         return Translation(graph, list(names.values()), prologue, self.constants, self.values, self.refusals)
 
     def _node(self, node: fx.Node) -> Any:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         args: Any = node.args
         if node.target is operator.getitem and isinstance(items := self.values[args[0]], list | tuple):
             return items[args[1]]

@@ -54,22 +54,23 @@ class Vectors:
 
     `hoisted` is evaluated first, and only if the span is not empty. The stores of a group are interleaved
     in memory. `unzipped` gives a strided load its position among neighbours that are read together, and their count.
+    `prefetched` are places that will be needed soon, and may be out of range.
     """
 
     span: Span | None
     hoisted: tuple[Node, ...]
     groups: tuple[tuple[Store, ...], ...]
     unzipped: Mapping[Load, tuple[int, int]]
+    prefetched: tuple[Load, ...] = ()
 
 
 @dataclass(frozen=True)
 class Tiles:
     """`vectors` for each index of `rows`, a square at a time. `crossed` loads are contiguous along the rows, have
-    the given stride along the vectors, and are transposed in registers. `prefetched` ones run along the vectors."""
+    the given stride along the vectors, and are transposed in registers."""
 
     rows: Span
     crossed: Mapping[Load, Extent]
-    prefetched: tuple[Load, ...]
     vectors: Vectors
 
 

@@ -160,7 +160,7 @@ def floor_divide(out: Spec, a: Value, b: Value) -> View:
     return _binary(out, _dividing(out, _floored_quotient), a, b)
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@lowers(aten.div.Tensor, aten.true_divide.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(out: Spec, a: Value, b: Value, rounding_mode: str | None = None) -> View:
     if rounding_mode == "floor":
         return floor_divide(out, a, b)

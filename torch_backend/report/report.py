@@ -84,4 +84,4 @@ def _extra(name: str) -> Any:
     try:
         return importlib.import_module(f"torch_backend.report.{name}")
     except ImportError as error:
-        raise ImportError(f"restride: this needs {error.name}: pip install 'restride[explain]'") from error
+        raise ImportError(f"restride: this needs {error.name}: pip install '.[explain]' in its checkout") from error

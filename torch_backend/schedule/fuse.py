@@ -105,9 +105,15 @@ class _Fusion:
         if source in self.homes or source not in self.read_before or not (summary.reduces or summary.after_reduction):
             return
         indices = [index for index in read.indices if index != 0]
-        if indices == list(only_axes(view.own_indices)) and source.numel == view.numel and view not in self.graph.write_backs:
+        if (
+            indices == list(only_axes(view.own_indices))
+            and source.numel == view.numel
+            and view not in self.graph.write_backs
+        ):
             strides = dict(zip(view.own_indices, home.strides, strict=True))
-            self.homes[source] = replace(self.homes.pop(view), shape=source.shape, strides=tuple(strides.get(i, 1) for i in read.indices))
+            self.homes[source] = replace(
+                self.homes.pop(view), shape=source.shape, strides=tuple(strides.get(i, 1) for i in read.indices)
+            )
             self.summaries[source] = replace(summary, strides=self.homes[source].strides)
 
     def steps(self) -> list[Launch | Call]:

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from torch_backend.ir.expr import Load
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Span
-from torch_backend.schedule.cpu.rows import Plan, blocked, row
+from torch_backend.schedule.accesses import pace
+from torch_backend.schedule.cpu.rows import Plan, blocked, later, row, streams_along
 from torch_backend.schedule.cpu.tables import tabulated
 from torch_backend.symbolic.index import Lookup, hint, product
 from torch_backend.symbolic.node import axes_of, find
 from torch_backend.target import CpuTarget
 
+_PAGE = 4096
+_MOST_ROWS_AHEAD = 6
 _BLOCK = 4096  # Elements of a long row that make one task.
 
 
@@ -29,7 +32,17 @@ def contiguous(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget
     if threaded and few_rows and not scatters:
         blocks, span = blocked(span, _BLOCK)
         loops += blocks
-    return Plan(tactic, reason, setup, tuple(loops), row(span, stores), may_stream=True)
+    return Plan(tactic, reason, setup, tuple(loops), row(span, stores, _next_rows(spans, stores)), may_stream=True)
+
+
+def _next_rows(spans: Sequence[Span], stores: Sequence[Store]) -> list[Load]:
+    """Short input rows that lie far apart are over before the hardware has learnt to fetch them."""
+    if len(spans) < 2:
+        return []
+    down, length = spans[-2].axis, max(hint(spans[-1].longest), 1)
+    loads = [access for access in streams_along(spans[-1].axis, stores) if isinstance(access, Load)]
+    apart = [load for load in loads if pace(load.index, down) > 2 * length and length * load.dtype.itemsize < _PAGE]
+    return later(apart, down, min(_PAGE // (4 * length) + 1, _MOST_ROWS_AHEAD))
 
 
 def _name(spans: Sequence[Span], stores: Sequence[Store]) -> tuple[str, str]:

@@ -7,10 +7,10 @@ from typing import Any
 from torch_backend.ir.expr import Apply, Check, Load
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Body, Copy, Span, Vectors
-from torch_backend.schedule.accesses import SHORT, unconditional
+from torch_backend.schedule.accesses import SHORT, Access, accesses, large, unconditional
 from torch_backend.schedule.cut import cut
 from torch_backend.symbolic.index import Axis, Lookup, stride_along
-from torch_backend.symbolic.node import substitute
+from torch_backend.symbolic.node import find, substitute
 from torch_backend.symbolic.ranges import ceil_divide, minimum
 
 
@@ -35,24 +35,35 @@ def blocked(span: Span, size: int) -> tuple[list[Span], Span]:
     return [Span.whole(block)], Span(span.axis, start, minimum(start + size, span.stop), size)
 
 
-def row(span: Span | None, stores: Sequence[Store]) -> Body:
-    """The stores along `span`, or once if there is none."""
+def row(span: Span | None, stores: Sequence[Store], soon: Sequence[Load] = ()) -> Body:
+    """The stores along `span`, or once if there is none. `soon` is prefetched along the way."""
     if span is None:
         return (Vectors(None, (), tuple((store,) for store in stores), {}),)
-    return cut([span], stores, lambda spans, stores: _region(spans[0], stores))
+    return cut([span], stores, lambda spans, stores: _region(spans[0], stores, soon))
 
 
-def _region(span: Span, stores: Sequence[Store]) -> Body:
+def streams_along(axis: Axis, stores: Sequence[Store]) -> list[Access]:
+    """The large accesses to memory that run contiguously along `axis`, at places that do not depend on data."""
+    found = [access for access in large(accesses(stores)) if access.buffer.length is None]
+    return [access for access in found if stride_along(access.index, axis) == 1 and not find(Lookup, access.index)]
+
+
+def later(items: Sequence[Access], axis: Axis, steps: int) -> list[Load]:
+    """Where these accesses will be after `steps` of `axis`."""
+    return [Load(access.buffer, substitute(access.index, {axis: axis + steps})) for access in items]
+
+
+def _region(span: Span, stores: Sequence[Store], soon: Sequence[Load]) -> Body:
     if span.stop - span.start == 1:
         return row(None, [substitute(store, {span.axis: span.start}) for store in stores])
     match stores:
         case [Store(value=Load() as load, combine=None) as store] if load.dtype.itemsize < 4:
             if stride_along(load.index, span.axis) == stride_along(store.index, span.axis) == 1:
                 return (Copy(span, store),)
-    return (vectors(span, stores),)
+    return (vectors(span, stores, soon),)
 
 
-def vectors(span: Span, stores: Sequence[Store], *also_moving: Axis) -> Vectors:
+def vectors(span: Span, stores: Sequence[Store], soon: Sequence[Load], *also_moving: Axis) -> Vectors:
     nodes = unconditional(stores)
     movable = (node for node in nodes if isinstance(node, Apply | Load | Check | Lookup))
     hoisted = tuple(node for node in movable if node.axes.isdisjoint((span.axis, *also_moving)))
@@ -61,7 +72,7 @@ def vectors(span: Span, stores: Sequence[Store], *also_moving: Axis) -> Vectors:
     for run in _neighbours([node for node in nodes if isinstance(node, Load)], span.axis):
         count = run[-1].index - run[0].index + 1
         unzipped |= {load: (load.index - run[0].index, count) for load in run if len(run) > 1}
-    return Vectors(span, hoisted, tuple(groups), unzipped)
+    return Vectors(span, hoisted, tuple(groups), unzipped, tuple(soon))
 
 
 def _neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:

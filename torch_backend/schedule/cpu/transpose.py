@@ -52,7 +52,7 @@ def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store]) -> Body:
         if down == 1 and across is not None and across not in (0, 1):
             crossed[load] = across
         elif down != 0 and across == 1:
-            straight.append(load)
+            straight.append(Load(load.buffer, load.index + _WIDTH_BYTES // load.dtype.itemsize))
     if not crossed or 1 in (rows.stop - rows.start, columns.stop - columns.start):
         return (Loop(rows, row(columns, stores)),)
-    return (Tiles(rows, crossed, tuple(straight), vectors(columns, stores, rows.axis)),)
+    return (Tiles(rows, crossed, vectors(columns, stores, straight, rows.axis)),)
