@@ -10,7 +10,7 @@ from torch_backend.ir.program import Call, Launch, Memory, Opaque, Operand, Prog
 from torch_backend.schedule.memory import Lifetimes
 from torch_backend.symbolic.index import Div, Extent, Index, Pick, Size, Sum, hint, product
 
-_HUGE_BYTES = 32 << 20  # From here on glibc maps fresh pages for every allocation.
+_LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ class _Printer:
     def allocate(self, memory: Memory) -> None:
         name, dtype = memory.buffer.name, memory.buffer.dtype
         geometry = f"{self.argument(memory.shape)}, {self.argument(memory.strides)}"
+        large = hint(product(memory.shape)) * dtype.itemsize >= _LARGE_BYTES
         donor = self.lifetimes.donors.get(memory.buffer)
         if donor is not None:
             same = (donor.shape, donor.strides) == (memory.shape, memory.strides)
@@ -116,8 +117,10 @@ class _Printer:
             self.lines += [f"del {donor.buffer.name}"]
         elif memory.device.type != "cpu":
             self.lines.append(f"{name} = empty_on({geometry}, {self.constant(dtype)}, {self.constant(memory.device)})")
+        elif large and memory.buffer in self.lifetimes.recycled:
+            elements = self.extent(product(memory.shape))
+            self.lines.append(f"{name} = recycled({geometry}, {self.constant(dtype)}, {elements})")
         else:
-            large = hint(product(memory.shape)) * dtype.itemsize >= _HUGE_BYTES
             self.lines.append(f"{name} = {'empty_large' if large else 'empty'}({geometry}, {self.constant(dtype)})")
 
     def launch(self, number: int, launcher: Launcher, watched: bool) -> None:

@@ -1,29 +1,13 @@
 """What the generated Python calls: allocation, views, and turning a kernel's status into an exception."""
 
 import ctypes
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards
 
 from torch_backend.ir.expr import Failure
-
-_HUGE_PAGE = 2 << 20
-_empty = guards._empty_strided_cpu  # type: ignore[attr-defined]
-_madvise = ctypes.PyDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-def empty_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Fresh memory costs a fault for each page, so ask for huge ones."""
-    tensor = _empty(shape, strides, dtype)
-    address = tensor.data_ptr()
-    start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
-    if start < stop and hasattr(mmap, "MADV_HUGEPAGE"):
-        _madvise(start, stop - start, mmap.MADV_HUGEPAGE)
-    return tensor
+from torch_backend.runtime import allocation
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -63,10 +47,11 @@ class Failures:
 
 
 NAMES: dict[str, Any] = {
-    "empty": _empty,
-    "empty_large": empty_large,
+    "empty": allocation.empty,
+    "empty_large": allocation.empty_large,
+    "recycled": allocation.recycled,
     "empty_on": empty_on,
-    "view": guards._reinterpret_tensor,  # type: ignore[attr-defined]
+    "view": allocation.view,
     "restrided": restrided,
     "bounds": bounds,
 }

@@ -12,11 +12,15 @@ from torch_backend.symbolic.layout import is_dense
 
 @dataclass(frozen=True)
 class Lifetimes:
-    """By step: the buffers to allocate before it, and the variables to drop after it."""
+    """By step: the buffers to allocate before it, and the variables to drop after it.
+
+    `recycled` outputs may take memory that an earlier call returned.
+    """
 
     born: Mapping[int, Sequence[Buffer]]
     dead: Mapping[int, Sequence[str]]
     donors: Mapping[Buffer, Memory]
+    recycled: Collection[Buffer]
 
 
 def plan_memory(program: Program, given: Collection[Buffer], constants: Collection[str]) -> Lifetimes:
@@ -54,7 +58,10 @@ def plan_memory(program: Program, given: Collection[Buffer], constants: Collecti
             if donor is not None:
                 donors[buffer] = donor
                 dead[number - 1].remove(donor.buffer.name)
-    return Lifetimes(dict(born), {number: names for number, names in dead.items() if names}, donors)
+    # Memory waiting for an output would add to the peak of whatever eager calls come before it.
+    outputs = [] if any(isinstance(step, Call) for step in program.steps) else buffers_in(program.outputs)
+    recycled = {b for b in outputs if is_dense(program.memory[b].shape, program.memory[b].strides)}
+    return Lifetimes(dict(born), {number: names for number, names in dead.items() if names}, donors, recycled)
 
 
 def _can_hold(old: Memory, new: Memory) -> bool:
