@@ -82,7 +82,7 @@ template <class T> RS_INLINE void store(T* p, Vec<T> v, int n) {
 RS_INLINE void prefetch(const void* p, int lines_ahead = 3) { __builtin_prefetch((const char*)p + 64 * lines_ahead, 0, 2); }
 
 // Past the caches if `wanted`, where that fills aligned vectors. `end_streaming` must follow.
-template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool wanted) {
+template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool wanted, bool in_tile = false) {
 #if RS_BYTES > 16
   if constexpr (same<On, All> && sizeof(T) == 4)
     if (wanted && (u64)p % RS_BYTES == 0) {
@@ -90,7 +90,7 @@ template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool w
       return;
     }
 #endif
-  prefetch(p);
+  if (in_tile) prefetch(p);
   store(p, v, on);
 }
 RS_INLINE void end_streaming(bool wanted) {
@@ -171,7 +171,6 @@ template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const 
   } else if constexpr (K == 1) {
     store(p, parts[0], n);
   } else {
-    prefetch(p + Part * W);
     store(p + Part * W, zip<K, Part>(parts), clamp(n * K - Part * W, W));
     if constexpr (Part + 1 < K) store_zipped<K, Part + 1>(p, parts, n);
   }

@@ -152,7 +152,7 @@ class _Printer:
                         values.known[load] = f"{tile}[k]"
                     with out.block("for (int k = 0; k < rows; k++) {"):
                         out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
-                        self._stores(values, statement.vectors)
+                        self._stores(values, statement.vectors, in_tile=True)
 
     def _copy(self, span: Span, store: Store) -> None:
         values, first = Values(self.out), substitute(store, {span.axis: span.start})
@@ -161,7 +161,7 @@ class _Printer:
             to, source = (values.address(*access.children[:2])[0] for access in (first, first.value))
             self.out.add(f"copy_run({to}, {source}, {count});")
 
-    def _stores(self, values: Values, statement: Vectors) -> None:
+    def _stores(self, values: Values, statement: Vectors, in_tile: bool = False) -> None:
         for load in statement.prefetched:
             self.out.add(f"prefetch({values.address(load.buffer, load.index)[0]}, 0);")
         computed = [[values.value(_stored(store)) for store in group] for group in statement.groups]
@@ -172,7 +172,7 @@ class _Printer:
             elif others:
                 line = f"store_zipped({pointer}, {{{', '.join(names)}}}, on)"
             elif lanes == 1 and self.nest.streams != -1 and store.buffer.length is None:
-                line = f"stream({pointer}, {names[0]}, on, streams)"
+                line = f"stream({pointer}, {names[0]}, on, streams{', true' * in_tile})"
             elif lanes in (0, 1):
                 line = f"store({pointer}, {names[0]}, {'on' if lanes else 1})"
             else:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from torch_backend.ir.expr import Load
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Span
-from torch_backend.schedule.accesses import pace
-from torch_backend.schedule.cpu.rows import Plan, blocked, later, row, streams_along
+from torch_backend.schedule.accesses import accesses, large, pace
+from torch_backend.schedule.cpu.rows import Plan, blocked, row
 from torch_backend.schedule.cpu.tables import tabulated
-from torch_backend.symbolic.index import Lookup, hint, product
-from torch_backend.symbolic.node import axes_of, find
+from torch_backend.symbolic.index import Lookup, hint, product, stride_along
+from torch_backend.symbolic.node import axes_of, find, substitute
 from torch_backend.target import CpuTarget
 
 _PAGE = 4096
@@ -39,10 +39,11 @@ def _next_rows(spans: Sequence[Span], stores: Sequence[Store]) -> list[Load]:
     """Short input rows that lie far apart are over before the hardware has learnt to fetch them."""
     if len(spans) < 2:
         return []
-    down, length = spans[-2].axis, max(hint(spans[-1].longest), 1)
-    loads = [access for access in streams_along(spans[-1].axis, stores) if isinstance(access, Load)]
-    apart = [load for load in loads if pace(load.index, down) > 2 * length and length * load.dtype.itemsize < _PAGE]
-    return later(apart, down, min(_PAGE // (4 * length) + 1, _MOST_ROWS_AHEAD))
+    down, across, length = spans[-2].axis, spans[-1].axis, max(hint(spans[-1].longest), 1)
+    ahead = {down: down + min(_PAGE // (4 * length) + 1, _MOST_ROWS_AHEAD)}
+    loads = [access for access in large(accesses(stores)) if isinstance(access, Load) and not find(Lookup, access)]
+    rows = [load for load in loads if stride_along(load.index, across) == 1 and length * load.dtype.itemsize < _PAGE]
+    return [substitute(load, ahead) for load in rows if pace(load.index, down) > 2 * length]
 
 
 def _name(spans: Sequence[Span], stores: Sequence[Store]) -> tuple[str, str]:

@@ -6,7 +6,6 @@ Across:  for block of j: { for r: for j by vectors: total[j] += x[r, j];  ... }
 Either way a row's stages follow each other while it is in cache.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch_backend.ir.kernel import Kernel, Stage, Store
 from torch_backend.ir.nest import Accumulate, Body, Span, nested
 from torch_backend.schedule.accesses import SHORT, accesses, footprint, pace
 from torch_backend.schedule.cpu.pointwise import pointwise
-from torch_backend.schedule.cpu.rows import Plan, blocked, later, row, streams_along
+from torch_backend.schedule.cpu.rows import Plan, blocked, row
 from torch_backend.schedule.cpu.tables import tabulated
 from torch_backend.schedule.merge import by_stride
 from torch_backend.symbolic.index import Axis, hint
@@ -24,7 +23,6 @@ from torch_backend.symbolic.layout import points
 from torch_backend.symbolic.node import rewrite
 from torch_backend.target import CpuTarget
 
-_STEPS_AHEAD = 4  # Each step across rows starts a stream that the hardware has not seen.
 _RUN = 32  # Terms that are added up in float32.
 
 
@@ -32,8 +30,7 @@ def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
     axis = _across_axis(kernel)
     loops = [Span.whole(other) for other in kernel.outer if other is not axis]
     if axis is None:
-        soon = _next_row(kernel)
-        body = [statement for stage in kernel.stages for statement in _along(stage, soon.get(stage, ()), target)]
+        body = [statement for stage in kernel.stages for statement in _along(stage, target)]
         return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body), True)
     blocks, span = blocked(Span.whole(axis), _block_size(kernel, axis, target))
     body = [statement for stage in kernel.stages for statement in _across(_widened(stage, span), span, target)]
@@ -72,26 +69,14 @@ def _flattened(plan: Plan) -> Body:
     return plan.setup + nested(plan.loops, plan.body)
 
 
-def _next_row(kernel: Kernel) -> dict[Stage, list[Load]]:
-    """A pass between the first and the last touches no memory, so it fetches this row's output and the next row."""
-    passes = [stage for stage in kernel.stages if stage.inner]
-    if len(passes) < 3 or not kernel.outer or len({stage.inner for stage in passes}) > 1:
-        return {}
-    inputs, outputs = (streams_along(stage.inner[-1], stage.stores) for stage in (passes[0], passes[-1]))
-    return {
-        passes[1]: later(inputs, kernel.outer[-1], 1)
-        + later([a for a in outputs if a not in inputs], kernel.outer[-1], 0)
-    }
-
-
-def _along(stage: Stage, soon: Sequence[Load], target: CpuTarget) -> Body:
+def _along(stage: Stage, target: CpuTarget) -> Body:
     spans = [Span.whole(axis) for axis in stage.inner]
     totals = tuple((store.buffer, store.combine) for store in stage.stores if store.combine)
     if not totals:
         return _flattened(pointwise(spans, stage.stores, target, threaded=False))
     if any(store.combine and store.index != 0 for store in stage.stores):
         return _through_memory(stage, None, target)
-    return (Accumulate(totals, nested(spans[:-1], row(spans[-1] if spans else None, stage.stores, soon))),)
+    return (Accumulate(totals, nested(spans[:-1], row(spans[-1] if spans else None, stage.stores))),)
 
 
 def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:
@@ -151,9 +136,7 @@ def _through_memory(stage: Stage, span: Span | None, target: CpuTarget) -> Body:
 
     loops = [Span.whole(axis) for axis in stage.inner]
     setup, stores = tabulated([*loops, span], steps, target) if span else ((), steps)
-    body = row(
-        span, stores, later(streams_along(span.axis, steps), stage.inner[-1], _STEPS_AHEAD) if span and loops else ()
-    )
+    body = row(span, stores)
     if settles:
         blocks, run_of_steps = blocked(loops.pop(), _RUN)
         loops, body = loops + blocks, nested([run_of_steps], body) + row(span, settles)

@@ -7,10 +7,10 @@ from typing import Any
 from torch_backend.ir.expr import Apply, Check, Load
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Body, Copy, Span, Vectors
-from torch_backend.schedule.accesses import SHORT, Access, accesses, large, unconditional
+from torch_backend.schedule.accesses import SHORT, unconditional
 from torch_backend.schedule.cut import cut
 from torch_backend.symbolic.index import Axis, Lookup, stride_along
-from torch_backend.symbolic.node import find, substitute
+from torch_backend.symbolic.node import substitute
 from torch_backend.symbolic.ranges import ceil_divide, minimum
 
 
@@ -40,17 +40,6 @@ def row(span: Span | None, stores: Sequence[Store], soon: Sequence[Load] = ()) -
     if span is None:
         return (Vectors(None, (), tuple((store,) for store in stores), {}),)
     return cut([span], stores, lambda spans, stores: _region(spans[0], stores, soon))
-
-
-def streams_along(axis: Axis, stores: Sequence[Store]) -> list[Access]:
-    """The large accesses to memory that run contiguously along `axis`, at places that do not depend on data."""
-    found = [access for access in large(accesses(stores)) if access.buffer.length is None]
-    return [access for access in found if stride_along(access.index, axis) == 1 and not find(Lookup, access.index)]
-
-
-def later(items: Sequence[Access], axis: Axis, steps: int) -> list[Load]:
-    """Where these accesses will be after `steps` of `axis`."""
-    return [Load(access.buffer, substitute(access.index, {axis: axis + steps})) for access in items]
 
 
 def _region(span: Span, stores: Sequence[Store], soon: Sequence[Load]) -> Body:
