@@ -145,3 +145,14 @@ def test_what_is_packed_dies_with_its_weight():
     del weight
     gc.collect()
     assert result() is None
+
+
+def test_a_product_over_no_rows_at_all():
+    def fn(x, w, keep):
+        rows = x[keep.nonzero()[:, 0]]
+        return rows @ w, rows.t() @ rows
+
+    compiled, _ = compile_recorded(fn, fullgraph=True)
+    x, w = randn(300, 200) / 8, randn(200, 190)
+    for keep in (torch.ones(300), torch.zeros(300)):
+        torch.testing.assert_close(compiled(x, w, keep), fn(x, w, keep), rtol=1e-4, atol=1e-4)

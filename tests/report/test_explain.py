@@ -205,7 +205,7 @@ def test_without_the_extra(monkeypatch, capsys):
     report.show()
     assert capsys.readouterr().out == f"{report}\n"
     assert report._repr_html_().startswith("<pre>2 kernels")
-    with pytest.raises(ImportError, match=r"needs pygraphviz: pip install 'restride\[explain\]'"):
+    with pytest.raises(ImportError, match=r"needs pygraphviz: pip install '\.\[explain\]'"):
         report.svg()
 
 

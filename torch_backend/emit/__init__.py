@@ -1,0 +1,1 @@
+"""Private: printing schedules as C++, CUDA and Python."""

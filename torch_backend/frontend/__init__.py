@@ -1,0 +1,1 @@
+"""Private: FX graphs in, callables out."""

@@ -16,8 +16,11 @@ from torch_backend.frontend.freezing import Freezer
 from torch_backend.frontend.products import batched_product, product
 from torch_backend.frontend.site import Site
 from torch_backend.ir.program import Opaque, leaves
+from torch_backend.ir.view import View
 from torch_backend.lower.table import aten
 from torch_backend.ops.random import LIBRARY_OPS
+from torch_backend.symbolic.index import Size
+from torch_backend.symbolic.node import find
 
 _NAMES = "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation".split()
 _PARTS = ("convolution", "attention")
@@ -45,6 +48,13 @@ def returns_fresh_memory(op: Any) -> bool:
     """Whether the op is known neither to return its operands' memory nor to keep hold of it."""
     namespace, name = _name(op)
     return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS
+from torch_backend.symbolic.index import Size
+from torch_backend.symbolic.node import find
+
+
+def _may_be_empty(arg: Any) -> bool:
+    """Dynamo specializes on empty tensors, except where a size depends on data. Not every form takes one."""
+    return isinstance(arg, View) and (0 in arg.shape or any(not size.least for size in find(Size, *arg.shape)))
 
 
 def best_form(
@@ -58,6 +68,6 @@ def best_form(
     example = node.all_input_nodes[0].meta["val"]
     if any(isinstance(leaf, Opaque) for leaf in leaves(args)) or example.dtype not in _TYPES:
         return None
-    if example.device.type not in ("cpu", "cuda") or any(0 in getattr(arg, "shape", ()) for arg in args):
+    if example.device.type not in ("cpu", "cuda") or any(_may_be_empty(arg) for arg in args):
         return None
     return form(Site(node, builder, freezer, escaping, example.device), *args)

@@ -1,0 +1,1 @@
+"""Private: expressions, views, kernels, loop nests and programs."""

@@ -1,0 +1,1 @@
+"""Private: building, caching, loading and launching kernels."""

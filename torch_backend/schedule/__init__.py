@@ -1,0 +1,1 @@
+"""Private: fusion, loop rewrites, tactics and memory planning."""

@@ -1,0 +1,1 @@
+"""Private: index arithmetic, and what ranges prove."""
