@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from support import compile_recorded
 
+# Before 2.13, Dynamo refuses a call while another thread traces.
+COMPILES_BESIDE_CALLS = torch.__version__ >= "2.13"
+
 
 def layer(x):
     return F.pad(x, (1, 2)).t().contiguous().softmax(1)
@@ -20,6 +23,8 @@ def check(compiled, rows=300):
 
 def test_many_threads_call_at_once():
     compiled, record = compile_recorded(layer, dynamic=True, options={"strict": True})
+    if not COMPILES_BESIDE_CALLS:
+        check(compiled, 20)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: check(compiled, 20 + 7 * n), range(64)))
     assert record.kernels
@@ -35,6 +40,8 @@ def test_an_error_in_one_thread_stays_there():
         except IndexError:
             return None
 
+    if not COMPILES_BESIDE_CALLS:
+        call(0)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, range(100))) == [2 * n if n < 10 else None for n in range(20)] * 5
 

@@ -13,13 +13,20 @@ CHANNELS_LAST = [(channels_last(2, 5, 7, 6),)]
 DYNAMIC = [(torch.randn(2, 3, 8, 11),), (torch.randn(4, 2, 13, 36),)]
 
 
+def compiles(calls):
+    """Torch 2.11 specializes the backward of these pools, for any backend."""
+    return len(calls) if torch.__version__ < "2.13" else 1
+
+
 @pytest.mark.parametrize("calls", [CHANNELS_LAST, DYNAMIC], ids=["channels_last", "dynamic"])
 def test_max_pooling(calls):
-    fuses(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), *calls, grad=True)
+    fuses(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), *calls, grad=True, compiles=compiles(calls))
 
 
 def test_average_pooling():
-    fuses(lambda x: [F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)], *DYNAMIC, grad=True)
+    fuses(
+        lambda x: [F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)], *DYNAMIC, grad=True, compiles=compiles(DYNAMIC)
+    )
 
 
 @pytest.mark.parametrize("calls", [STATIC, DYNAMIC], ids=["static", "dynamic"])

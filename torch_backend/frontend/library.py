@@ -48,6 +48,8 @@ def returns_fresh_memory(op: Any) -> bool:
     """Whether the op is known neither to return its operands' memory nor to keep hold of it."""
     namespace, name = _name(op)
     return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS
+
+
 from torch_backend.symbolic.index import Size
 from torch_backend.symbolic.node import find
 
