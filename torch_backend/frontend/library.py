@@ -50,10 +50,6 @@ def returns_fresh_memory(op: Any) -> bool:
     return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS
 
 
-from torch_backend.symbolic.index import Size
-from torch_backend.symbolic.node import find
-
-
 def _may_be_empty(arg: Any) -> bool:
     """Dynamo specializes on empty tensors, except where a size depends on data. Not every form takes one."""
     return isinstance(arg, View) and (0 in arg.shape or any(not size.least for size in find(Size, *arg.shape)))
