@@ -27,7 +27,7 @@ DECLINED = re.compile(
 # Ours, which have no OpInfo, and those that tracing puts in the place of the op that eager runs.
 TESTED_ELSEWHERE = {"apply_scale", "rescale", "broadcast_shapes", "random_mask", "native_dropout_backward"}
 TRACED_ONLY = {
-    *("interpolate", "interpolate_backward", "circular_pad", "circular_pad_backward", "narrow"),
+    *("interpolate", "interpolate_backward", "circular_pad", "circular_pad_backward", "narrow", "true_divide"),
     *("_native_batch_norm_legit_functional", "_fused_rms_norm", "_fused_rms_norm_backward"),
 }
 
