@@ -21,6 +21,11 @@ def accesses(stores: Sequence[Store]) -> list[Access]:
     return [*stores, *find(Load, *stores)]
 
 
+def scattered_by(stores: Sequence[Store]) -> list[Lookup]:
+    """The indices from data that choose where these stores go."""
+    return find(Lookup, *(store.index for store in stores))
+
+
 def footprint(access: Access) -> int:
     """The bytes that it touched in tracing, were every index a different one."""
     return points(axes_of(access.index)) * access.buffer.dtype.itemsize

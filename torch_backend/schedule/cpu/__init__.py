@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from torch_backend.ir.kernel import Kernel
 from torch_backend.ir.nest import Nest, Schedule, Span, nested
-from torch_backend.schedule.accesses import accesses, cost
+from torch_backend.schedule.accesses import accesses, cost, scattered_by
 from torch_backend.schedule.cpu.pointwise import pointwise
 from torch_backend.schedule.cpu.reduce import reduce
 from torch_backend.schedule.cpu.rows import Plan
 from torch_backend.schedule.prepare import prepare
 from torch_backend.schedule.specialize import variants
-from torch_backend.symbolic.index import Axis, Extent, Lookup, Size, product, total
-from torch_backend.symbolic.node import axes_of, find
+from torch_backend.symbolic.index import Axis, Extent, Size, product, total
+from torch_backend.symbolic.node import axes_of
 from torch_backend.target import CpuTarget
 
 _TASKS_PER_CORE = 32  # Enough that uneven shares differ by a few percent.
@@ -37,7 +37,7 @@ def _nest(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> Ne
 def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, ...]:
     """The outermost loops, until they have enough indices for all threads."""
     # Along an axis that chooses where to store, indices may repeat; the last must win, as in eager.
-    serial = axes_of(*find(Lookup, *(store.index for store in kernel.stores)))
+    serial = axes_of(*scattered_by(kernel.stores))
     shared: list[Axis] = []
     tasks = 1
     for span in plan.loops:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch_backend.ir.expr import Load
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Span
-from torch_backend.schedule.accesses import accesses, large, pace
+from torch_backend.schedule.accesses import accesses, large, pace, scattered_by
 from torch_backend.schedule.cpu.rows import Plan, blocked, row
 from torch_backend.schedule.cpu.tables import tabulated
 from torch_backend.symbolic.index import Lookup, hint, product, stride_along
@@ -28,7 +28,7 @@ def contiguous(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget
     setup, stores = tabulated(spans, stores, target)
     *loops, span = spans
     few_rows = hint(product(loop.longest for loop in loops)) < 8 * target.cores
-    scatters = span.axis in axes_of(*find(Lookup, *(store.index for store in stores)))
+    scatters = span.axis in axes_of(*scattered_by(stores))
     if threaded and few_rows and not scatters:
         blocks, span = blocked(span, _BLOCK)
         loops += blocks

@@ -9,19 +9,19 @@ from dataclasses import replace
 
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Span
-from torch_backend.schedule.accesses import SHORT, accesses, large, node_count, pace
+from torch_backend.schedule.accesses import SHORT, accesses, large, node_count, pace, scattered_by
 from torch_backend.schedule.cpu.contiguous import contiguous
 from torch_backend.schedule.cpu.rows import Plan
 from torch_backend.schedule.cpu.transpose import transpose
-from torch_backend.symbolic.index import Lookup, hint
-from torch_backend.symbolic.node import find, substitute
+from torch_backend.symbolic.index import hint
+from torch_backend.symbolic.node import substitute
 from torch_backend.target import CpuTarget
 
 _MOST_NODES = 800
 
 
 def interleave(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
-    if len(spans) < 2 or find(Lookup, *(store.index for store in stores)):
+    if len(spans) < 2 or scattered_by(stores):
         return None
     short = _output_axes(spans, stores) or _input_axes(spans, stores)
     copies = 1

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch_backend.ir.expr import Load
 from torch_backend.ir.kernel import Store
 from torch_backend.ir.nest import Body, Loop, Span, Tiles
-from torch_backend.schedule.accesses import SHORT, accesses, large, pace, unconditional
+from torch_backend.schedule.accesses import SHORT, accesses, large, pace, scattered_by, unconditional
 from torch_backend.schedule.cpu.rows import Plan, blocked, row, vectors
 from torch_backend.schedule.cut import cut
 from torch_backend.symbolic.index import Lookup, hint, stride_along
@@ -21,7 +21,7 @@ _WIDTH_BYTES = 256
 
 
 def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
-    if len(spans) < 2 or find(Lookup, *(store.index for store in stores)):
+    if len(spans) < 2 or scattered_by(stores):
         return None
     big = large(accesses(stores))
     across = spans[-1]
