@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_PROC_BIND", "true")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
 
 from benchmarks import common, generate, kernels, models, startup, sweep  # noqa: E402
-from torch_backend.runtime import ninja  # noqa: E402
+from torch_backend._runtime import ninja  # noqa: E402
 
 BENCHMARKS = {"kernels": kernels, "sweep": sweep, "startup": startup, "models": models, "generate": generate}
 HEADLINES = {

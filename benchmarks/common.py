@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torch_backend.target import target_for
+from torch_backend._target import target_for
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 FREE_OPS = {

@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from torch_backend.lower.indexing import accumulating
-from torch_backend.lower.table import RULES
+from torch_backend._lower.indexing import accumulating
+from torch_backend._lower.table import RULES
 
 PAGE = Path(__file__).with_name("ops.md")
 HEADER = "| | Ops |\n| --- | --- |\n"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torch_backend.target import cpu_target_names
+from torch_backend._target import cpu_target_names
 
 
 def pytest_addoption(parser):

@@ -7,17 +7,17 @@ import struct
 import pytest
 import torch
 
-from torch_backend.emit.cuda import emit
-from torch_backend.ir.expr import Buffer, Load, apply
-from torch_backend.ir.kernel import Store, pointwise_kernel
-from torch_backend.ir.view import reduction
-from torch_backend.runtime import cuda
-from torch_backend.runtime.cuda import compilers
-from torch_backend.runtime.cuda.launches import Launches
-from torch_backend.schedule.cuda import schedule
-from torch_backend.symbolic.index import Axis
-from torch_backend.symbolic.layout import flatten
-from torch_backend.target import CudaTarget, target_for
+from torch_backend._emit.cuda import emit
+from torch_backend._ir.expr import Buffer, Load, apply
+from torch_backend._ir.kernel import Store, pointwise_kernel
+from torch_backend._ir.view import reduction
+from torch_backend._runtime import cuda
+from torch_backend._runtime.cuda import compilers
+from torch_backend._runtime.cuda.launches import Launches
+from torch_backend._schedule.cuda import schedule
+from torch_backend._symbolic.index import Axis
+from torch_backend._symbolic.layout import flatten
+from torch_backend._target import CudaTarget, target_for
 
 DEVICE = torch.device(os.environ.get("RESTRIDE_TEST_DEVICE", "cpu"))
 EMULATOR = CudaTarget(emulated=True)

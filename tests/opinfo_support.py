@@ -8,8 +8,8 @@ import torch
 from support import compile_recorded, duplicate, layout, tensors_in
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import torch_backend.lower
-from torch_backend.ir.dtypes import NAMES
+import torch_backend._lower
+from torch_backend._ir.dtypes import NAMES
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -43,7 +43,7 @@ def infos():
     from torch.testing._internal.common_methods_invocations import op_db
 
     torch.backends.disable_global_flags.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
-    names = set(map(name_of, torch_backend.lower.table.RULES))
+    names = set(map(name_of, torch_backend._lower.table.RULES))
     return {
         info.full_name: info
         for info in op_db

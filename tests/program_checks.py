@@ -14,11 +14,11 @@ from support import agrees_on_calls, assert_values, duplicate
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import eval_guards, fx_placeholder_vals
 
-from torch_backend.frontend.autograd import DECOMPOSITIONS
-from torch_backend.frontend.compile import compile_graph
-from torch_backend.ops import whole
-from torch_backend.options import Options
-from torch_backend.runtime import helpers
+from torch_backend._frontend.autograd import DECOMPOSITIONS
+from torch_backend._frontend.compile import compile_graph
+from torch_backend._ops import whole
+from torch_backend._options import Options
+from torch_backend._runtime import helpers
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_backend.frontend.capture import capture
-from torch_backend.options import parse
+from torch_backend._frontend.capture import capture
+from torch_backend._options import parse
 
 DEVICE = os.environ.get("RESTRIDE_TEST_DEVICE", "cpu")
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -6,7 +6,7 @@ import pytest
 from cases import cases_degenerate, cases_reported
 from support import DEVICE, agrees_on_calls
 
-from torch_backend.target import cpu_target_names
+from torch_backend._target import cpu_target_names
 
 TARGETS = ("avx512", "avx2", "generic", "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
 CASES = {

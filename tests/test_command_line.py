@@ -8,7 +8,7 @@ import torch
 
 from torch_backend import _doctor
 from torch_backend.__main__ import main
-from torch_backend.runtime.cache import Cache, make_key
+from torch_backend._runtime.cache import Cache, make_key
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob(
 
 def layer(name):
     """What LAYERS does not name (the report, the backend, the command line) comes last."""
-    return next((number for number, names in enumerate(LAYERS) if name in names), len(LAYERS))
+    return next((number for number, names in enumerate(LAYERS) if name.removeprefix("_") in names), len(LAYERS))
 
 
 def imports_in(text, package):
@@ -51,10 +51,10 @@ def test_imports_point_towards_the_start():
 
 @pytest.mark.parametrize(
     "text",
-    ["import torch_backend.emit.cpu", "from torch_backend import backend", "def f():\n from ..runtime import cpu"],
+    ["import torch_backend._emit.cpu", "from torch_backend import _backend", "def f():\n from .._runtime import cpu"],
 )
 def test_a_wrong_import_is_seen(text):
-    assert imports_against_the_order("ir/example.py", text)
+    assert imports_against_the_order("_ir/example.py", text)
 
 
 def test_importing_the_package_loads_no_stage():
@@ -62,3 +62,8 @@ def test_importing_the_package_loads_no_stage():
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True).split()
     assert [name for name in loaded if name.startswith("torch_backend.") and layer(name.split(".")[1]) > 1] == []
     assert not {"rich", "torch._inductor"} & set(loaded)
+
+
+def test_only_the_documented_modules_are_public():
+    names = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith("_")}
+    assert names - {"csrc"} == {"errors", "ops"}

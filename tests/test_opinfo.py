@@ -12,7 +12,7 @@ import torch
 from opinfo_support import Call, calls_of, dtypes_of, faults_in, infos, name_of, outcomes
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_backend.lower.table import RULES, aten, prims
+from torch_backend._lower.table import RULES, aten, prims
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:restride")
 

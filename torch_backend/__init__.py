@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-__all__ = ["benchmark", "explain", "ops"]
-_HOMES = {"benchmark": "_benchmark", "explain": "report"}
+__all__ = ["benchmark", "errors", "explain", "ops"]
+_HOMES = {"benchmark": "_benchmark", "explain": "_report"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from torch_backend._doctor import describe_cache, examine
+from torch_backend._runtime.cache import Cache
 from torch_backend.errors import RestrideError
-from torch_backend.runtime.cache import Cache
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

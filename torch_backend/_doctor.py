@@ -12,11 +12,11 @@ from importlib import metadata
 import torch
 import torch.nn.functional as F
 
-from torch_backend.emit.source import Source
+from torch_backend._emit.source import Source
+from torch_backend._runtime import cpu, ninja, toolchain
+from torch_backend._runtime.cache import Cache
+from torch_backend._target import CpuTarget, cpu_target, target_for
 from torch_backend.errors import Rejected, RestrideError
-from torch_backend.runtime import cpu, ninja, toolchain
-from torch_backend.runtime.cache import Cache
-from torch_backend.target import CpuTarget, cpu_target, target_for
 
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
 _PROBE = Source.named_by_content('#include "cpu/kernel.h"\nextern "C" int RESTRIDE_KERNEL() { return 0; }\n')

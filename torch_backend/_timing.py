@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_backend.runtime.ninja import unbound
+from torch_backend._runtime.ninja import unbound
 
 Call = Callable[[], Any]
 _twins = itertools.count()

@@ -11,7 +11,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_backend.frontend import capture
+from torch_backend._frontend import capture
 
 
 def block(x):

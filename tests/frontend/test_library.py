@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import nn, randn
 
-from torch_backend.frontend import products
-from torch_backend.frontend.freezing import Once
-from torch_backend.ir.program import Call, Operand
+from torch_backend._frontend import products
+from torch_backend._frontend.freezing import Once
+from torch_backend._ir.program import Call, Operand
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

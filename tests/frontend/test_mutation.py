@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 
-from torch_backend.frontend import overlap
-from torch_backend.symbolic.layout import points
+from torch_backend._frontend import overlap
+from torch_backend._symbolic.layout import points
 
 OWN_TARGET = {
     "same element": lambda x: x.mul_(2).add_(x.sin()),

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from support import compile_recorded
 
-from torch_backend.frontend import log
+from torch_backend._frontend import log
 
 
 def fn(x, y):

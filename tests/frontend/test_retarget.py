@@ -10,8 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_backend.frontend.retarget import retarget
-from torch_backend.ops import whole
+from torch_backend._frontend.retarget import retarget
+from torch_backend._ops import whole
 
 
 def traced(fn, *calls, dynamic=False):

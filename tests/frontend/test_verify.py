@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import nn
 
+from torch_backend._frontend import verify
+from torch_backend._ir.expr import cases
+from torch_backend._ir.view import computed
+from torch_backend._lower.table import RULES, aten
 from torch_backend.errors import VerificationError
-from torch_backend.frontend import verify
-from torch_backend.ir.expr import cases
-from torch_backend.ir.view import computed
-from torch_backend.lower.table import RULES, aten
 
 VERIFY = {"verify": True}
 

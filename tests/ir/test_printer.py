@@ -2,10 +2,10 @@ import pytest
 import torch
 from support import compile_recorded
 
-from torch_backend.ir.expr import Buffer, Load, cases, const
-from torch_backend.ir.kernel import Store, pointwise_kernel
-from torch_backend.ir.printer import kernel_text, nest_text
-from torch_backend.symbolic.index import Axis
+from torch_backend._ir.expr import Buffer, Load, cases, const
+from torch_backend._ir.kernel import Store, pointwise_kernel
+from torch_backend._ir.printer import kernel_text, nest_text
+from torch_backend._symbolic.index import Axis
 
 i = Axis("i", 0, 8)
 x, y = Buffer("x", torch.float32, None), Buffer("y", torch.float32, None)

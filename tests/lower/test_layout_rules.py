@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from layout_support import channels_last, fuses
 from support import agrees_with_eager
 
-from torch_backend.ir.view import View
-from torch_backend.lower.views import reshaped
-from torch_backend.symbolic.index import Size
-from torch_backend.symbolic.layout import indices_over
+from torch_backend._ir.view import View
+from torch_backend._lower.views import reshaped
+from torch_backend._symbolic.index import Size
+from torch_backend._symbolic.layout import indices_over
 
 STATIC = [(torch.randn(2, 4, 6, 8),)]
 CHANNELS_LAST = [(channels_last(2, 4, 6, 8),)]

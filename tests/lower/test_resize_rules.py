@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from layout_support import channels_last, fuses
 from support import agrees_with_eager
 
-from torch_backend.ops import whole
+from torch_backend._ops import whole
 
 MODES = [("nearest", None), ("nearest-exact", None), ("bilinear", False), ("bilinear", True), ("bicubic", False)]
 

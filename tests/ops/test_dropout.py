@@ -5,7 +5,7 @@ from support import agrees_with_eager
 from torch.utils.checkpoint import checkpoint
 
 import torch_backend
-from torch_backend.ops.random import random_mask, random_seed, threefry
+from torch_backend._ops.random import random_mask, random_seed, threefry
 
 
 def compiled(fn, **options):

@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from torch_backend.ir.interpreter import evaluate
-from torch_backend.symbolic.index import Axis, Size, stride_along
-from torch_backend.symbolic.node import replace, substitute
-from torch_backend.symbolic.ranges import bounds, decide, maximum, minimum, pick, reduced
+from torch_backend._ir.interpreter import evaluate
+from torch_backend._symbolic.index import Axis, Size, stride_along
+from torch_backend._symbolic.node import replace, substitute
+from torch_backend._symbolic.ranges import bounds, decide, maximum, minimum, pick, reduced
 
 M, N, K = Size("m", 2, 5), Size("n", 1, 7), Size("k", None, 3)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from program_checks import check_compiled, check_static, check_symbolic
 
-from torch_backend.target import cpu_target_names
+from torch_backend._target import cpu_target_names
 
 TARGETS = ("avx512", "avx2", "generic", "cuda-emulator")
 

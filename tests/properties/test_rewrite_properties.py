@@ -11,23 +11,23 @@ from program_checks import assert_agree, traced
 from random_programs import generate
 from support import duplicate
 
-from torch_backend.frontend.translate import translate
-from torch_backend.ir.expr import Buffer, Reduce, cases, iota
-from torch_backend.ir.interpreter import evaluate, interpret, to_array
-from torch_backend.ir.kernel import Store, pointwise_kernel
-from torch_backend.ir.nest import Branch, Loop, Span
-from torch_backend.schedule import long_reductions
-from torch_backend.schedule.cut import cut
-from torch_backend.schedule.fuse import fuse
-from torch_backend.schedule.merge import merged, ordered
-from torch_backend.schedule.prepare import prepare
-from torch_backend.schedule.specialize import variants
-from torch_backend.schedule.split import split
-from torch_backend.schedule.stage import staged
-from torch_backend.symbolic.index import Axis, Size, hint
-from torch_backend.symbolic.node import find, substitute
-from torch_backend.symbolic.ranges import pick
-from torch_backend.target import cpu_target
+from torch_backend._frontend.translate import translate
+from torch_backend._ir.expr import Buffer, Reduce, cases, iota
+from torch_backend._ir.interpreter import evaluate, interpret, to_array
+from torch_backend._ir.kernel import Store, pointwise_kernel
+from torch_backend._ir.nest import Branch, Loop, Span
+from torch_backend._schedule import long_reductions
+from torch_backend._schedule.cut import cut
+from torch_backend._schedule.fuse import fuse
+from torch_backend._schedule.merge import merged, ordered
+from torch_backend._schedule.prepare import prepare
+from torch_backend._schedule.specialize import variants
+from torch_backend._schedule.split import split
+from torch_backend._schedule.stage import staged
+from torch_backend._symbolic.index import Axis, Size, hint
+from torch_backend._symbolic.node import find, substitute
+from torch_backend._symbolic.ranges import pick
+from torch_backend._target import cpu_target
 
 TARGET = dataclasses.replace(cpu_target("generic"), cores=4)
 

@@ -199,7 +199,7 @@ def test_names_from_user_code_are_escaped(tmp_path, capsys):
 def test_without_the_extra(monkeypatch, capsys):
     report = explain(mixed, *mixed_args())
     for name in ("styled", "picture"):
-        monkeypatch.delitem(sys.modules, f"torch_backend.report.{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"torch_backend._report.{name}", raising=False)
     for name in ("rich.console", "pygraphviz"):
         monkeypatch.setitem(sys.modules, name, None)
     report.show()

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from torch_backend.emit.source import Source
-from torch_backend.runtime import cache, cpu
-from torch_backend.target import cpu_target
+from torch_backend._emit.source import Source
+from torch_backend._runtime import cache, cpu
+from torch_backend._target import cpu_target
 
 GENERIC = cpu_target("generic")
 PRELUDE = """#ifndef PRELUDE

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from build_support import GENERIC, add_to_100, folder, kernel, script  # noqa: F401
 
+from torch_backend._runtime import cpu, toolchain
+from torch_backend._runtime.cache import Cache
 from torch_backend.errors import BuildError
-from torch_backend.runtime import cpu, toolchain
-from torch_backend.runtime.cache import Cache
 
 
 def ends(pid_file):

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from build_support import add_to_100, folder, forget, record_processes, script  # noqa: F401
 
-from torch_backend.runtime import library, toolchain
-from torch_backend.runtime.cache import Cache, default_folder, make_key
+from torch_backend._runtime import library, toolchain
+from torch_backend._runtime.cache import Cache, default_folder, make_key
 
 pytestmark = pytest.mark.filterwarnings("error:restride")
 KEY = make_key("example")

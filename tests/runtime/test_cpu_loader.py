@@ -13,10 +13,10 @@ import pytest
 import torch
 from build_support import GENERIC, add_to_100, call, folder, forget, kernel, record_processes, script  # noqa: F401
 
-from torch_backend.emit.source import Source
-from torch_backend.runtime import cpu, ninja, toolchain
-from torch_backend.runtime.cache import default_folder
-from torch_backend.target import cpu_target, cpu_target_names
+from torch_backend._emit.source import Source
+from torch_backend._runtime import cpu, ninja, toolchain
+from torch_backend._runtime.cache import default_folder
+from torch_backend._target import cpu_target, cpu_target_names
 
 PARALLEL = kernel(
     """auto mark = +[](long long begin, long long end, void* out) { while (begin < end) ((char*)out)[begin++] = 1; };

@@ -9,15 +9,15 @@ from cuda_support import kernel_of, permutation, reader, require_nvcc, softmax
 from support import compile_recorded
 
 from benchmarks.workloads import SETS
-from torch_backend.emit.cuda import emit
+from torch_backend._emit.cuda import emit
+from torch_backend._ir.dtypes import NAMES
+from torch_backend._ir.expr import ARITHMETIC, COMPARISONS, MATH, Check, Failure, apply, const, where
+from torch_backend._ir.view import scan
+from torch_backend._runtime import cuda
+from torch_backend._runtime.cuda import compilers, nvrtc
+from torch_backend._schedule.cuda import schedule
+from torch_backend._target import CudaTarget
 from torch_backend.errors import BuildError
-from torch_backend.ir.dtypes import NAMES
-from torch_backend.ir.expr import ARITHMETIC, COMPARISONS, MATH, Check, Failure, apply, const, where
-from torch_backend.ir.view import scan
-from torch_backend.runtime import cuda
-from torch_backend.runtime.cuda import compilers, nvrtc
-from torch_backend.schedule.cuda import schedule
-from torch_backend.target import CudaTarget
 
 INTEGER_ONLY = {"quot", "rem", "and", "or", "xor", "not", "shl", "shr"}
 FLOAT_ONLY = MATH | {"div", "sqrt", "floor", "ceil", "trunc", "round", "copysign"}

@@ -15,16 +15,16 @@ from cuda_support import data, permutation, require_nvcc
 from support import Record
 from torch._subclasses import FakeTensorMode
 
-from torch_backend.emit.cuda import emit
+from torch_backend._emit.cuda import emit
+from torch_backend._frontend.capture import capture
+from torch_backend._options import parse
+from torch_backend._runtime import cuda, toolchain
+from torch_backend._runtime.cuda import compilers, driver, emulator
+from torch_backend._runtime.cuda.launches import division_constants
+from torch_backend._schedule.cuda import schedule
+from torch_backend._symbolic.index import Size
+from torch_backend._target import CudaTarget
 from torch_backend.errors import BuildError, RestrideError
-from torch_backend.frontend.capture import capture
-from torch_backend.options import parse
-from torch_backend.runtime import cuda, toolchain
-from torch_backend.runtime.cuda import compilers, driver, emulator
-from torch_backend.runtime.cuda.launches import division_constants
-from torch_backend.schedule.cuda import schedule
-from torch_backend.symbolic.index import Size
-from torch_backend.target import CudaTarget
 
 STREAM, CONTEXT = 0x7F00_0000_1230, 1 << 40
 SHAPES = """

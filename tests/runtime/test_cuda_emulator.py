@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from torch_backend.emit.source import Source
-from torch_backend.runtime.cuda import emulator
-from torch_backend.runtime.cuda.emulator import EmulatorFault
-from torch_backend.runtime.cuda.launches import pack
+from torch_backend._emit.source import Source
+from torch_backend._runtime.cuda import emulator
+from torch_backend._runtime.cuda.emulator import EmulatorFault
+from torch_backend._runtime.cuda.launches import pack
 
 KERNELS = {
     "reverses": "tile.put(t, load<1>(x, t).lanes[0]); __syncthreads(); store<1>(x, t, {{tile.get(63 - t)}});",

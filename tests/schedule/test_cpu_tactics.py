@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager
 from torch import randn
 
-from torch_backend.target import CpuTarget, target_for
+from torch_backend._target import CpuTarget, target_for
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from cuda_support import EMULATOR, kernel_of, permutation, reader, scaled_channels, softmax
 
-from torch_backend.ir.expr import Const, const, inside
-from torch_backend.schedule.cuda import schedule
-from torch_backend.schedule.cuda.program import Coordinate, Fetch, Holds, If, Logic, Loop, Put, Write
-from torch_backend.symbolic.index import Axis, Div, Sum
-from torch_backend.symbolic.node import walk
+from torch_backend._ir.expr import Const, const, inside
+from torch_backend._schedule.cuda import schedule
+from torch_backend._schedule.cuda.program import Coordinate, Fetch, Holds, If, Logic, Loop, Put, Write
+from torch_backend._symbolic.index import Axis, Div, Sum
+from torch_backend._symbolic.node import walk
 
 SECTOR, BANKS = 32, 32
 

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from cuda_support import DEVICE, EMULATOR, Compiled, data, kernel_of, permutation, reader, scaled_channels, softmax
 
-from torch_backend.ir.expr import Buffer, Check, Failure, Load, apply, cases, const, inside, iota
-from torch_backend.ir.kernel import Store, pointwise_kernel
-from torch_backend.ir.view import reduction, scan
-from torch_backend.schedule.cuda import schedule
-from torch_backend.schedule.cuda.program import If
-from torch_backend.symbolic.index import Axis, Lookup, Size
-from torch_backend.symbolic.ranges import pick
+from torch_backend._ir.expr import Buffer, Check, Failure, Load, apply, cases, const, inside, iota
+from torch_backend._ir.kernel import Store, pointwise_kernel
+from torch_backend._ir.view import reduction, scan
+from torch_backend._schedule.cuda import schedule
+from torch_backend._schedule.cuda.program import If
+from torch_backend._symbolic.index import Axis, Lookup, Size
+from torch_backend._symbolic.ranges import pick
 
 ZERO = const(0, torch.float32)
 emulated = pytest.mark.skipif(DEVICE.type == "cuda", reason="a device-side assert would end the process")

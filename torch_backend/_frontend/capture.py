@@ -1,0 +1,158 @@
+"""From Dynamo's graph to a callable, through AOTAutograd, with a way back to eager at every step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+import torch_backend._lower  # noqa: F401 - fills the rule table.
+from torch_backend._frontend.autograd import DECOMPOSITIONS, partition
+from torch_backend._frontend.compile import Compiled, compile_graph
+from torch_backend._frontend.overlap import entangled, guarded
+from torch_backend._frontend.retarget import retarget
+from torch_backend._options import Options
+from torch_backend.errors import BuildError, FallbackError, Rejected, RestrideError, warn
+
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one graph: compiled, or left to eager as a whole for a reason."""
+
+    phase: str
+    module: fx.GraphModule
+    compiled: Compiled | None
+    reason: str = ""
+
+
+Observer = Callable[[Outcome], None]
+
+
+class _Abandoned(Exception):
+    """Leaves AOTAutograd once a graph's fate has been settled and reported."""
+
+
+def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
+    mutated: set[int] = set()
+    raised: list[Exception] = []
+    bare: list[Callable[..., Any]] = []
+
+    def compiler(phase: str) -> Callable[..., Any]:
+        def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+            try:
+                with unset_fake_temporarily():
+                    if phase != "backward":
+                        mutated.update(_mutated_inputs(len(inputs)))
+                        if entangled(inputs, mutated):
+                            raise Rejected("an input that the graph changes shares memory with another input")
+                    compiled = compile_graph(graph, options, _frozen_inputs(options, phase))
+            except Exception as error:
+                try:
+                    _leave_to_eager(phase, graph, error, options, observe)
+                except Exception as refusal:
+                    raised.append(refusal)
+                    raise
+                if phase != "backward":
+                    raise _Abandoned from error
+                return _boxed(graph)
+            observe(Outcome(phase, graph, compiled))
+            if phase == "inference" and _needs_no_wrapper(compiled, len(inputs)):
+                bare.append(compiled.run)
+            return compiled.run
+
+        return compile_aten
+
+    backend = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        partition_fn=partition,
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )
+    try:
+        compiled = backend(retarget(module), inputs)
+    except _Abandoned:
+        return module.forward
+    except Exception as error:
+        if isinstance(error, RestartAnalysis) or error in raised:
+            raise
+        reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
+        _leave_to_eager("inference", module, reason, options, observe)
+        return module.forward
+    if bare:
+        return _unboxed(bare[0])
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return guarded(compiled, module.forward, examples, mutated)
+
+
+def _leave_to_eager(phase: str, graph: fx.GraphModule, error: Exception, options: Options, observe: Observer) -> None:
+    """Report why a graph is not compiled, or raise if the user must act: under `strict`, or for a bad setting."""
+    reason = str(error).strip() or type(error).__name__
+    if isinstance(error, Rejected):
+        if options.strict:
+            raise FallbackError(f"restride: strict is set, and a whole graph would run in eager: {reason}") from error
+    elif options.strict or (isinstance(error, RestrideError) and not isinstance(error, BuildError)):
+        raise error
+    else:
+        _warn_once(reason if isinstance(error, BuildError) else f"{type(error).__name__}: {reason} (a bug of ours)")
+    observe(Outcome(phase, graph, None, reason))
+
+
+def _warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warn(f"running in eager. {reason}")
+
+
+def _boxed(graph: fx.GraphModule) -> Callable[..., Any]:
+    def run(args: list[Any]) -> Any:
+        return graph(*args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _unboxed(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: run([*args])
+
+
+def _needs_no_wrapper(compiled: Compiled, count: int) -> bool:
+    """Whether AOTAutograd's run-time wrapper would only pass values along, which takes as long as a small kernel."""
+    context = torch._guards.TracingContext.try_get()
+    facts = context and context.fw_metadata
+    if not facts or not len(facts.input_info) == len(compiled.translation.inputs) == count:
+        return False
+    if any(info.mutates_data or info.mutates_metadata for info in facts.input_info) or facts.tokens:
+        return False
+    if any(info.output_type.name != "non_alias" or info.dynamic_dims for info in facts.output_info):
+        return False
+    if any(hasattr(meta, "attrs") for meta in (*facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta)):
+        return False
+    calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which would see grad mode and autocast.
+    return facts.grad_enabled_mutation is None and not calls_torch
+
+
+def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:
+    """Parameters and buffers, which Dynamo marks as static."""
+    context = torch._guards.TracingContext.try_get()
+    if not options.freezing or phase != "inference" or context is None or context.fw_metadata is None:
+        return frozenset()
+    return frozenset(context.fw_metadata.static_input_indices)
+
+
+def _mutated_inputs(count: int) -> Iterable[int]:
+    """Which of the `count` inputs AOTAutograd saw change. If it merged or unpacked some, any may have."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or context.fw_metadata is None:
+        return range(count)
+    changes = [info.mutates_data for info in context.fw_metadata.input_info]
+    if len(changes) != count:
+        return range(count if any(changes) else 0)
+    return [n for n in range(count) if changes[n]]

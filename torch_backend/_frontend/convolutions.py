@@ -1,0 +1,97 @@
+"""The forms of a convolution."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_backend._frontend.site import Site, plus
+from torch_backend._ir.dtypes import wide
+from torch_backend._ir.view import View
+from torch_backend._lower.table import aten
+from torch_backend._symbolic.index import hint, product
+from torch_backend._symbolic.layout import Shape, dense_strides
+
+_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+
+
+def _channels_last(shape: Shape) -> Shape:
+    return dense_strides(shape, (0, 2, 3, 1))
+
+
+def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
+    builder, transposed, groups = site.builder, settings[3], settings[5]
+    shape = builder.sizes.shape(site.example.shape)
+    planar = site.has_onednn and x.rank == 4 and x.dtype in (torch.float32, torch.bfloat16)
+    frozen = all(arg is None or site.freezer.holds(arg) for arg in site.node.args[1:3])
+    if planar and frozen and not transposed and x.dtype == torch.float32:
+        return _packed(site, x, shape, *settings)
+
+    # Channels last spares oneDNN two reorders of the activations, and makes its reorder of the weights dearer.
+    light = weight.shape[2:] == (1, 1) or hint(weight.numel) <= 2 * hint(x.numel + product(shape))
+    if planar and light and (site.node not in site.escaping or _is_depthwise(weight, groups)):
+        operands = [builder.laid_out(view, _channels_last(view.shape)) for view in (x, weight)]
+        strides = _channels_last(shape)
+    else:
+        operands, strides = [builder.as_traced(x), builder.as_traced(weight)], None
+    later = bias is not None and x.dtype == wide(x.dtype) and site.feeds_a_kernel
+    result = site.call(
+        torch.convolution,
+        *operands,
+        None if bias is None or later else builder.as_traced(bias),
+        *settings,
+        strides=strides,
+    )
+    if bias is None or not later:
+        return result
+    return plus(result, bias.reindexed(shape, lambda i: [i[1]]))
+
+
+def convolution_backward(site: Site, grad: View, x: View, weight: View, *settings: Any) -> Any:
+    if not (site.has_onednn and x.rank == 4 and _is_depthwise(weight, settings[-2])):
+        return None
+    operands = [site.builder.laid_out(view, _channels_last(view.shape)) for view in (grad, x, weight)]
+    strides = [_channels_last(x.shape), _channels_last(weight.shape), None]
+    return site.call(site.node.target, *operands, *settings, strides=strides)
+
+
+def _is_depthwise(weight: View, groups: int) -> bool:
+    return groups != 1 and weight.shape[1] == 1
+
+
+def _packed(site: Site, x: View, shape: Shape, *settings: Any) -> Any:
+    """With frozen weights: packed once, with the batch norm that follows folded in."""
+    stride, padding, dilation, _, _, groups = settings
+    if not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
+        return None
+    stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in (stride, padding, dilation))
+    freezer, norm = site.freezer, _only_user(site.node, _BATCH_NORM)
+    normalized = norm and _only_user(norm, operator.getitem)
+    statistics: tuple[Any, ...] = ()
+    if norm and normalized and normalized.args[1] == 0 and all(a is None or freezer.holds(a) for a in norm.args[1:5]):
+        statistics = (*norm.args[1:5], norm.args[6])
+        freezer.absorbed.add(norm)
+    example = [hint(extent) for extent in x.shape]
+
+    def pack(weight: torch.Tensor, bias: torch.Tensor | None, *statistics: Any) -> tuple[Any, Any]:
+        if statistics:
+            gain, shift, mean, variance, epsilon = statistics
+            scale = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
+            bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
+            weight = weight * scale.view(-1, 1, 1, 1)
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, padding, stride, dilation, groups, example)
+        return packed, None if bias is None else bias.contiguous()
+
+    def convolve(x: torch.Tensor, packed: tuple[Any, Any]) -> torch.Tensor:
+        return torch.ops.mkldnn._convolution_pointwise.default(
+            x, *packed, padding, stride, dilation, groups, "none", [], ""
+        )
+
+    packed = freezer.once(pack, *site.node.args[1:3], *statistics)
+    return site.call(convolve, site.builder.laid_out(x, _channels_last(x.shape)), packed, strides=_channels_last(shape))
+
+
+def _only_user(node: fx.Node, target: Any) -> fx.Node | None:
+    users = list(node.users)
+    return users[0] if len(users) == 1 and users[0].target is target and users[0].args[0] is node else None

@@ -1,0 +1,150 @@
+"""What a kernel means, in numpy: the reference that the loop rewrites are held to.
+
+Each loop axis is one dimension of the arrays. An access that is in use and out of bounds raises IndexError.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_backend._ir.dtypes import wide
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Reduce, identity
+from torch_backend._ir.kernel import Kernel, Stage
+from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Size, Sum
+
+_ALIASES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "round": "rint", "pow": "power"}
+_ALIASES |= {"min": "minimum", "max": "maximum", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
+_ALIASES |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "invert", "rem": "fmod"}
+_ALIASES |= {"shl": "left_shift", "shr": "right_shift"}
+_ALIASES |= {name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()}
+_OTHERS: dict[str, Any] = {
+    "fma": lambda a, b, c: np.longdouble(a) * b + c,
+    "quot": lambda a, b: (a - np.fmod(a, b)) // b,
+    **{name: lambda a, name=name: getattr(torch.tensor(a), name)().numpy() for name in ("erf", "erfc", "lgamma")},
+}
+
+
+def interpret(kernel: Kernel, buffers: Mapping[Buffer, np.ndarray], sizes: Mapping[Size, int]) -> None:
+    """Run the kernel on flat arrays, as `to_array` makes them, changing those that it stores to."""
+    outer = _Scope(dict(buffers), dict(sizes), (), np.True_).over(kernel.outer)
+    with np.errstate(all="ignore"):
+        for stage in kernel.stages:
+            outer.run(stage)
+
+
+def evaluate(index: Any, axes: Sequence[Axis], sizes: Mapping[Size, int]) -> np.ndarray:
+    """An index at every point of `axes`, with a dimension for each."""
+    scope = _Scope({}, dict(sizes), (), np.True_).over(axes)
+    return np.broadcast_to(scope[index], scope.shape).T
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A copy with narrow types widened, as kernels hold them."""
+    return tensor.to(wide(tensor.dtype), copy=True).numpy()
+
+
+def _converted(values: Any, dtype: torch.dtype) -> np.ndarray:
+    return to_array(torch.from_numpy(np.array(values)).to(dtype))
+
+
+def _function(op: str) -> Any:
+    return _OTHERS.get(op) or getattr(np, _ALIASES.get(op, op))
+
+
+class _Scope:
+    """Values at all the points of some loops, of which those in `used` matter. Inner loops come first in `shape`,
+    so that outer values broadcast. A local buffer's first dimension is its index, and the rest are the outer axes."""
+
+    def __init__(self, memory: dict[Buffer, Any], bound: dict[Any, Any], shape: tuple[int, ...], used: Any) -> None:
+        self.memory, self.bound, self.shape, self.used = memory, bound, shape, np.broadcast_to(used, shape)
+        self.known = dict(bound)
+
+    def over(self, axes: Sequence[Axis]) -> _Scope:
+        bound, shape = dict(self.bound), self.shape
+        for axis in axes:
+            bound[axis] = np.arange(self[axis.start], self[axis.stop]).reshape(-1, *[1] * len(shape))
+            shape = (len(bound[axis]), *shape)
+        return _Scope(self.memory, bound, shape, self.used)
+
+    def where(self, condition: Any) -> _Scope:
+        return _Scope(self.memory, self.bound, self.shape, self.used & condition)
+
+    def __getitem__(self, x: Any) -> Any:
+        if isinstance(x, int):
+            return x
+        if x not in self.known:
+            self.known[x] = self._compute(x)
+        return self.known[x]
+
+    def _compute(self, x: Any) -> Any:
+        match x:
+            case Sum():
+                return sum(factor * math.prod(self[atom] for atom in atoms) for atoms, factor in x.terms)
+            case Div():
+                return self[x.dividend] // max(self[x.divisor], 1)
+            case Pick():
+                return np.where(self[x.condition] >= 0, self[x.then], self[x.otherwise])[()]
+            case Lookup():
+                return self[x.value].astype(np.int64)
+            case Const():
+                return to_array(torch.tensor(x.value, dtype=x.dtype))
+            case Iota():
+                return _converted(self[x.index], x.dtype)
+            case Load():
+                values = np.zeros(self.shape, self.memory[x.buffer].dtype)
+                values[self.used] = self.memory[x.buffer][self._places(x.buffer, x.index)]
+                return values
+            case Cases():
+                holds = np.asarray(self[x.condition] >= 0)
+                return np.where(holds, self.where(holds)[x.then], self.where(~holds)[x.otherwise])
+            case Check():
+                if (bad := self.used & ~self[x.ok]).any():
+                    details = (np.broadcast_to(self[detail], self.shape)[bad][0] for detail in x.details)
+                    raise x.failure.kind(x.failure.message.format(*details))
+                return self[x.value]
+            case Reduce():
+                return self._reduce(x)
+        assert isinstance(x, Apply), f"{x} has no value here"
+        args, kind = [self[arg] for arg in x.args], to_array(torch.empty(0, dtype=x.dtype)).dtype
+        if x.op == "cast":
+            return _converted(args[0], x.dtype)
+        return args[0].view(kind) if x.op == "bitcast" else np.asarray(_function(x.op)(*args)).astype(kind)
+
+    def _reduce(self, x: Reduce) -> Any:
+        inner = self.over(x.over)
+        if x.upto is not None:
+            inner = inner.where(inner[x.over[0]] <= self[x.upto])
+        start = self[identity(x.op, x.dtype)]
+        values = np.where(inner.used, inner[x.value], start)
+        return _function(x.op).reduce(values, tuple(range(len(x.over))), values.dtype, initial=start)
+
+    def _places(self, buffer: Buffer, index: Any) -> tuple[np.ndarray, ...]:
+        array = self.memory[buffer]
+        coordinates = (self[index], *np.indices(array.shape[1:], sparse=True))
+        places = tuple(np.broadcast_to(coordinate, self.shape)[self.used] for coordinate in coordinates)
+        if ((places[0] < 0) | (places[0] >= len(array))).any():
+            raise IndexError(f"{buffer}[{index}] is out of bounds")
+        return places
+
+    def run(self, stage: Stage) -> None:
+        inner = self.over(stage.inner)
+        results = [np.broadcast_to(inner[store.value], inner.shape) for store in stage.stores]
+        for store, values in zip(stage.stores, results, strict=True):
+            buffer, scope = store.buffer, inner
+            if buffer.length is not None:
+                self.memory.setdefault(buffer, np.zeros((self[buffer.length], *self.shape), values.dtype))
+            if store.combine and store.index == 0:
+                dims, start = tuple(range(len(stage.inner))), self[identity(store.combine, buffer.dtype)]
+                scope, values = (
+                    self,
+                    np.asarray(_function(store.combine).reduce(values, dims, values.dtype, initial=start)),
+                )
+            elif store.combine:
+                assert stage.inner == (store.index,), "a scan runs along its stage's one axis"
+                values = _function(store.combine).accumulate(values, 0, values.dtype)
+            self.memory[buffer][scope._places(buffer, store.index)] = values[scope.used]

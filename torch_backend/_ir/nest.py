@@ -1,0 +1,142 @@
+"""Loop nests: a kernel with every decision made, ready to print."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from torch_backend._ir.expr import Buffer, Load
+from torch_backend._ir.kernel import Kernel, Store
+from torch_backend._symbolic.index import Axis, Extent, Ix, Size
+from torch_backend._symbolic.node import Node
+
+Statement: TypeAlias = "Loop | Branch | Vectors | Tiles | Copy | Accumulate"
+Body: TypeAlias = "tuple[Statement, ...]"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part [start, stop) of an axis, which may depend on outer loops and may be empty.
+
+    `longest` bounds its length.
+    """
+
+    axis: Axis
+    start: Ix
+    stop: Ix
+    longest: Extent
+
+    @staticmethod
+    def whole(axis: Axis) -> Span:
+        return Span(axis, axis.start, axis.stop, axis.extent)
+
+    def between(self, start: Ix, stop: Ix) -> Span:
+        return replace(self, start=start, stop=stop)
+
+
+@dataclass(frozen=True)
+class Loop:
+    span: Span
+    body: Body
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Ix
+    then: Body
+    otherwise: Body
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Stores for a vector of `span` at a time, the last one masked; without a span, for a single element.
+
+    `hoisted` is evaluated first, and only if the span is not empty. The stores of a group are interleaved
+    in memory. `unzipped` gives a strided load its position among neighbours that are read together, and their count.
+    `prefetched` are places that will be needed soon, and may be out of range.
+    """
+
+    span: Span | None
+    hoisted: tuple[Node, ...]
+    groups: tuple[tuple[Store, ...], ...]
+    unzipped: Mapping[Load, tuple[int, int]]
+    prefetched: tuple[Load, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """`vectors` for each index of `rows`, a square at a time. `crossed` loads are contiguous along the rows, have
+    the given stride along the vectors, and are transposed in registers."""
+
+    rows: Span
+    crossed: Mapping[Load, Extent]
+    vectors: Vectors
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A store whose value is a load, both contiguous along `span`."""
+
+    span: Span
+    store: Store
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    """The combining stores of `body` go to registers, and from there to their buffers when it ends."""
+
+    totals: tuple[tuple[Buffer, str], ...]
+    body: Body
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Each thread runs `setup`, then `body` for its share of the indices of `shared`.
+
+    It applies when the sizes have the values in `requires`. `work` is the bytes moved, with arithmetic
+    counted as bytes too. Outputs bypass the caches if `streams >= 0`.
+    """
+
+    tactic: str
+    reason: str
+    requires: Mapping[Size, int]
+    setup: Body
+    shared: tuple[Axis, ...]
+    body: Body
+    work: Extent
+    streams: Extent
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A kernel's nests: the first whose requirements hold is run, by one thread for each `grain` of work."""
+
+    kernel: Kernel
+    nests: tuple[Nest, ...]
+    grain: int
+
+    @property
+    def tactic(self) -> str:
+        return self.nests[0].tactic
+
+    @property
+    def reason(self) -> str:
+        return self.nests[0].reason
+
+
+def nested(spans: Sequence[Span], body: Body) -> Body:
+    for span in reversed(spans):
+        body = (Loop(span, body),)
+    return body
+
+
+def statements(body: Body) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | Accumulate):
+            yield from statements(statement.body)
+        elif isinstance(statement, Tiles):
+            yield statement.vectors
+        elif isinstance(statement, Branch):
+            yield from statements(statement.then + statement.otherwise)

@@ -1,0 +1,110 @@
+"""A whole graph, before fusion (views and eager calls) and after it (kernels and eager calls)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torch_backend._ir.expr import Buffer
+from torch_backend._ir.kernel import Kernel
+from torch_backend._ir.view import View
+from torch_backend._symbolic.index import Extent
+from torch_backend._symbolic.layout import Shape
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A tensor at run time. Its buffer's name is its variable in the generated Python."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor handed to eager: `memory` itself, or with a `geometry` (shape, strides, offset), a view of it."""
+
+    memory: Memory
+    geometry: tuple[Shape, Shape, Extent] | None = None
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A Python variable whose value is only passed along."""
+
+    name: str
+    reason: str = "an argument is neither a tensor nor an integer"
+
+
+@dataclass(eq=False)
+class Call:
+    """`name = target(*args, **kwargs)`, where arguments may hold operands, opaque values and extents.
+
+    `results` are the tensors in the value, each with the subscript that reaches it; their strides are enforced.
+    `bindings` assign further variables. With `into`, the one result is allocated by us and passed as `out=`.
+    A `pure` call is dropped if nothing uses its value.
+    """
+
+    name: str
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: list[tuple[str, Memory]] = field(default_factory=list)
+    bindings: list[tuple[str, str]] = field(default_factory=list)
+    may_alias: bool = True
+    into: bool = False
+    pure: bool = False
+
+    @property
+    def inputs(self) -> list[Any]:
+        return leaves((self.args, tuple(self.kwargs.values())))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`views` are those computed in the kernel, and `stored` gives the memory of the ones it writes."""
+
+    kernel: Kernel
+    device: torch.device
+    views: tuple[View, ...]
+    stored: Mapping[View, Memory]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`items` are in program order. A view in `homes` must be in that memory for whatever follows it.
+
+    `write_backs` are views at the end whose home is an input that the graph mutates.
+    """
+
+    items: Sequence[View | Call]
+    homes: Mapping[View, Memory]
+    write_backs: Sequence[View]
+    outputs: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: Sequence[Launch | Call]
+    memory: Mapping[Buffer, Memory]
+    outputs: Sequence[Any]
+
+
+def leaves(tree: Any) -> list[Any]:
+    return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, list | tuple) else [tree]
+
+
+def buffers_in(tree: Any) -> list[Buffer]:
+    return [leaf.memory.buffer for leaf in leaves(tree) if isinstance(leaf, Operand)]
+
+
+def touched(step: Launch | Call) -> list[Buffer]:
+    """The buffers that a step reads or writes."""
+    if isinstance(step, Launch):
+        return step.kernel.buffers
+    return buffers_in(step.inputs) + [memory.buffer for _, memory in step.results]

@@ -1,0 +1,1 @@
+"""Custom ops: the public ones, and those that keep torch's whole through AOTAutograd."""

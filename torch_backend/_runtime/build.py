@@ -1,0 +1,53 @@
+"""Sources to binaries: from the cache where it has them, and the rest through one ninja run."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch_backend._emit.source import Source
+from torch_backend._runtime import ninja, toolchain
+from torch_backend._runtime.cache import Cache, make_key
+
+Loaded = TypeVar("Loaded")
+_BATCH_CHARACTERS = 256 << 10  # Keeps a compiler's time and memory bounded, however large the graph.
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build: `command FILE -o OUTPUT libraries`, where FILE ends in `suffix` and holds one or more sources."""
+
+    command: tuple[str, ...]
+    suffix: str
+    libraries: tuple[str, ...] = ()
+
+
+def build(recipe: Recipe, sources: Sequence[Source], load: Callable[[bytes, str], Loaded]) -> list[Loaded]:
+    """`load(binary, source.name)` for each source. Sources may share a binary. One that fails to load is not kept."""
+    cache, identity = Cache(), toolchain.identity((*recipe.command, *recipe.libraries))
+    keys = {source: make_key(identity, source.name, source.text) for source in sources}
+    loaded = {source: load(binary, source.name) for source, key in keys.items() if (binary := cache.fetch(key))}
+    if missing := [source for source in keys if source not in loaded]:
+        start, batches = time.perf_counter(), _batches(missing)
+        texts = ["\n".join(source.text for source in batch) for batch in batches]
+        binaries = ninja.compile_texts(recipe.command, texts, recipe.suffix, recipe.libraries)
+        for batch, binary in zip(batches, binaries, strict=True):
+            loaded |= {source: load(binary, source.name) for source in batch}
+            cache.store([keys[source] for source in batch], binary)
+        _log.debug("built %d kernels in %d files in %.2f s", len(missing), len(batches), time.perf_counter() - start)
+    return [loaded[source] for source in sources]
+
+
+def _batches(sources: Sequence[Source]) -> list[list[Source]]:
+    """About one file a core, of even length: a compiler's start and the headers cost more than a small kernel."""
+    total = sum(len(source.text) for source in sources)
+    count = min(len(sources), max(len(ninja.cores()), -(-total // _BATCH_CHARACTERS)))
+    batches: list[list[Source]] = [[] for _ in range(count)]
+    lengths = [0] * count
+    for source in sorted(sources, key=lambda source: -len(source.text)):
+        shortest = lengths.index(min(lengths))
+        batches[shortest].append(source)
+        lengths[shortest] += len(source.text)
+    return batches

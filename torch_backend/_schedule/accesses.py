@@ -1,0 +1,76 @@
+"""What every pass and tactic asks: where a kernel reads and writes, how fast those places move, and at what cost."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torch_backend._ir.expr import MATH, Apply, Cases, Check, Load
+from torch_backend._ir.kernel import Store
+from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, grouped, hint
+from torch_backend._symbolic.layout import points
+from torch_backend._symbolic.node import Node, axes_of, find, walk
+
+Access = Load | Store
+SHORT = 8  # An axis up to this extent is unrolled, and a stride up to this is undone by shuffles.
+_ANYWHERE = 1 << 40
+_COSTS = {"div": 6, "sqrt": 6, "quot": 24, "rem": 24} | dict.fromkeys(MATH, 20)
+
+
+def accesses(stores: Sequence[Store]) -> list[Access]:
+    return [*stores, *find(Load, *stores)]
+
+
+def scattered_by(stores: Sequence[Store]) -> list[Lookup]:
+    """The indices from data that choose where these stores go."""
+    return find(Lookup, *(store.index for store in stores))
+
+
+def footprint(access: Access) -> int:
+    """The bytes that it touched in tracing, were every index a different one."""
+    return points(axes_of(access.index)) * access.buffer.dtype.itemsize
+
+
+def large(items: Sequence[Access]) -> list[Access]:
+    """The accesses that set a kernel's speed: not the small operands of a broadcast."""
+    most = max((points(axes_of(access.index)) for access in items), default=0)
+    return [access for access in items if 2 * points(axes_of(access.index)) > most]
+
+
+def pace(index: Ix, axis: Axis) -> float:
+    """About how many elements `index` moves for a step of `axis`. Only speed may depend on it."""
+    if isinstance(index, int) or axis not in index.axes:
+        return 0
+    match index:
+        case Axis():
+            return 1
+        case Div():
+            return pace(index.dividend, axis) / max(hint(index.divisor), 1)
+        case Pick():
+            return pace(index.then, axis) or pace(index.otherwise, axis)
+        case Lookup():
+            return 1 if index.ordered else _ANYWHERE
+    return abs(sum(hint(factor) * pace(atom, axis) for atoms, factor in grouped(index).items() for atom in atoms))
+
+
+def unconditional(roots: Iterable[Any]) -> list[Any]:
+    """The nodes that are evaluated whichever cases hold, and so may be moved or shared. Children come first."""
+    return list(walk(roots, lambda node: (node.condition,) if isinstance(node, Cases) else node.children))
+
+
+def is_pure(node: Node) -> bool:
+    """Whether it can be evaluated at any index, even one outside its case."""
+    return not any(isinstance(part, Load | Check) for part in walk([node]))
+
+
+def cost(*roots: Any) -> int:
+    """Vector instructions, roughly."""
+    return sum(
+        _COSTS.get(node.op, node.op != "cast" or node.dtype != torch.float32) * (2 if node.dtype.itemsize == 8 else 1)
+        for node in walk(roots)
+        if isinstance(node, Apply)
+    )
+
+
+def node_count(*roots: Any) -> int:
+    return sum(1 for _ in walk(roots))

@@ -1,0 +1,101 @@
+"""The cost model of fusion: what it takes to compute a view again, against keeping it in memory.
+
+The unit is one arithmetic operation on one element.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch_backend._ir.expr import Reduce
+from torch_backend._ir.program import Memory
+from torch_backend._ir.view import Computed, Read, View
+from torch_backend._schedule.accesses import SHORT, cost, pace
+from torch_backend._symbolic.index import Axis, dot, hint
+from torch_backend._symbolic.layout import Shape, dense_strides, points
+from torch_backend._symbolic.node import find
+
+_BYTE = 3  # Moving one byte to or from memory.
+_LAUNCH = 400_000  # One more kernel, with its allocation.
+_TAP = 3  # One more load of the same input, as in a stencil.
+_LANES = 16  # A value hoisted out of a row is still computed in a whole vector.
+_TABLE = 4096  # The longest axis whose values the tactics tabulate.
+_AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
+_MOST_SOURCES = 16
+_MOST_REPEATED_BYTES = 8  # An element. Else every layer of a small model would add up all the residuals before it.
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A view with all that it may inline: operations and bytes read for one element, and its large inputs."""
+
+    strides: Shape
+    ops: float
+    traffic: float
+    sources: frozenset[View]
+    reduces: bool = False
+    after_reduction: bool = False
+
+
+def summarize(view: View, reads: Sequence[Read], home: Memory | None, known: Mapping[View, Summary]) -> Summary:
+    strides = home.strides if home else _inherited_strides(view, reads, known)
+    if not isinstance(view, Computed):
+        return Summary(strides, 0, view.dtype.itemsize, frozenset())
+    size = max(hint(view.numel), 1)
+    inputs = dict.fromkeys(read.view for read in reads)
+    ops, traffic = float(cost(view.element) + _TAP * (len(reads) - len(inputs))), 0.0
+    sources: set[View] = set()
+    for source in inputs:
+        share, summary = min(hint(source.numel) / size, 1), known[source]
+        ops += 0 if summary.reduces else share * summary.ops
+        traffic += share * (source.dtype.itemsize if summary.reduces else summary.traffic)
+        if share == 1 and len(sources) < _MOST_SOURCES:
+            sources |= {source} if len(summary.sources) > _MOST_SOURCES else {source, *summary.sources}
+    follows = any(known[read.view].reduces or known[read.view].after_reduction for read in reads)
+    reduces = bool(find(Reduce, view.element))
+    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows)
+
+
+def as_stored(view: View, summary: Summary) -> Summary:
+    """What a view that is certain to be in memory costs its readers."""
+    return Summary(summary.strides, 0, view.dtype.itemsize, summary.sources, summary.reduces)
+
+
+def _inherited_strides(view: View, reads: Sequence[Read], known: Mapping[View, Summary]) -> Shape:
+    """Where the layout is ours to choose, it follows the largest input's."""
+    if not reads or not isinstance(view, Computed):
+        return dense_strides(view.shape)
+    read = max(reads, key=lambda read: points(read.axes))
+    offset = dot(read.indices, known[read.view].strides)
+    paces = [pace(offset, index) if isinstance(index, Axis) else 0 for index in view.own_indices]
+    moving = iter(sorted((dim for dim in range(view.rank) if paces[dim]), key=lambda dim: -paces[dim]))
+    return dense_strides(view.shape, [next(moving) if paces[dim] else dim for dim in range(view.rank)])
+
+
+def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool]) -> float:
+    """How often a kernel over `axes`, outermost first, computes these reads; the flag says that one is under a case."""
+    total = {False: 0.0, True: 0.0}
+    fast = next((axis for axis in reversed(axes) if hint(axis.extent) > SHORT), axes[-1] if axes else None)
+    for read, guarded in reads.items():
+        in_reduction = not read.axes <= set(axes)
+        if in_reduction or fast is None:
+            count = rows * points(read.axes - set(axes))
+        elif fast not in read.axes:
+            outer = max((position + 1 for position, axis in enumerate(axes) if axis in read.axes), default=0)
+            count = min(points(axes[:outer]) * _LANES, points(axes))
+        else:
+            count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= _TABLE else axes)
+        total[in_reduction] += min(count, hint(read.view.numel)) if guarded and read.axes >= set(axes) else count
+    return max(total.values())  # What two passes over a row share is kept for the row.
+
+
+def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], rides_along: bool) -> bool:
+    """`counts` are the evaluations in each kernel that reads it. If it `rides_along`, the first of them stores it."""
+    size = hint(view.numel)
+    touched = sum(min(count, size) for count in counts)
+    ops = summary.ops + _AFTER_REDUCTION * (summary.after_reduction and len(counts) > 1)
+    again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * _BYTE
+    if len(counts) > 1 and summary.traffic > _MOST_REPEATED_BYTES:
+        return True
+    if rides_along:
+        return again >= touched * view.dtype.itemsize * _BYTE and len(counts) > 1
+    return again > (size + touched) * view.dtype.itemsize * _BYTE + _LAUNCH

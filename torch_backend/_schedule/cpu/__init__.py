@@ -1,0 +1,60 @@
+"""From a fused kernel to loop nests for a CPU."""
+
+from collections.abc import Mapping
+
+from torch_backend._ir.kernel import Kernel
+from torch_backend._ir.nest import Nest, Schedule, Span, nested
+from torch_backend._schedule.accesses import accesses, cost, scattered_by
+from torch_backend._schedule.cpu.pointwise import pointwise
+from torch_backend._schedule.cpu.reduce import reduce
+from torch_backend._schedule.cpu.rows import Plan
+from torch_backend._schedule.prepare import prepare
+from torch_backend._schedule.specialize import variants
+from torch_backend._symbolic.index import Axis, Extent, Size, product, total
+from torch_backend._symbolic.node import axes_of
+from torch_backend._target import CpuTarget
+
+_TASKS_PER_CORE = 32  # Enough that uneven shares differ by a few percent.
+
+
+def schedule(kernel: Kernel, target: CpuTarget) -> Schedule:
+    nests = tuple(_nest(requires, variant, target) for requires, variant in variants(kernel))
+    return Schedule(kernel, nests, grain=2 * target.l1_bytes)
+
+
+def _nest(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> Nest:
+    kernel = prepare(kernel, row_cache_bytes=target.l2_bytes // 4)
+    if len(kernel.stages) > 1:
+        plan = reduce(kernel, target)
+    else:
+        plan = pointwise([Span.whole(axis) for axis in kernel.outer], kernel.stores, target, threaded=True)
+    shared = _shared_axes(plan, kernel, target)
+    body = nested(plan.loops[len(shared) :], plan.body)
+    streams = _bytes_moved(kernel) - target.last_cache_bytes if plan.may_stream else -1
+    return Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel), streams)
+
+
+def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, ...]:
+    """The outermost loops, until they have enough indices for all threads."""
+    # Along an axis that chooses where to store, indices may repeat; the last must win, as in eager.
+    serial = axes_of(*scattered_by(kernel.stores))
+    shared: list[Axis] = []
+    tasks = 1
+    for span in plan.loops:
+        if tasks >= _TASKS_PER_CORE * target.cores or span.axis in serial or span != Span.whole(span.axis):
+            break
+        shared.append(span.axis)
+        tasks *= span.longest if isinstance(span.longest, int) else 1
+    return tuple(shared)
+
+
+def _bytes_moved(kernel: Kernel) -> Extent:
+    spread = {
+        access.buffer: axes_of(access.index) for access in accesses(kernel.stores) if access.buffer.length is None
+    }
+    return total(product(axis.extent for axis in axes) * buffer.dtype.itemsize for buffer, axes in spread.items())
+
+
+def _work(kernel: Kernel) -> Extent:
+    arithmetic = (product(a.extent for a in kernel.outer + stage.inner) * (cost(stage) // 2) for stage in kernel.stages)
+    return _bytes_moved(kernel) + total(arithmetic)

@@ -1,0 +1,143 @@
+"""Kernels with reductions: vectors run along each row, or across a block of rows.
+
+Along:   for i: { for r by vectors: total += x[i, r];  ... }
+Across:  for block of j: { for r: for j by vectors: total[j] += x[r, j];  ... }
+
+Either way a row's stages follow each other while it is in cache.
+"""
+
+from typing import Any
+
+import torch
+
+from torch_backend._ir.expr import Buffer, Load, apply, identity
+from torch_backend._ir.kernel import Kernel, Stage, Store
+from torch_backend._ir.nest import Accumulate, Body, Span, nested
+from torch_backend._schedule.accesses import SHORT, accesses, footprint, pace
+from torch_backend._schedule.cpu.pointwise import pointwise
+from torch_backend._schedule.cpu.rows import Plan, blocked, row
+from torch_backend._schedule.cpu.tables import tabulated
+from torch_backend._schedule.merge import by_stride
+from torch_backend._symbolic.index import Axis, hint
+from torch_backend._symbolic.layout import points
+from torch_backend._symbolic.node import rewrite
+from torch_backend._target import CpuTarget
+
+_RUN = 32  # Terms that are added up in float32.
+
+
+def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
+    axis = _across_axis(kernel)
+    loops = [Span.whole(other) for other in kernel.outer if other is not axis]
+    if axis is None:
+        body = [statement for stage in kernel.stages for statement in _along(stage, target)]
+        return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body), True)
+    blocks, span = blocked(Span.whole(axis), _block_size(kernel, axis, target))
+    body = [statement for stage in kernel.stages for statement in _across(_widened(stage, span), span, target)]
+    reason = "rows are short or strided, so vectors run across them"
+    return Plan("reduce", reason, (), (*loops, *blocks), tuple(body), True)
+
+
+def _across_axis(kernel: Kernel) -> Axis | None:
+    """The outer axis for vectors, if that suits the largest input better than any inner one."""
+    first = kernel.stages[0]
+    inputs = [access for access in accesses(first.stores) if access.buffer.length is None]
+    if not kernel.outer or not inputs:
+        return None
+    index = max(inputs, key=footprint).index
+
+    def waste(axis: Axis) -> float:
+        return (pace(index, axis) or SHORT) * max(1, 2 * SHORT / max(hint(axis.extent), 1))
+
+    best = min(reversed(kernel.outer), key=waste)
+    serial = not first.inner or any(store.combine and store.index != 0 for store in first.stores)
+    along = 2 * SHORT if serial else waste(first.inner[-1]) * (1 + 2 * SHORT / max(points(first.inner), 1))
+    return best if waste(best) < along else None
+
+
+def _block_size(kernel: Kernel, axis: Axis, target: CpuTarget) -> int:
+    """As wide as keeps the totals in the first cache, a block that is read again in the second, and all cores busy."""
+    size = target.l1_bytes // 32
+    if sum(bool(stage.inner) for stage in kernel.stages) > 1:
+        size = min(size, target.l2_bytes // (16 * max(points(stage.inner) for stage in kernel.stages) + 1))
+    if points(kernel.outer) < size * 4 * target.cores:
+        size = min(size, hint(axis.extent) * points([a for a in kernel.outer if a is not axis]) // (2 * target.cores))
+    return max(size // 64, 1) * 64
+
+
+def _flattened(plan: Plan) -> Body:
+    return plan.setup + nested(plan.loops, plan.body)
+
+
+def _along(stage: Stage, target: CpuTarget) -> Body:
+    spans = [Span.whole(axis) for axis in stage.inner]
+    totals = tuple((store.buffer, store.combine) for store in stage.stores if store.combine)
+    if not totals:
+        return _flattened(pointwise(spans, stage.stores, target, threaded=False))
+    if any(store.combine and store.index != 0 for store in stage.stores):
+        return _through_memory(stage, None, target)
+    return (Accumulate(totals, nested(spans[:-1], row(spans[-1] if spans else None, stage.stores))),)
+
+
+def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:
+    if any(store.combine for store in stage.stores):
+        return _through_memory(stage, span, target)
+    axes = by_stride([*stage.inner, span.axis], stage.stores)
+    spans = [span if axis is span.axis else Span.whole(axis) for axis in axes]
+    return _flattened(pointwise(spans, stage.stores, target, threaded=False))
+
+
+def _widened(stage: Stage, span: Span) -> Stage:
+    """Give each row of the block its own lane of every local buffer."""
+
+    def widen(node: Any) -> Any:
+        if not isinstance(node, Load | Store) or node.buffer.length is None:
+            return None
+        buffer = Buffer(node.buffer.name, node.buffer.dtype, node.buffer.length * span.longest)
+        index = rewrite(node.index, widen) * span.longest + span.axis - span.start
+        return (
+            Load(buffer, index)
+            if isinstance(node, Load)
+            else Store(buffer, index, rewrite(node.value, widen), node.combine)
+        )
+
+    return rewrite(stage, widen)
+
+
+def _through_memory(stage: Stage, span: Span | None, target: CpuTarget) -> Body:
+    """Combine one step of the inner axes at a time into running totals, one for each index of `span`.
+
+    A float32 sum settles into float64 after each short run, so that its error does not grow with the length.
+    """
+    lane, lanes = (span.axis - span.start, span.longest) if span else (0, 1)
+    is_long = not all(isinstance(axis.extent, int) for axis in stage.inner) or points(stage.inner) > _RUN
+    starts, steps, settles, ends = [], [], [], []
+
+    def running(name: str, dtype: torch.dtype, op: str) -> Load:
+        starts.append(Store(Buffer(name, dtype, lanes), lane, identity(op, dtype), None))
+        return Load(starts[-1].buffer, lane)
+
+    for store in stage.stores:
+        if store.combine is None:
+            steps.append(store)
+            continue
+        dtype, is_scan = store.buffer.dtype, store.index != lane
+        single = dtype == torch.float32
+        total = running(f"{store.buffer.name}_so_far", torch.float64 if single and is_scan else dtype, store.combine)
+        value = apply(store.combine, total, store.value.to(total.dtype)).to(total.dtype)
+        steps.append(Store(total.buffer, lane, value, None))
+        if is_scan:
+            steps.append(Store(store.buffer, store.index, value.to(dtype), None))
+            continue
+        if single and is_long and store.combine == "add":
+            run, total = total, running(f"{store.buffer.name}_settled", torch.float64, "add")
+            settles += [Store(total.buffer, lane, total + run.to(torch.float64), None), starts[-2]]
+        ends.append(Store(store.buffer, store.index, total.to(dtype), None))
+
+    loops = [Span.whole(axis) for axis in stage.inner]
+    setup, stores = tabulated([*loops, span], steps, target) if span else ((), steps)
+    body = row(span, stores)
+    if settles:
+        blocks, run_of_steps = blocked(loops.pop(), _RUN)
+        loops, body = loops + blocks, nested([run_of_steps], body) + row(span, settles)
+    return setup + row(span, starts) + nested(loops, body) + (row(span, ends) if ends else ())

@@ -1,0 +1,54 @@
+"""Tabulate what depends on one axis alone, where other loops would repeat it.
+
+for h: for w: out[h, w] = x[h, source(w)]
+    =>  for w: table[w] = source(w);  for h: for w: out[h, w] = x[h, table[w]]
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Expr, Iota, Load
+from torch_backend._ir.kernel import Stage, Store
+from torch_backend._ir.nest import Body, Span
+from torch_backend._schedule.accesses import cost, is_pure, pace, unconditional
+from torch_backend._schedule.cpu.rows import row
+from torch_backend._symbolic.index import hint
+from torch_backend._symbolic.node import find, rewrite
+from torch_backend._target import CpuTarget
+
+_LEAST_REUSE = 8
+_WORTH = 2  # Instructions.
+
+
+def tabulated(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget) -> tuple[Body, tuple[Store, ...]]:
+    """Statements that fill the tables, and stores that read them. The last span is the vector axis."""
+    stage, setup = Stage((), tuple(stores)), ()
+    for position, span in enumerate(spans):
+        reuse = 1
+        for other in spans[:position] if position < len(spans) - 1 else spans[:-1]:
+            reuse *= hint(other.longest)
+        if reuse >= _LEAST_REUSE and 4 * hint(span.longest) <= target.l1_bytes // 2:
+            stage, fills = _tabulate(stage, span, {other.axis for other in spans} - {span.axis})
+            setup += row(span, fills) if fills else ()  # type: ignore[assignment]
+    return setup, stage.stores
+
+
+def _tabulate(stage: Stage, span: Span, others: set[Any]) -> tuple[Stage, list[Store]]:
+    always = set(unconditional(stage.stores))
+    written = {store.buffer for store in stage.stores}
+    tables: dict[Expr, Load] = {}
+
+    def from_table(node: Any) -> Load | None:
+        if not isinstance(node, Apply | Cases | Check | Load) or span.axis not in node.axes or node.axes & others:
+            return None
+        loads = find(Load, node)
+        if not (node in always or is_pure(node)) or any(load.buffer in written for load in loads):
+            return None
+        awkward = sum(pace(load.index, span.axis) not in (0, 1) for load in loads) + len(find(Iota, node))
+        if cost(node) + _WORTH * awkward < _WORTH:
+            return None
+        buffer = Buffer(f"table{node.key & 0xFFFFFFFFFFFF:x}", node.dtype, span.longest)
+        return tables.setdefault(node, Load(buffer, span.axis - span.start))
+
+    stage = rewrite(stage, from_table)
+    return stage, [Store(load.buffer, load.index, value, None) for value, load in tables.items()]

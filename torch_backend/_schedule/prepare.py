@@ -1,0 +1,15 @@
+"""The loop rewrites that every target runs before it chooses a tactic."""
+
+from torch_backend._ir.kernel import Kernel
+from torch_backend._schedule.merge import merged, ordered
+from torch_backend._schedule.row_cache import with_row_caches
+from torch_backend._schedule.split import split
+from torch_backend._schedule.stage import staged
+
+
+def prepare(kernel: Kernel, row_cache_bytes: int = 0) -> Kernel:
+    """The result has no `Reduce`, and its axes start at 0 and are listed from the outermost in memory."""
+    kernel = staged(split(kernel))
+    if len(kernel.stages) == 1:
+        return merged(ordered(kernel))
+    return merged(with_row_caches(ordered(split(kernel)), row_cache_bytes))

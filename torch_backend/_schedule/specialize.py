@@ -1,0 +1,28 @@
+"""Variants of a kernel for what its traced sizes suggest, chosen at launch with no Dynamo guard.
+
+Under `dynamic=True` even an image's 3 channels are a symbol, which hides a short axis from the tactics.
+Only such sizes are fixed in a variant; long extents stay symbolic in every one.
+"""
+
+from torch_backend._ir.kernel import Kernel
+from torch_backend._schedule.accesses import SHORT, accesses, large, pace
+from torch_backend._schedule.prepare import prepare
+from torch_backend._symbolic.index import Extent, Size, grouped, hint
+from torch_backend._symbolic.node import axes_of, find, replace
+
+
+def variants(kernel: Kernel) -> list[tuple[dict[Size, int], Kernel]]:
+    """Each kernel with the values that sizes must have for it. The last is the general one."""
+    short = _short_sizes(prepare(kernel)) if any(size.hint <= 2 * SHORT for size in kernel.sizes) else {}
+    return [(short, replace(kernel, short)), ({}, kernel)] if short else [({}, kernel)]
+
+
+def _short_sizes(kernel: Kernel) -> dict[Size, int]:
+    extents: list[Extent] = []
+    everything = accesses(kernel.stores)
+    for access in large(everything):
+        extents += [axis.extent for axis in axes_of(access.index) if pace(access.index, axis) <= SHORT]
+    for access in everything:
+        extents += [stride for atoms, stride in grouped(access.index).items() if atoms]
+    sizes = find(Size, *(extent for extent in extents if 0 < abs(hint(extent)) <= SHORT))
+    return {size: size.hint for size in kernel.sizes if size in sizes and size.hint <= 2 * SHORT}

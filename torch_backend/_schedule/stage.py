@@ -1,0 +1,56 @@
+"""Turn reductions inside expressions into stages over one row.
+
+for i: for j: out[i, j] = x[i, j] - max(x[i, r] for r)
+    =>  for i: { for r: m[0] max= x[i, r];  for r: out[i, r] = x[i, r] - m[0] }
+"""
+
+from collections.abc import Sequence
+
+from torch_backend._ir.expr import Buffer, Load, Reduce
+from torch_backend._ir.kernel import Kernel, Stage, Store
+from torch_backend._symbolic.index import Axis
+from torch_backend._symbolic.node import axes_of, find, replace, substitute
+
+
+def row_axes(*reductions: Reduce) -> frozenset[Axis]:
+    """The axes with which the reductions have to be done again."""
+    return frozenset().union(*(reduction.value.axes - set(reduction.over) for reduction in reductions))
+
+
+def staged(kernel: Kernel) -> Kernel:
+    reductions = find(Reduce, kernel)
+    if not reductions:
+        return kernel
+    levels: dict[Reduce, int] = {}
+    results: dict[Reduce, Load] = {}
+    passes: dict[tuple[int, tuple[Axis, ...], bool], list[Store]] = {}
+    for number, reduction in enumerate(reductions):  # Inner ones come first.
+        levels[reduction] = max((levels[inner] + 1 for inner in find(Reduce, *reduction.children)), default=0)
+        is_scan, axis = reduction.upto is not None, reduction.over[0]
+        buffer = Buffer(f"total{number}", reduction.dtype, axis.extent if is_scan else 1)
+        store = Store(buffer, axis if is_scan else 0, replace(reduction.value, results), reduction.op)
+        passes.setdefault((levels[reduction], reduction.over, is_scan), []).append(store)
+        results[reduction] = Load(buffer, replace(reduction.upto or 0, results))
+    stages = [Stage(key[1], tuple(passes[key])) for key in sorted(passes, key=lambda key: key[0])]
+
+    row = row_axes(*reductions)
+    inner = [axis for axis in kernel.outer if axis not in row]
+    stores = [replace(store, results) for store in kernel.stores]
+    once = [store for store in stores if axes_of(store) <= row]
+    if once:
+        stages.append(Stage((), tuple(once)))
+    if len(once) < len(stores):
+        names = _named_like(inner, stages[0].inner)
+        rest = tuple(substitute(store, names) for store in stores if store not in once)
+        stages.append(Stage(tuple(names.get(axis, axis) for axis in inner), rest))
+    return Kernel(tuple(axis for axis in kernel.outer if axis in row), tuple(stages))
+
+
+def _named_like(axes: Sequence[Axis], models: Sequence[Axis]) -> dict[Axis, Axis]:
+    """With the same axes, what two stages both compute is one node, and can be kept for the row."""
+    names: dict[Axis, Axis] = {}
+    for model in models:
+        twin = next((axis for axis in axes if axis.extent == model.extent and axis not in names), None)
+        if twin is not None:
+            names[twin] = model
+    return names

@@ -1,6 +1,0 @@
-"""Operations that torch lacks. Each works in eager, and fuses under `torch.compile(backend="restride")`."""
-
-from torch_backend.ops.fixed_point import apply_scale, multiplier_and_shift, rescale
-from torch_backend.ops.shapes import broadcast_shapes
-
-__all__ = ["apply_scale", "broadcast_shapes", "multiplier_and_shift", "rescale"]
