@@ -26,5 +26,5 @@ setup(
     package_data={package: ["*.*"] for package in HEADERS},
     install_requires=["torch>=2.11,<2.15", "sympy", "numpy", "ninja"],
     extras_require={"explain": EXPLAIN, "benchmark": BENCHMARK, "dev": DEV},
-    entry_points={"torch_dynamo_backends": ["restride = torch_backend._backend:restride"]},
+    entry_points={"torch_dynamo_backends": ["restride = torch_backend.backend:restride"]},
 )

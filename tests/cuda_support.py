@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import struct
 
 import pytest
 import torch
@@ -87,11 +86,12 @@ class Compiled:
         words = [s.data_ptr() + t.storage_offset() * t.itemsize for s, t in zip(storages, tensors)]
         words += [given[size.name] for size in self.kernel.sizes]
         words += [ctypes.addressof(self.details)] * bool(self.kernel.failures)
-        words += [end for s in storages for end in (s.data_ptr(), s.data_ptr() + s.nbytes())]
-        packed = struct.pack(f"{len(words)}q", *words)
-        chosen = Launches(self.schedule, self.source).of(packed)
+        launches = Launches(self.schedule, self.source)
+        chosen = launches.of(launches.pack(*words))
+        if self.target.emulated:
+            words += [end for s in storages for end in (s.data_ptr(), s.data_ptr() + s.nbytes())]
         self.ran = chosen and self.schedule.programs[chosen.program]
-        status = self.launch(packed)
+        status = self.launch(*words)
         for tensor, storage in zip(tensors, storages) if self.device.type == "cuda" else ():
             tensor.untyped_storage().copy_(storage)
         return status

@@ -27,7 +27,7 @@ def environment(folder):
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="restride"):
         (info := folder / "restride-0.dist-info").mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: restride\nVersion: 0\n")
-        (info / "entry_points.txt").write_text("[torch_dynamo_backends]\nrestride = torch_backend._backend:restride\n")
+        (info / "entry_points.txt").write_text("[torch_dynamo_backends]\nrestride = torch_backend.backend:restride\n")
     paths = os.pathsep.join(filter(None, (str(ROOT), str(folder), os.environ.get("PYTHONPATH"))))
     ours = {"PYTHONPATH": paths, "RESTRIDE_TEST_DEVICE": "cuda", "RESTRIDE_CACHE_DIR": str(folder / "cache")}
     return os.environ | ours

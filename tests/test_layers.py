@@ -51,7 +51,7 @@ def test_imports_point_towards_the_start():
 
 @pytest.mark.parametrize(
     "text",
-    ["import torch_backend._emit.cpu", "from torch_backend import _backend", "def f():\n from .._runtime import cpu"],
+    ["import torch_backend._emit.cpu", "from torch_backend import backend", "def f():\n from .._runtime import cpu"],
 )
 def test_a_wrong_import_is_seen(text):
     assert imports_against_the_order("_ir/example.py", text)
@@ -66,4 +66,4 @@ def test_importing_the_package_loads_no_stage():
 
 def test_only_the_documented_modules_are_public():
     names = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith("_")}
-    assert names - {"csrc"} == {"errors", "ops"}
+    assert names - {"csrc"} == {"backend", "errors", "ops"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_backend._backend import restride
+from torch_backend.backend import restride
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -79,7 +79,7 @@ def test_tensors_past_32_bit_indices():
 
 def test_an_index_out_of_range_is_a_device_side_assert():
     code = (
-        "import torch; from torch_backend._backend import restride\n"
+        "import torch; from torch_backend.backend import restride\n"
         "fast = torch.compile(lambda x, i: x[i] + 1, backend=restride, options={'strict': True})\n"
         "fast(torch.ones(4, 8).cuda(), torch.tensor([1, 4]).cuda()); torch.cuda.synchronize()"
     )

@@ -28,7 +28,7 @@ DECLINED = re.compile(
 TESTED_ELSEWHERE = {"apply_scale", "rescale", "broadcast_shapes", "random_mask", "native_dropout_backward"}
 TRACED_ONLY = {
     *("interpolate", "interpolate_backward", "circular_pad", "circular_pad_backward", "narrow", "true_divide"),
-    *("_native_batch_norm_legit_functional", "_fused_rms_norm", "_fused_rms_norm_backward"),
+    *("_native_batch_norm_legit_functional", "_fused_rms_norm", "_fused_rms_norm_backward", "reshape"),
 }
 
 

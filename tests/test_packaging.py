@@ -30,4 +30,4 @@ def test_a_wheel_built_from_the_sdist_holds_the_headers_and_the_entry_point(tmp_
     headers = {f"torch_backend/{path.relative_to(checkout)}" for path in checkout.glob("csrc/**/*") if path.is_file()}
     modules = {str(path.relative_to(checkout)) for path in checkout.glob("torch_backend/**/*.py")}
     assert headers and {name for name in names if ".dist-info/" not in name} == headers | modules
-    assert "[torch_dynamo_backends]\nrestride = torch_backend._backend:restride" in entry_points
+    assert "[torch_dynamo_backends]\nrestride = torch_backend.backend:restride" in entry_points

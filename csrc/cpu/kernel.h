@@ -4,6 +4,7 @@
 #include "convert.h"
 #include "math.h"
 #include "memory.h"
+#include "python.h"
 #include "reduce.h"
 #include "runtime.h"
 #include "shuffle.h"

@@ -7,22 +7,18 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, agrees_on_calls, agrees_with_eager, compile_recorded
+from support import DEVICE, agrees_on_calls, agrees_with_eager, assert_values, compile_recorded, gradients
 from torch import nn, randn
 
 from torch_backend._frontend import products
 from torch_backend._frontend.freezing import Once
-from torch_backend._ir.program import Call, Operand
+from torch_backend._ir.program import Call
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
 def calls(record):
     return [step for graph in record.graphs for step in graph.program.steps if isinstance(step, Call)]
-
-
-def strides(operand: Operand):
-    return operand.geometry[1] if operand.geometry else operand.memory.strides
 
 
 def network():
@@ -42,7 +38,7 @@ def test_channels_last_carries_between_convolutions(dynamic):
     model = network().requires_grad_(False)
     record = agrees_on_calls(model, [(randn(2, 3, 20, 20),), (randn(5, 3, 20, 20),)], dynamic=dynamic)
     convolutions = [call for call in calls(record) if call.target is torch.convolution]
-    assert convolutions and all(strides(call.args[0])[1] == 1 for call in convolutions)
+    assert convolutions and all(call.args[0].strides[1] == 1 for call in convolutions)
 
 
 def test_outputs_and_fallbacks_keep_eagers_strides():
@@ -69,7 +65,7 @@ def test_a_bias_moves_only_into_a_kernel_that_follows():
 def test_an_operand_that_bmm_would_copy_is_laid_out_by_a_kernel():
     record = agrees_with_eager(lambda a, b: torch.bmm((a * 2)[:, :, ::2], b.mT), randn(3, 5, 12), randn(3, 7, 6))
     (call,) = calls(record)
-    assert (len(record.kernels), [strides(arg) for arg in call.args]) == (1, [(30, 6, 1), (42, 1, 6)])
+    assert (len(record.kernels), [arg.strides for arg in call.args]) == (1, [(30, 6, 1), (42, 1, 6)])
 
 
 @pytest.mark.parametrize("at_home", [False, True])
@@ -156,3 +152,54 @@ def test_a_product_over_no_rows_at_all():
     x, w = randn(300, 200) / 8, randn(200, 190)
     for keep in (torch.ones(300), torch.zeros(300)):
         torch.testing.assert_close(compiled(x, w, keep), fn(x, w, keep), rtol=1e-4, atol=1e-4)
+
+
+def small_unet(x, first, second):
+    y = F.conv2d(F.pad(x, (1, 1, 1, 1), mode="reflect"), first).relu()
+    z = F.interpolate(F.max_pool2d(y, 2), scale_factor=2.0, mode="bilinear")
+    return F.conv2d(torch.cat((y, z), 1), second).tanh().view(len(x), -1).square()
+
+
+def unet_arguments(size=12):
+    return tuple((randn(shape) / 3).requires_grad_() for shape in ((2, 3, size, 16), (9, 3, 3, 3), (5, 18, 3, 3)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_channels_last_carries_over_to_the_backward(dynamic):
+    record = agrees_on_calls(small_unet, [unet_arguments(), unet_arguments(20)], dynamic=dynamic)
+    assert all(call.args[0].strides[1] == 1 for call in calls(record))
+    backward = record.graphs[-1]
+    copies = [step for step in backward.program.steps if not isinstance(step, Call)]
+    saved = {memory.buffer for memory in backward.translation.unchecked}
+    operands = [call.args[1].memory.buffer for call in calls(record) if "backward" in str(call.target)]
+    assert copies and set(operands[-2:]) & saved, "a saved activation was copied to another layout"
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_hook_may_change_the_layout_of_saved_tensors(memory_format):
+    def pack(x):
+        return x.detach().contiguous(memory_format=memory_format if x.dim() == 4 else torch.contiguous_format)
+
+    args = unet_arguments()
+    compiled, record = compile_recorded(small_unet, options={"strict": True})
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        got = compiled(*args)
+    assert_values(gradients(got, args), gradients(small_unet(*args), args))
+    assert record.graphs[0].translation.orders
+
+
+def test_another_compiler_can_run_the_backward_on_what_was_saved():
+    args = unet_arguments()
+    got = compile_recorded(small_unet, options={"strict": True})[0](*args)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        ours = gradients(got, args)
+    assert_values(ours, gradients(small_unet(*args), args))
+
+
+def test_an_operand_whose_values_the_backward_ignores_is_not_saved():
+    def fn(x):
+        return F.avg_pool2d(F.pad(x.sin().exp(), (1, 2, 1, 0), mode="replicate"), 2)
+
+    x = randn(2, 3, 9, 9, requires_grad=True)
+    forward, _ = agrees_with_eager(fn, x).graphs
+    assert len(forward.program.outputs) == 2  # The result, and one tensor of the size of `x`.

@@ -1,6 +1,5 @@
 """Tiny kernels and stand-in programs for tests of the build system."""
 
-import struct
 import subprocess
 
 import pytest
@@ -12,6 +11,7 @@ from torch_backend._target import cpu_target
 GENERIC = cpu_target("generic")
 PRELUDE = """#ifndef PRELUDE
 #define PRELUDE
+#include "cpu/python.h"
 extern "C" { void* restride_torch; int restride_serial; }
 #endif
 """
@@ -33,7 +33,7 @@ def kernel(body, before=""):
 
 
 def call(function, *args):
-    return function(struct.pack(f"{len(args)}q", *args))
+    return function(*args)
 
 
 def add_to_100(*numbers):

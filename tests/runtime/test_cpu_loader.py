@@ -98,7 +98,7 @@ def test_an_upgraded_compiler_builds_again(monkeypatch, tmp_path):
 
 def test_changed_headers_build_again_from_an_odd_path(monkeypatch, tmp_path):
     headers = tmp_path / "a b$in:'é\"; touch x #"
-    headers.mkdir()
+    shutil.copytree(toolchain.include_folder(), headers)
     monkeypatch.setattr(toolchain, "include_folder", lambda: headers)
     monkeypatch.setattr(toolchain, "headers_digest", toolchain.headers_digest.__wrapped__)
     for value in (1, 2):

@@ -2,7 +2,6 @@
 
 import ctypes
 import random
-import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char, c_char_p, c_int, c_int64, c_uint, c_void_p
@@ -92,7 +91,7 @@ def transposer(monkeypatch):
         def call(out, x):
             given = {"out": out.data_ptr(), "x": x.data_ptr(), "m": x.shape[0], "n": x.shape[1]}
             words = [given[item.name] for item in (*scheduled.kernel.buffers, *scheduled.kernel.sizes)]
-            return launch(struct.pack("4q", *words))
+            return launch(*words)
 
         return call
 

@@ -14,6 +14,15 @@ _LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """The arguments' names, the assignments that find sizes from them, and those whose strides must be enforced."""
+
+    names: Sequence[str]
+    prologue: Sequence[tuple[str, str]]
+    unchecked: Sequence[Memory]
+
+
+@dataclass(frozen=True)
 class Launcher:
     """How a launch calls its kernel: with the addresses of `buffers`, then `sizes`."""
 
@@ -26,25 +35,22 @@ class Launcher:
 @dataclass(frozen=True)
 class Script:
     """Defines `run(args)`, which empties its list. It needs the runtime's helpers, `constants`, and for the
-    launch at each step n, `kernel{n}`, `pack{n}` and `fail{n}`."""
+    launch at each step n, `kernel{n}` and `fail{n}`."""
 
     text: str
     constants: Mapping[str, Any]
 
 
 def emit(
-    program: Program,
-    inputs: Sequence[str],
-    prologue: Sequence[tuple[str, str]],
-    launchers: Mapping[int, Launcher],
-    lifetimes: Lifetimes,
-    watched: bool = False,
+    program: Program, inputs: Inputs, launchers: Mapping[int, Launcher], lifetimes: Lifetimes, watched: bool = False
 ) -> Script:
     """If `watched`, each launch runs inside the context manager `watch(n, locals())`, and each call right after it."""
     printer = _Printer(program, lifetimes)
     lines = printer.lines
-    lines += [f"{', '.join(inputs)}, = args", "args.clear()"] if inputs else []
-    lines += [f"{name} = {text}" for name, text in prologue]
+    lines += [f"{', '.join(inputs.names)}, = args", "args.clear()"] if inputs.names else []
+    lines += [f"{name} = {text}" for name, text in inputs.prologue]
+    for memory in inputs.unchecked:
+        printer.enforce_strides(memory)
     for number, step in enumerate(program.steps):
         for buffer in lifetimes.born.get(number, ()):
             printer.allocate(program.memory[buffer])
@@ -127,9 +133,12 @@ class _Printer:
         words = [f"{buffer.name}.data_ptr()" for buffer in launcher.buffers] + list(map(self.extent, launcher.sizes))
         words += [f"fail{number}.address"] * launcher.checks
         words += [f"*bounds({buffer.name})" for buffer in launcher.buffers if launcher.with_bounds]
-        call = f"kernel{number}(pack{number}({', '.join(words)}))"
-        lines = [f"if status := {call}: fail{number}(status)"]
-        self.lines += [f"with watch({number}, locals()):", "    " + lines[0]] if watched else lines
+        line = f"if status := kernel{number}({', '.join(words)}): fail{number}(status)"
+        self.lines += [f"with watch({number}, locals()):", "    " + line] if watched else [line]
+
+    def enforce_strides(self, memory: Memory) -> None:
+        name, strides = memory.buffer.name, self.argument(memory.strides)
+        self.lines.append(f"if {name}.stride() != {strides}: {name} = restrided({name}, {strides})")
 
     def call(self, call: Call) -> None:
         args = [*map(self.argument, call.args)]
@@ -146,9 +155,8 @@ class _Printer:
         self.lines.append(f"{call.name} = {target}({', '.join(args)})")
         self.lines += [f"{name} = {text}" for name, text in call.bindings]
         for subscript, memory in call.results:
-            name, strides = memory.buffer.name, self.argument(memory.strides)
-            self.lines += [f"{name} = {call.name}{subscript}"] * bool(subscript)
+            self.lines += [f"{memory.buffer.name} = {call.name}{subscript}"] * bool(subscript)
             if memory.shape:
-                self.lines.append(f"if {name}.stride() != {strides}: {name} = restrided({name}, {strides})")
+                self.enforce_strides(memory)
         if any(subscript for subscript, _ in call.results):
             self.lines.append(f"del {call.name}")

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_backend._frontend.saved import mark_saved
 from torch_backend._lower.table import RULES, aten
 from torch_backend._ops.random import random_mask, random_seed
 from torch_backend._ops.whole import circular_pad
@@ -42,6 +43,24 @@ def _in_float32(norm: Any) -> Callable[..., Any]:
     return decomposition
 
 
+def _without_values(backward: Any) -> Callable[..., Any]:
+    """It reads only the shape and strides of the forward's operand, which therefore need not be saved."""
+
+    def decomposition(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+        if hasattr(x, "is_blank"):
+            return NotImplemented
+        blank: Any = grad.new_empty_strided(x.shape, x.stride())
+        blank.is_blank = True
+        return backward(grad, blank, *rest)
+
+    return decomposition
+
+
+_POOLS = ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "avg_pool{}d", "_adaptive_avg_pool{}d")
+_SHAPED_BY_OPERAND = [
+    *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
+    *(pool.format(rank) for pool in _POOLS for rank in (2, 3)),
+]
 _NORMS = (
     aten.native_layer_norm.default,
     aten.native_layer_norm_backward.default,
@@ -55,6 +74,7 @@ DECOMPOSITIONS = {
     aten.native_dropout.default: _dropout,
     aten.bernoulli.p: _bernoulli,
     **{norm: _in_float32(norm) for norm in _NORMS},
+    **{(op := getattr(aten, f"{name}_backward").default): _without_values(op) for name in _SHAPED_BY_OPERAND},
 }
 
 # Torch's partitioner expects ops to have been decomposed, so its lists lack these.
@@ -63,7 +83,7 @@ _CHEAP = """
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d cat stack roll flip repeat tril pixel_shuffle pixel_unshuffle channel_shuffle slice_scatter
     select_scatter copy fill ones_like new_ones new_full masked_fill floor_divide leaky_relu hardtanh hardsigmoid
-    hardswish elu _prelu_kernel
+    hardswish elu _prelu_kernel _native_batch_norm_legit_no_training
 """
 _OURS = (random_mask, circular_pad)
 
@@ -85,11 +105,16 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     for serial, node in enumerate(joint.graph.find_nodes(op="call_function", target=random_seed)):
         node.args = (node.args[0], serial)  # Or else two draws would be merged as a common subexpression.
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # Checkpointing then needs no generator state.
+    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")  # A saved view would fix a layout.
+    joint.graph.eliminate_dead_code()
     # The partitioner takes no list of ops as an argument. Dynamo's lock lets one graph compile at a time.
     default_list = partitioners.get_default_op_list
     ours = _with_our_ops(default_list())
     partitioners.get_default_op_list = lambda: ours
     try:
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
     finally:
         partitioners.get_default_op_list = default_list
+    mark_saved(forward, backward, options["num_fwd_outputs"])
+    return forward, backward

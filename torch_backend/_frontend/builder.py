@@ -68,7 +68,7 @@ class Builder:
                 each = zip(example, strides or [None] * len(example), strict=True)
                 return [unpack(e, f"{subscript}[{n}]", f"{name}_{n}", s) for n, (e, s) in enumerate(each)]
             if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-                call.bindings += self.sizes.bind_tensor(example, call.name + subscript)
+                call.bindings += self.sizes.bind_tensor(example, call.name + subscript, as_traced=not strides)
             call.bindings += self.sizes.bind(example, call.name + subscript)
             value = self.existing(example, name, strides)
             if isinstance(value, View):
@@ -97,7 +97,7 @@ class Builder:
         if base not in self.homes or same_strides(base.shape, self.homes[base].strides, base_strides):
             memory = self.house(base, base_strides, example.device)
             if view is base:
-                return Operand(memory, None if memory.strides == strides else (view.shape, strides, 0))
+                return memory.seen_as(view.shape, strides, 0)
             offset = self.sizes.extent(example.storage_offset() - self.examples[base].storage_offset())
             return Operand(memory, (view.shape, strides, offset))
         return self.laid_out(
@@ -110,7 +110,7 @@ class Builder:
         assert isinstance(read, Read)
         memory = self.homes.get(read.view)
         form = memory and linear_form(dot(read.indices, memory.strides), view.own_indices)
-        return Operand(memory, (view.shape, *form)) if memory and form else None
+        return memory.seen_as(view.shape, *form) if memory and form else None
 
     def laid_out(self, view: View, strides: Shape) -> Operand:
         """The view with the given dense strides: where it lies, or its base placed to suit, or else a copy."""
@@ -119,14 +119,8 @@ class Builder:
         if found is None and base not in self.homes and base.numel == view.numel:
             self._place_to_suit(view, strides, device)
             found = self.where_it_lies(view)
-        if found and found.geometry and same_strides(view.shape, found.geometry[1], strides):
-            memory, offset = found.memory, found.geometry[2]
-            return Operand(
-                memory,
-                None
-                if (memory.shape, memory.strides, offset) == (view.shape, strides, 0)
-                else (view.shape, strides, offset),
-            )
+        if found and same_strides(view.shape, found.strides, strides):
+            return found.memory.seen_as(view.shape, strides, found.offset)
         if (view, strides) not in self._copies:
             self.items.append(self._copies.setdefault((view, strides), copy_of(view)))
         return Operand(self.house(self._copies[view, strides], strides, device))

@@ -42,16 +42,19 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
     mutated: set[int] = set()
     raised: list[Exception] = []
     bare: list[Callable[..., Any]] = []
+    orders: dict[str, tuple[int, ...]] = {}
+    modes_are_off = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()  # Dynamo guards on both.
 
     def compiler(phase: str) -> Callable[..., Any]:
         def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+            saved = orders if phase == "backward" else None
             try:
                 with unset_fake_temporarily():
                     if phase != "backward":
                         mutated.update(_mutated_inputs(len(inputs)))
                         if entangled(inputs, mutated):
                             raise Rejected("an input that the graph changes shares memory with another input")
-                    compiled = compile_graph(graph, options, _frozen_inputs(options, phase))
+                    compiled = compile_graph(graph, options, _frozen_inputs(options, phase), saved)
             except Exception as error:
                 try:
                     _leave_to_eager(phase, graph, error, options, observe)
@@ -62,7 +65,9 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
                     raise _Abandoned from error
                 return _boxed(graph)
             observe(Outcome(phase, graph, compiled))
-            if phase == "inference" and _needs_no_wrapper(compiled, len(inputs)):
+            orders.update(compiled.translation.orders)
+            calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which sees grad mode and autocast.
+            if phase == "inference" and (modes_are_off or not calls_torch) and _needs_no_wrapper(compiled, len(inputs)):
                 bare.append(compiled.run)
             return compiled.run
 
@@ -135,8 +140,7 @@ def _needs_no_wrapper(compiled: Compiled, count: int) -> bool:
         return False
     if any(hasattr(meta, "attrs") for meta in (*facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta)):
         return False
-    calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which would see grad mode and autocast.
-    return facts.grad_enabled_mutation is None and not calls_torch
+    return facts.grad_enabled_mutation is None
 
 
 def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:

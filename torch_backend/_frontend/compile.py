@@ -2,7 +2,6 @@
 
 import functools
 import math
-import struct
 import time
 import types
 from collections.abc import Callable, Mapping
@@ -17,12 +16,14 @@ from torch_backend._emit import python
 from torch_backend._frontend import log
 from torch_backend._frontend.kernels import Loaded, load_kernels
 from torch_backend._frontend.origins import Origins
+from torch_backend._frontend.saved import Orders
 from torch_backend._frontend.translate import Translation, translate
 from torch_backend._frontend.verify import verifier
-from torch_backend._frontend.watch import Function, Watcher, profiled
+from torch_backend._frontend.watch import Watcher, profiled
 from torch_backend._ir.program import Launch, Program
 from torch_backend._options import Options
 from torch_backend._runtime import helpers
+from torch_backend._runtime.library import Function
 from torch_backend._schedule.fuse import fuse
 from torch_backend._schedule.memory import plan_memory
 from torch_backend._target import target_for
@@ -47,10 +48,13 @@ class Compiled:
     watchers: list[Callable[[], Watcher]]
 
 
-def compile_graph(module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset()) -> Compiled:
+def compile_graph(
+    module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
+) -> Compiled:
+    """`frozen` and `saved` are as for `translate`."""
     start = time.perf_counter()
     log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
-    translation = translate(module, frozen)
+    translation = translate(module, frozen, saved)
     refused = [f"{r.node.target}: {r.reason}" for r in translation.refusals if not r.is_library]
     if options.strict and refused:
         raise FallbackError("restride: strict is set, and these would run in eager: " + "; ".join(refused))
@@ -65,7 +69,8 @@ def compile_graph(module: fx.GraphModule, options: Options, frozen: frozenset[in
     given = [buffer for buffer in program.memory if buffer.name in named]
     lifetimes = plan_memory(program, given, translation.constants)
     launchers = {number: loaded.launcher for number, loaded in kernels.items()}
-    emit = functools.partial(python.emit, program, translation.inputs, translation.prologue, launchers, lifetimes)
+    inputs = python.Inputs(translation.inputs, translation.prologue, translation.unchecked)
+    emit = functools.partial(python.emit, program, inputs, launchers, lifetimes)
     script = emit()
     log.stage("Python script", lambda: script.text)
     log.summary(translation, kernels, time.perf_counter() - start)
@@ -98,10 +103,7 @@ def compile_graph(module: fx.GraphModule, options: Options, frozen: frozenset[in
 def _load(script: python.Script, translation: Translation, kernels: Mapping[int, Loaded]) -> Run:
     scope = {"math": math, "torch": torch, **helpers.NAMES, **translation.constants, **script.constants}
     for number, loaded in kernels.items():
-        launcher = loaded.launcher
-        words = len(launcher.buffers) * (3 if launcher.with_bounds else 1) + len(launcher.sizes) + launcher.checks
         scope[f"kernel{number}"] = loaded.function
-        scope[f"pack{number}"] = struct.Struct(f"{words}q").pack
         scope[f"fail{number}"] = helpers.Failures(loaded.code.kernel.failures)
     exec(compile(script.text, "<restride>", "exec"), scope)
     return scope["run"]

@@ -23,14 +23,13 @@ def _channels_last(shape: Shape) -> Shape:
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
     builder, transposed, groups = site.builder, settings[3], settings[5]
     shape = builder.sizes.shape(site.example.shape)
-    planar = site.has_onednn and x.rank == 4 and x.dtype in (torch.float32, torch.bfloat16)
     frozen = all(arg is None or site.freezer.holds(arg) for arg in site.node.args[1:3])
-    if planar and frozen and not transposed and x.dtype == torch.float32:
+    if site.has_onednn and x.rank == 4 and frozen and not transposed and x.dtype == torch.float32:
         return _packed(site, x, shape, *settings)
 
-    # Channels last spares oneDNN two reorders of the activations, and makes its reorder of the weights dearer.
-    light = weight.shape[2:] == (1, 1) or hint(weight.numel) <= 2 * hint(x.numel + product(shape))
-    if planar and light and (site.node not in site.escaping or _is_depthwise(weight, groups)):
+    if _suits_channels_last(site, x, weight, shape) and (
+        site.node not in site.escaping or _is_depthwise(weight, groups)
+    ):
         operands = [builder.laid_out(view, _channels_last(view.shape)) for view in (x, weight)]
         strides = _channels_last(shape)
     else:
@@ -49,11 +48,18 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
 
 
 def convolution_backward(site: Site, grad: View, x: View, weight: View, *settings: Any) -> Any:
-    if not (site.has_onednn and x.rank == 4 and _is_depthwise(weight, settings[-2])):
+    if not _suits_channels_last(site, x, weight, grad.shape):
         return None
     operands = [site.builder.laid_out(view, _channels_last(view.shape)) for view in (grad, x, weight)]
     strides = [_channels_last(x.shape), _channels_last(weight.shape), None]
     return site.call(site.node.target, *operands, *settings, strides=strides)
+
+
+def _suits_channels_last(site: Site, x: View, weight: View, result: Shape) -> bool:
+    """It spares oneDNN two reorders of the activations, and makes its reorder of the weights dearer."""
+    if not (site.has_onednn and x.rank == 4 and x.dtype in (torch.float32, torch.bfloat16)):
+        return False
+    return weight.shape[2:] == (1, 1) or hint(weight.numel) <= 2 * hint(x.numel + product(result))
 
 
 def _is_depthwise(weight: View, groups: int) -> bool:

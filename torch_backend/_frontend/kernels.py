@@ -1,7 +1,7 @@
 """From the launches of a program to loaded code. Equal kernels are scheduled, printed and built once."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch_backend._emit.source import Source
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.program import Launch
+from torch_backend._runtime.library import Function
 from torch_backend._symbolic.index import Extent, Size, grouped, hint
 from torch_backend._symbolic.node import replace
 from torch_backend._target import CpuTarget, CudaTarget, Target, target_for
@@ -30,7 +31,7 @@ class Code:
 class Loaded:
     code: Code
     launcher: Launcher
-    function: Callable[[bytes], int]
+    function: Function
 
 
 def load_kernels(launches: Mapping[int, Launch]) -> dict[int, Loaded]:
@@ -54,7 +55,7 @@ def generate(kernel: Kernel, target: Target) -> Code:
     return Code(kernel, schedule, _stage("emit", target).emit(schedule))
 
 
-def _load(codes: list[Code], target: Target, device: torch.device) -> list[Callable[[bytes], int]]:
+def _load(codes: list[Code], target: Target, device: torch.device) -> list[Function]:
     runtime = _stage("runtime", target)
     if isinstance(target, CpuTarget):
         return runtime.load([code.source for code in codes], target)

@@ -61,8 +61,7 @@ def _onednn(site: Site, a: View, b: View, bias: View | None, frozen: bool) -> Vi
         )
     else:
         matrix = _matrix(site, b, dense=True)
-        shape, strides, offset = matrix.geometry or (matrix.memory.shape, matrix.memory.strides, 0)
-        weight = Operand(matrix.memory, (shape[::-1], strides[::-1], offset))
+        weight = matrix.memory.seen_as(b.shape[::-1], matrix.strides[::-1], matrix.offset)
     inside = bias is not None and bias.shape == b.shape[1:]
     vector = builder.laid_out(bias, (1,)) if bias and inside else None
     result = site.call(
@@ -84,7 +83,7 @@ def _matrix(site: Site, x: View, dense: bool = False) -> Operand:
         )
 
     found = builder.where_it_lies(x)
-    if found and found.geometry and suits(found.geometry[1]):
+    if found and suits(found.strides):
         return found
     if base_of(x) not in builder.homes and suits(builder.sizes.shape(builder.examples[x].stride())):
         return builder.as_traced(x)

@@ -43,9 +43,10 @@ class Sizes:
         self._bound[expr] = self._size(name, expr, value.node.hint)
         return [(name, text)]
 
-    def bind_tensor(self, tensor: torch.Tensor, name: str) -> list[tuple[str, str]]:
+    def bind_tensor(self, tensor: torch.Tensor, name: str, as_traced: bool) -> list[tuple[str, str]]:
+        """Its strides tell something only if it is laid out `as_traced`."""
         parts = [(f"{name}.size({dim})", size) for dim, size in enumerate(tensor.shape)]
-        parts += [(f"{name}.stride({dim})", stride) for dim, stride in enumerate(tensor.stride())]
+        parts += [(f"{name}.stride({dim})", stride) for dim, stride in enumerate(tensor.stride()) if as_traced]
         return [binding for text, value in parts for binding in self.bind(value, text)]
 
     def unify(self) -> None:

@@ -11,10 +11,11 @@ from torch import fx
 from torch_backend._frontend import library
 from torch_backend._frontend.builder import Builder, base_of, copy_of
 from torch_backend._frontend.freezing import Freezer
-from torch_backend._frontend.site import is_view
+from torch_backend._frontend.saved import Orders, natural_strides, only_saved
+from torch_backend._frontend.site import is_view, sees_storage
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
-from torch_backend._ir.program import Graph, Opaque, leaves
+from torch_backend._ir.program import Graph, Memory, Opaque, Operand, leaves
 from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
 from torch_backend._lower.table import Spec, aten, rule_for
 from torch_backend._symbolic.index import Size
@@ -25,7 +26,6 @@ from torch_backend.errors import Rejected
 _MOST_RANK = 32
 # For these ops and result types, a Python float acts exactly as a float64 tensor of rank 0 does.
 _TAKE_FLOATS, _EXACT = (aten.add, aten.sub, aten.mul, aten.div), (torch.float32, torch.float64)
-_SEE_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Translation:
-    """`inputs` name the arguments, `prologue` binds sizes, and `values` has what each node became."""
+    """`inputs` name the arguments, `prologue` binds sizes, and `values` has what each node became.
+
+    `unchecked` are the inputs whose strides no guard has checked. `orders` are for the backward graph.
+    """
 
     graph: Graph
     inputs: list[str]
@@ -46,11 +49,16 @@ class Translation:
     constants: dict[str, Any]
     values: dict[fx.Node, Any]
     refusals: list[Refusal]
+    unchecked: list[Memory]
+    orders: Orders
 
 
-def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset()) -> Translation:
-    """`frozen` are the positions of the inputs that `freezing` may treat as constants."""
-    return _Translator(module, frozen).run()
+def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset(), saved: Orders | None = None) -> Translation:
+    """`frozen` are the positions of the inputs that `freezing` may treat as constants.
+
+    A backward graph has `saved`: the `orders` of its forward graph.
+    """
+    return _Translator(module, frozen).run(saved)
 
 
 def _packet(node: fx.Node) -> Any:
@@ -71,42 +79,66 @@ class _Translator:
         self.constants: dict[str, Any] = {}
         self.refusals: list[Refusal] = []
         self.mutations: list[tuple[View, View]] = []
-        self.sees_storage = any(_packet(node) in _SEE_STORAGE for node in self.nodes)
+        self.sees_storage = any(map(sees_storage, self.nodes))
         self.escaping = self._escaping()
         weights = [self.placeholders[n] for n in sorted(frozen)]
         self.freezer = Freezer(self.builder, self.nodes, weights, self.escaping, self.values)
 
     def _escaping(self) -> set[fx.Node]:
         """The nodes whose memory an output shares, so that their layout is not ours to choose."""
-        found = set(self.nodes[-1].all_input_nodes)
+        found = set(self.nodes[-1].all_input_nodes) - set(only_saved(self.nodes[-1]))
         for node in reversed(self.nodes):
-            if (node in found and (is_view(node) or node.target is operator.getitem)) or _packet(node) in _SEE_STORAGE:
+            if (node in found and (is_view(node) or node.target is operator.getitem)) or sees_storage(node):
                 found |= set(node.all_input_nodes[:1])
         return found
 
-    def run(self) -> Translation:
-        builder, sizes = self.builder, self.builder.sizes
-        names = {node: builder.name("a") for node in self.placeholders}
-        examples: dict[fx.Node, Any] = {node: node.meta.get("val") for node in self.placeholders}
+    def run(self, saved: Orders | None) -> Translation:
+        inputs = [self.builder.name("a") for _ in self.placeholders]
+        prologue = self._inputs(dict(zip(self.placeholders, inputs, strict=True)), saved or {})
+        homes = self.builder.homes
+        # A hook on saved tensors may hand them back in any layout.
+        unchecked = [] if saved is None else [home for home in homes.values() if home.shape]
+        for node in self.nodes[:-1]:
+            if node.op == "get_attr":
+                name = self.builder.name("attribute")
+                self.constants[name] = operator.attrgetter(str(node.target))(self.module)
+                self.values[node] = self.builder.existing(self.constants[name], name)
+            elif node.op != "placeholder":
+                self.values[node] = self._node(node)
+        moved = self._saved_as_they_lie()
+        outputs = [moved.get(result) or self._for_eager(result) for result in leaves(self.nodes[-1].args)]
+        graph = Graph(self.builder.items, homes, self._write_backs(), outputs)
+        orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
+        return Translation(graph, inputs, prologue, self.constants, self.values, self.refusals, unchecked, orders)
+
+    def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[tuple[str, str]]:
+        """Returns the assignments that give sizes their values."""
+        sizes = self.builder.sizes
+        examples: dict[fx.Node, Any] = {node: node.meta.get("val") for node in names}
         prologue = [binding for node, name in names.items() for binding in sizes.bind(examples[node], name)]
         for node, example in examples.items():
             if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-                prologue += sizes.bind_tensor(example, names[node])
+                prologue += sizes.bind_tensor(example, names[node], as_traced=node.name not in orders)
         sizes.unify()
-        for node in self.nodes[:-1]:
-            if node.op == "placeholder":
-                example = examples[node]
-                is_size = isinstance(example, torch.SymInt)
-                self.values[node] = sizes.extent(example) if is_size else builder.existing(example, names[node])
-            elif node.op == "get_attr":
-                self.constants[name := builder.name("attribute")] = operator.attrgetter(str(node.target))(self.module)
-                self.values[node] = builder.existing(self.constants[name], name)
+        for node, example in examples.items():
+            if isinstance(example, torch.SymInt):
+                self.values[node] = sizes.extent(example)
             else:
-                self.values[node] = self._node(node)
-        outputs = self._for_eager(self.nodes[-1].args[0])
-        write_backs = self._write_backs()
-        graph = Graph(builder.items, builder.homes, write_backs, outputs)
-        return Translation(graph, list(names.values()), prologue, self.constants, self.values, self.refusals)
+                strides = dense_strides(sizes.shape(example.shape), orders[node.name]) if node.name in orders else None
+                self.values[node] = self.builder.existing(example, names[node], strides)
+        return prologue
+
+    def _saved_as_they_lie(self) -> dict[fx.Node, Operand]:
+        """Give memory to the tensors for the backward pass that are better off without their traced strides."""
+        builder, moved = self.builder, {}
+        free = [node for node in only_saved(self.nodes[-1]) if node not in self.escaping]
+        natural = natural_strides(builder) if free else {}
+        for node in free:
+            if isinstance(view := self.values[node], Computed | Stored) and is_dense(view.shape, natural[view]):
+                example = builder.examples[view]
+                if not same_strides(view.shape, natural[view], builder.sizes.shape(example.stride())):
+                    moved[node] = Operand(builder.house(view, natural[view], example.device))
+        return moved
 
     def _node(self, node: fx.Node) -> Any:
         example: Any = node.meta.get("val")

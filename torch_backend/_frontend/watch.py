@@ -2,16 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_backend._runtime.library import Function
 from torch_backend._symbolic.index import Extent, Size
 from torch_backend._symbolic.node import find, replace
-
-Function = Callable[[bytes], int]
 
 
 class Watcher:
@@ -21,8 +20,8 @@ class Watcher:
         """Surrounds a step. `variables` are the script's, as they were before it, with the step's outputs allocated."""
         return contextlib.nullcontext()
 
-    def launch(self, number: int, function: Function, arguments: bytes) -> int:
-        return function(arguments)
+    def launch(self, number: int, function: Function, *words: int) -> int:
+        return function(*words)
 
 
 @contextlib.contextmanager
@@ -33,9 +32,9 @@ def unobserved() -> Iterator[None]:
 
 
 def profiled(name: str, function: Function) -> Function:
-    def launch(arguments: bytes) -> int:
+    def launch(*words: int) -> int:
         with torch._C._profiler._RecordFunctionFast(name):
-            return function(arguments)
+            return function(*words)
 
     return launch
 

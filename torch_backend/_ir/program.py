@@ -24,6 +24,11 @@ class Memory:
     strides: Shape
     device: torch.device
 
+    def seen_as(self, shape: Shape, strides: Shape, offset: Extent) -> Operand:
+        """Making a view takes as long as a small kernel, so none is made that changes nothing."""
+        same = offset == 0 and shape == self.shape and strides == self.strides
+        return Operand(self, None if same else (shape, strides, offset))
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -31,6 +36,14 @@ class Operand:
 
     memory: Memory
     geometry: tuple[Shape, Shape, Extent] | None = None
+
+    @property
+    def strides(self) -> Shape:
+        return self.geometry[1] if self.geometry else self.memory.strides
+
+    @property
+    def offset(self) -> Extent:
+        return self.geometry[2] if self.geometry else 0
 
 
 @dataclass(frozen=True)

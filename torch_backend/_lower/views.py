@@ -74,7 +74,7 @@ def alias(out: Spec, x: View) -> View:
 
 
 @lowers(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten._reshape_alias, aten._reshape_copy)
-@lowers(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy)
+@lowers(aten.reshape, aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy)
 def reshape(out: Spec, x: View, *_: Any) -> View:
     return reshaped(x, out.shape)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from torch_backend._frontend.watch import Function, Watcher, unobserved
+from torch_backend._frontend.watch import Watcher, unobserved
 from torch_backend._ir.program import Launch, Program
 from torch_backend._report.facts import Timing, bytes_moved
+from torch_backend._runtime.library import Function
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 50, 0.02
 
@@ -28,23 +29,23 @@ class Timer(Watcher):
         yield
 
     @unobserved()
-    def launch(self, number: int, function: Function, arguments: bytes) -> int:
+    def launch(self, number: int, function: Function, *words: int) -> int:
         launch = self._program.steps[number]
         assert isinstance(launch, Launch)
         if number in self._timings:
-            return function(arguments)
+            return function(*words)
         # What a kernel updates in place is put back before each launch. `.data` keeps autograd from seeing that.
         updated = {store.buffer for store in launch.kernel.stores} & {load.buffer for load in launch.kernel.loads}
         saved = [(tensor, tensor.clone()) for tensor in (self._variables[buffer.name].data for buffer in updated)]
-        words = max(1, bytes_moved(launch, self._program.memory) // 8)
-        source, target = torch.ones(2, words, dtype=torch.int32, device=launch.device)
+        elements = max(1, bytes_moved(launch, self._program.memory) // 8)
+        source, target = torch.ones(2, elements, dtype=torch.int32, device=launch.device)
         ours: list[float] = []
         copies: list[float] = []
         while len(ours) < _LEAST_ROUNDS or (len(ours) < _MOST_ROUNDS and sum(ours) < _SECONDS):
             copies.append(_timed(lambda: target.copy_(source), launch.device)[1])
             for tensor, original in saved:
                 tensor.copy_(original)
-            status, seconds = _timed(lambda: function(arguments), launch.device)
+            status, seconds = _timed(lambda: function(*words), launch.device)
             if status:
                 return status
             ours.append(seconds)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,11 +12,9 @@ from torch_backend._emit.source import Source
 from torch_backend._runtime import toolchain
 from torch_backend._runtime.build import Recipe, build
 from torch_backend._runtime.cache import default_folder
-from torch_backend._runtime.library import open_library
+from torch_backend._runtime.library import Function, builtin, open_library
 from torch_backend._target import CpuTarget
 from torch_backend.errors import BuildError
-
-Function = Callable[[bytes], int]
 
 _FLAGS = (
     *("-std=c++17", "-O2", "-pipe", "-fPIC", "-shared"),
@@ -30,7 +28,7 @@ _serial_flags: dict[int, ctypes.c_int] = {}  # Each library's `restride_serial`,
 
 
 def load(sources: Sequence[Source], target: CpuTarget) -> list[Function]:
-    """Each source's entry point, to be called with its packed arguments. Raises BuildError."""
+    """Each source's entry point. Raises BuildError."""
     if not sources:
         return []
     folder, how = default_folder(), recipe(target)
@@ -55,7 +53,7 @@ def _entry_point(binary: bytes, name: str) -> Function:
             serial = ctypes.c_int.in_dll(library, "restride_serial")
             serial.value = _forked
             _serial_flags[library._handle] = serial
-        return library[name]
+        return builtin(library, name)
     except (AttributeError, ValueError) as error:
         raise BuildError(f"a kernel's symbols are not exported ({error}): check the flags in CXX") from error
 

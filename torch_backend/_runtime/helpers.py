@@ -8,6 +8,7 @@ import torch
 
 from torch_backend._ir.expr import Failure
 from torch_backend._runtime import allocation
+from torch_backend._symbolic.layout import same_strides
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -15,10 +16,8 @@ def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
 
 
 def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """An eager op's result in the layout that it was traced with, which is not always the one it has."""
-    if tensor.numel() == 0 or all(
-        a == b or n == 1 for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)
-    ):
+    """A tensor from eager in the layout that kernels expect, which is not always the one it has."""
+    if tensor.numel() == 0 or same_strides(tensor.shape, tensor.stride(), strides):
         return tensor
     result = empty_on(tensor.shape, strides, tensor.dtype, tensor.device)
     first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)

@@ -3,20 +3,21 @@
 The unit is one arithmetic operation on one element.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_backend._ir.expr import Reduce
 from torch_backend._ir.program import Memory
 from torch_backend._ir.view import Computed, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
-from torch_backend._symbolic.index import Axis, dot, hint
+from torch_backend._symbolic.index import Axis, Lookup, dot, hint
 from torch_backend._symbolic.layout import Shape, dense_strides, points
 from torch_backend._symbolic.node import find
 
 _BYTE = 3  # Moving one byte to or from memory.
 _LAUNCH = 400_000  # One more kernel, with its allocation.
 _TAP = 3  # One more load of the same input, as in a stencil.
+_CROSSED_TAP = 16  # The same, or a lookup, against the input's layout: a gather, or a tile of its own.
 _LANES = 16  # A value hoisted out of a row is still computed in a whole vector.
 _TABLE = 4096  # The longest axis whose values the tactics tabulate.
 _AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
@@ -26,7 +27,10 @@ _MOST_REPEATED_BYTES = 8  # An element. Else every layer of a small model would 
 
 @dataclass(frozen=True)
 class Summary:
-    """A view with all that it may inline: operations and bytes read for one element, and its large inputs."""
+    """A view with all that it may inline: operations and bytes read for one element, and its large inputs.
+
+    `taps` counts its own repeated and looked-up reads.
+    """
 
     strides: Shape
     ops: float
@@ -34,10 +38,11 @@ class Summary:
     sources: frozenset[View]
     reduces: bool = False
     after_reduction: bool = False
+    taps: int = 0
 
 
 def summarize(view: View, reads: Sequence[Read], home: Memory | None, known: Mapping[View, Summary]) -> Summary:
-    strides = home.strides if home else _inherited_strides(view, reads, known)
+    strides = home.strides if home else inherited_strides(view, reads, lambda source: known[source].strides)
     if not isinstance(view, Computed):
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size = max(hint(view.numel), 1)
@@ -52,7 +57,8 @@ def summarize(view: View, reads: Sequence[Read], home: Memory | None, known: Map
             sources |= {source} if len(summary.sources) > _MOST_SOURCES else {source, *summary.sources}
     follows = any(known[read.view].reduces or known[read.view].after_reduction for read in reads)
     reduces = bool(find(Reduce, view.element))
-    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows)
+    taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
+    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows, taps)
 
 
 def as_stored(view: View, summary: Summary) -> Summary:
@@ -60,21 +66,31 @@ def as_stored(view: View, summary: Summary) -> Summary:
     return Summary(summary.strides, 0, view.dtype.itemsize, summary.sources, summary.reduces)
 
 
-def _inherited_strides(view: View, reads: Sequence[Read], known: Mapping[View, Summary]) -> Shape:
+def inherited_strides(view: View, reads: Sequence[Read], strides_of: Callable[[View], Shape]) -> Shape:
     """Where the layout is ours to choose, it follows the largest input's."""
     if not reads or not isinstance(view, Computed):
         return dense_strides(view.shape)
     read = max(reads, key=lambda read: points(read.axes))
-    offset = dot(read.indices, known[read.view].strides)
+    offset = dot(read.indices, strides_of(read.view))
     paces = [pace(offset, index) if isinstance(index, Axis) else 0 for index in view.own_indices]
     moving = iter(sorted((dim for dim in range(view.rank) if paces[dim]), key=lambda dim: -paces[dim]))
     return dense_strides(view.shape, [next(moving) if paces[dim] else dim for dim in range(view.rank)])
 
 
+def _vector_axis(axes: Sequence[Axis]) -> Axis | None:
+    return next((axis for axis in reversed(axes) if hint(axis.extent) > SHORT), axes[-1] if axes else None)
+
+
+def crosses(axes: Sequence[Axis], read: Read, summary: Summary) -> bool:
+    """Whether a kernel over `axes` would compute the view against the layout of its inputs."""
+    fast = _vector_axis(axes)
+    return fast is not None and read.axes <= set(axes) and pace(dot(read.indices, summary.strides), fast) > SHORT
+
+
 def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool]) -> float:
     """How often a kernel over `axes`, outermost first, computes these reads; the flag says that one is under a case."""
     total = {False: 0.0, True: 0.0}
-    fast = next((axis for axis in reversed(axes) if hint(axis.extent) > SHORT), axes[-1] if axes else None)
+    fast = _vector_axis(axes)
     for read, guarded in reads.items():
         in_reduction = not read.axes <= set(axes)
         if in_reduction or fast is None:
@@ -88,8 +104,11 @@ def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool]) -> 
     return max(total.values())  # What two passes over a row share is kept for the row.
 
 
-def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], rides_along: bool) -> bool:
-    """`counts` are the evaluations in each kernel that reads it. If it `rides_along`, the first of them stores it."""
+def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], crossed: bool, rides_along: bool) -> bool:
+    """`counts` are the evaluations in each kernel that reads it, of which one may be `crossed`.
+
+    If it `rides_along`, the first of them stores it.
+    """
     size = hint(view.numel)
     touched = sum(min(count, size) for count in counts)
     ops = summary.ops + _AFTER_REDUCTION * (summary.after_reduction and len(counts) > 1)
@@ -98,4 +117,5 @@ def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], rid
         return True
     if rides_along:
         return again >= touched * view.dtype.itemsize * _BYTE and len(counts) > 1
+    again += crossed * summary.taps * _CROSSED_TAP * max(counts)
     return again > (size + touched) * view.dtype.itemsize * _BYTE + _LAUNCH

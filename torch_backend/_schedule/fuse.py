@@ -14,7 +14,7 @@ import torch
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.program import Call, Graph, Launch, Memory, Opaque, Program, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, Stored, View
-from torch_backend._schedule.costs import Summary, as_stored, cheaper_in_memory, evaluations, summarize
+from torch_backend._schedule.costs import Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
 from torch_backend._schedule.group import Group
 from torch_backend._schedule.in_place import in_place
 from torch_backend._schedule.long_reductions import share_long_reductions
@@ -174,7 +174,9 @@ class _Fusion:
             evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()})
             for g in readers
         ]
-        return not cheaper_in_memory(view, summary, counts, rides_along)
+        uses = ((group, read) for group in readers if group.row is None for read in group.uses[view])
+        crossed = bool(summary.taps) and any(crosses(group.axes, read, summary) for group, read in uses)
+        return not cheaper_in_memory(view, summary, counts, crossed, rides_along)
 
     def _ride(self, view: View, group: Group) -> Read | None:
         """The read at which `group` could store the view as well as use it."""

@@ -1,17 +1,18 @@
 """Launch on a GPU: on torch's current stream, with torch's allocator, and without waiting for anything."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_void_p
 
 import torch
 
 from torch_backend._runtime.cuda import compilers, driver
 from torch_backend._runtime.cuda.launches import Launches, pack
+from torch_backend._runtime.library import Function
 from torch_backend._target import CudaTarget
 from torch_backend.errors import BuildError
 
 
-def load(kernels: Sequence[Launches], target: CudaTarget, device: torch.device) -> list[Callable[[bytes], int]]:
+def load(kernels: Sequence[Launches], target: CudaTarget, device: torch.device) -> list[Function]:
     index = torch.cuda.current_device() if device.index is None else device.index
     sources = {kernel.source.name: kernel.source for kernel in kernels}
 
@@ -27,13 +28,13 @@ def load(kernels: Sequence[Launches], target: CudaTarget, device: torch.device) 
     return [_launcher(kernel, loaded[kernel.source.name], index) for kernel in kernels]
 
 
-def _launcher(kernel: Launches, functions: Sequence[c_void_p], index: int) -> Callable[[bytes], int]:
-    launch_of, pointer_bytes = kernel.of, kernel.pointer_bytes
+def _launcher(kernel: Launches, functions: Sequence[c_void_p], index: int) -> Function:
+    launch_of, pack_words, pointer_bytes = kernel.of, kernel.pack, kernel.pointer_bytes
     start, device = driver.context(driver.LIBRARY, index).launch, torch.device("cuda", index)
     names = [f"{kernel.source.function(n)} ({program.tactic})" for n, program in enumerate(kernel.schedule.programs)]
 
-    def launcher(packed: bytes) -> int:
-        if launch := launch_of(packed):
+    def launcher(*words: int) -> int:
+        if launch := launch_of(packed := pack_words(*words)):
             number, grid, threads, scratch_bytes, values = launch
             if scratch_bytes:  # Freed on return: the allocator gives it only to later work on the same stream.
                 scratch = [torch.empty(count, dtype=torch.uint8, device=device) for count in scratch_bytes]

@@ -1,9 +1,8 @@
 """Run the emitted CUDA text on the host, through csrc/emulator/. It is a tool for tests, and slow."""
 
 import ctypes
-import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_char, c_char_p, c_int64, c_void_p
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch_backend._emit.source import Source
 from torch_backend._runtime import toolchain
 from torch_backend._runtime.build import Recipe, build
 from torch_backend._runtime.cuda.launches import Launches, pack
-from torch_backend._runtime.library import open_library
+from torch_backend._runtime.library import Function, open_library
 from torch_backend.errors import RestrideError
 
 _FLAGS = ("-std=c++17", "-pipe", "-fPIC", "-shared", "-ffp-contract=off", "-fno-exceptions", "-fno-strict-aliasing")
@@ -33,7 +32,7 @@ class _Launch(ctypes.Structure):
     ]
 
 
-class Function:
+class Emulated:
     """An emulated `__global__` function."""
 
     def __init__(self, name: str, library: ctypes.CDLL, machine: Any) -> None:
@@ -53,18 +52,18 @@ class Function:
         return status, bytes(launch.details)
 
 
-def functions(sources: Sequence[tuple[Source, Sequence[str]]]) -> list[list[Function]]:
+def functions(sources: Sequence[tuple[Source, Sequence[str]]]) -> list[list[Emulated]]:
     """The named functions of each source. Its text is unchanged, and an entry point for each function follows it."""
     (machine,) = build(_recipe("-O1"), [_MACHINE], lambda binary, name: open_library(binary)[name])
     texts = [Source(s.name, s.text + "".join(f"RESTRIDE_EMULATE({name})\n" for name in names)) for s, names in sources]
     recipe = _recipe("-O0", "-DRESTRIDE_EMULATOR", "-fvisibility=hidden", "-Wno-unknown-pragmas")
     libraries = build(recipe, texts, lambda binary, _: open_library(binary))
     return [
-        [Function(name, lib, machine) for name in names] for (_, names), lib in zip(sources, libraries, strict=True)
+        [Emulated(name, lib, machine) for name in names] for (_, names), lib in zip(sources, libraries, strict=True)
     ]
 
 
-def load(kernels: Sequence[Launches]) -> list[Callable[[bytes], int]]:
+def load(kernels: Sequence[Launches]) -> list[Function]:
     named = [(k.source, [k.source.function(number) for number in range(len(k.schedule.programs))]) for k in kernels]
     return [_launcher(kernel, built) for kernel, built in zip(kernels, functions(named), strict=True)]
 
@@ -73,14 +72,14 @@ def _recipe(*flags: str) -> Recipe:
     return Recipe(toolchain.cxx_command((*_FLAGS, *flags, f"-I{toolchain.include_folder()}")), ".cpp")
 
 
-def _launcher(kernel: Launches, built: Sequence[Function]) -> Callable[[bytes], int]:
+def _launcher(kernel: Launches, built: Sequence[Emulated]) -> Function:
     count = kernel.pointer_bytes // 8
 
-    def launcher(packed: bytes) -> int:
-        launch = kernel.of(packed)
+    def launcher(*words: int) -> int:
+        """After a kernel's own words come the two ends of each buffer's storage."""
+        launch = kernel.of(kernel.pack(*words[: -2 * count]))
         if launch is None:
             return 0
-        words = struct.unpack(f"{len(packed) // 8}q", packed)
         buffers = list(zip(words[:count], words[-2 * count :: 2], words[-2 * count + 1 :: 2], strict=True))
         scratch = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in launch.scratch_bytes]
         buffers += [(tensor.data_ptr(), tensor.data_ptr(), tensor.data_ptr() + len(tensor)) for tensor in scratch]

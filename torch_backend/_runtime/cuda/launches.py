@@ -27,6 +27,8 @@ class Launches:
         self.schedule, self.source = schedule, source
         self.pointer_bytes = 8 * len(schedule.kernel.buffers)
         self.argument_bytes = self.pointer_bytes + 8 * len(schedule.kernel.sizes)
+        words = self.argument_bytes // 8 + bool(schedule.kernel.failures)
+        self.pack = struct.Struct(f"{words}q").pack
         self._remembered = functools.lru_cache(_REMEMBERED)(self._choose)
 
     def of(self, packed: bytes) -> Launch | None:
