@@ -1,6 +1,9 @@
+import dataclasses
+
 import pytest
 import torch
 
+from torch_backend import _target
 from torch_backend._target import cpu_target_names
 
 
@@ -25,3 +28,10 @@ def cpu_target(request, monkeypatch):
         pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param
+
+
+@pytest.fixture
+def tiny_cache(monkeypatch):
+    """Small tensors then take the paths of those that outgrow the caches."""
+    usual = _target.cpu_target
+    monkeypatch.setattr(_target, "cpu_target", lambda name: dataclasses.replace(usual(name), last_cache_bytes=4096))

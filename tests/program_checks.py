@@ -14,6 +14,7 @@ from support import agrees_on_calls, assert_values, duplicate
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import eval_guards, fx_placeholder_vals
 
+from torch_backend._frontend import retarget
 from torch_backend._frontend.autograd import DECOMPOSITIONS
 from torch_backend._frontend.compile import compile_graph
 from torch_backend._ops import whole
@@ -41,10 +42,14 @@ def _pad(x, widths, mode="constant", value=None):
     return whole.circular_pad(x, widths) if mode == "circular" else torch._C._nn.pad(x, widths, mode, value)
 
 
+def _resize(x, **how):
+    return retarget._interpolate(x, **how, dtype=x.dtype)
+
+
 def traced(fn, args, symbolic=False):
     """The functional ATen graph that AOTAutograd would give, at a fraction of its cost."""
     mode = "symbolic" if symbolic else "fake"
-    with mock.patch.object(F, "pad", _pad):
+    with mock.patch.multiple(F, pad=_pad, interpolate=_resize):
         module = make_fx(torch.func.functionalize(fn), DECOMPOSITIONS, tracing_mode=mode)(*duplicate(args, "cpu"))
     module.graph.eliminate_dead_code()
     return module

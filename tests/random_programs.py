@@ -124,7 +124,8 @@ class _Writer:
 
     def attempt(self, v):
         kinds = [self.view, self.join, self.pointwise, self.reduction, self.smooth, self.indexing, self.mutation]
-        (kind,) = self.rng.choices(kinds, (6, 4, 0, 0, 1, 0, 0) if v in self.inexact else (12, 9, 9, 4, 2, 2, 2))
+        weights = (6, 4, 0, 0, 1, 0, 0, 1) if v in self.inexact else (12, 9, 9, 4, 2, 2, 2, 3)
+        (kind,) = self.rng.choices([*kinds, self.resize], weights)
         mark = len(self.program.lines)
         try:
             text = kind(v, self.scope[v])
@@ -140,7 +141,7 @@ class _Writer:
             del self.program.lines[mark:]
             return
         self.values.append(name)
-        if v in self.inexact or kind == self.smooth:
+        if v in self.inexact or kind == self.smooth or (kind == self.resize and "nearest" not in text):
             self.inexact.add(name)
         if (kind == self.view and v in self.overlapping) or ".expand" in text or ".unfold" in text:
             self.overlapping.add(name)
@@ -265,6 +266,20 @@ class _Writer:
                 f"F.avg_pool1d({v}, 3, 2, 1)",
             )
         )
+
+    def resize(self, v, x):
+        """The last two dimensions, of an operand that is often read backwards or in steps."""
+        rng, mode = self.rng, self.rng.choice(("nearest", "nearest-exact", "bilinear", "bicubic", "pool"))
+        if x.dim() not in (2, 3, 4) or not x.numel():
+            raise ValueError
+        keeps_type = x.dtype == torch.float64 or (
+            "nearest" in mode and (x.is_floating_point() or x.dtype == torch.uint8)
+        )
+        v += rng.choice(("", "", ".flip(-1)", "[..., ::2]", ".mT")) + ".float()" * (not keeps_type)
+        v, size = f"{v}[{'None, ' * (4 - x.dim())}...]", (rng.choice(SMALL), rng.choice((*SMALL, 70, 150)))
+        if mode == "pool":
+            return f"F.adaptive_avg_pool2d({v}, {size})"
+        return f"F.interpolate({v}, {rng.choice((f'size={size}', 'scale_factor=2.0'))}, mode='{mode}')"
 
     def indexing(self, v, x):
         rng, d = self.rng, self.dim(x)

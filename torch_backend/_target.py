@@ -9,9 +9,11 @@ import torch
 
 from torch_backend.errors import Rejected, RestrideError
 
+LINE_BYTES, PAGE_BYTES = 64, 4096  # The units in which a CPU caches, and within which it prefetches by itself.
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _VECTORS = {"generic": (16, ()), "avx2": (32, _AVX2_FLAGS), "avx512": (64, _AVX512_FLAGS)}  # Weakest first.
+_MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
 
 
@@ -24,6 +26,11 @@ class CpuTarget:
     l2_bytes: int
     last_cache_bytes: int
     cores: int
+
+    @property
+    def table_length(self) -> int:
+        """The most 32-bit values that stay in the first cache beside a row."""
+        return self.l1_bytes // 8
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,8 @@ def cpu_target_names() -> tuple[str, ...]:
 def cpu_target(name: str) -> CpuTarget:
     caches = _data_caches()
     l1, l2 = caches.get(1, 32 << 10), caches.get(2, 1 << 20)
-    return CpuTarget(name, *_VECTORS[name], l1, l2, caches.get(3, 8 * l2), os.cpu_count() or 1)
+    cores = os.cpu_count() or 1
+    return CpuTarget(name, *_VECTORS[name], l1, l2, min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE), cores)
 
 
 @functools.cache

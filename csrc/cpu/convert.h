@@ -48,11 +48,22 @@ template <class B> RS_INLINE I32 extended(Raw<B, W> v) {
   else return RS_CONVERT(I32, "vpmovsxwd", v);
 }
 
+#if RS_BYTES == 32
+// The bytes from `Skip` on in each lane: gathered within each half of the register, and then from both.
+template <class B, int Skip, int... I> RS_INLINE Raw<B, W> part_of_lanes(I32 v, Seq<I...>) {
+  constexpr int SIZE = sizeof(B);
+  const auto halves = (I32)shuffle<(I / 16 * 16 + I / SIZE % 4 * 4 + I % SIZE + Skip)...>((Raw<u8, 32>)v, (Raw<u8, 32>)v);
+  return (Raw<B, W>)piece<0, 2 * SIZE>(permute(halves, ramp() / SIZE * 4 + ramp() % SIZE));
+}
+#endif
+
 template <class B> RS_INLINE Raw<B, W> truncated(I32 v) {
   using Narrow = Raw<B, W>;
 #if RS_BYTES == 64
   if constexpr (sizeof(B) == 1) return RS_CONVERT(Narrow, "vpmovdb", v);
   else return RS_CONVERT(Narrow, "vpmovdw", v);
+#elif RS_BYTES == 32
+  return part_of_lanes<B, 0>(v, CountTo<32>{});
 #else
   return __builtin_convertvector(__builtin_convertvector(v, Raw<u16, W>), Narrow);
 #endif
@@ -83,6 +94,41 @@ RS_INLINE Raw<u16, W> to_half(F32 v) {
 #endif
 }
 
+// A bfloat16 is the high half of a float32. AVX-512 moves it there or back, and rounds it, in fewer steps.
+#if RS_BYTES == 64
+RS_INLINE F32 from_bfloat(Raw<u16, W> bits) {
+  F32 v;
+  asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(v) : "v"(bits), "v"(ramp() << 16), "Yk"(0xaaaaaaaau));
+  return v;
+}
+RS_INLINE Raw<u16, W> to_bfloat(F32 v) {
+  Raw<u16, W> bits;
+  asm("vpermw %1, %2, %g0" : "=v"(bits) : "v"(v), "v"(ramp() * 0x40004 + 0x30001));
+  return bits;
+}
+RS_INLINE F32 round_to_bfloat(F32 v) {
+  constexpr int QUIET_NANS = 0x22;
+  u16 odd;
+  U32 up = (U32)v + 0x7fff;
+  asm("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(v), "v"(splat<i32>(0x10000)));
+  asm("vpaddd %2, %1, %0%{%3%}" : "+v"(up) : "v"(v), "v"(splat<i32>(0x8000)), "Yk"(odd));
+  asm("vfixupimmps $0, %2, %1, %0" : "+v"(up) : "v"(v), "v"(splat<i32>(QUIET_NANS)));
+  return (F32)(up & 0xffff0000);
+}
+#else
+RS_INLINE F32 from_bfloat(Raw<u16, W> bits) { return (F32)(extended<u16>(bits) << 16); }
+RS_INLINE Raw<u16, W> to_bfloat(F32 v) {
+#if RS_BYTES == 32
+  return part_of_lanes<u16, 2>((I32)v, CountTo<32>{});
+#else
+  return truncated<u16>((I32)((U32)v >> 16));
+#endif
+}
+RS_INLINE F32 round_to_bfloat(F32 v) {
+  return (F32)((v == v ? (U32)v + 0x7fff + ((U32)v >> 16 & 1) : (U32)v | 0x400000) & 0xffff0000);
+}
+#endif
+
 // What W elements of T look like in memory.
 template <class T> struct PackedOf { using type = Raw<Bits<T>, W>; };
 template <> struct PackedOf<f64> { using type = F64; };
@@ -92,7 +138,7 @@ template <class T> using Packed = typename PackedOf<T>::type;
 template <class T> RS_INLINE Vec<T> unpack(Packed<T> bits) {
   if constexpr (sizeof(T) >= 4) return bits;
   else if constexpr (same<T, f16>) return from_half(bits);
-  else if constexpr (same<T, bf16>) return (F32)(extended<u16>(bits) << 16);
+  else if constexpr (same<T, bf16>) return from_bfloat(bits);
   else if constexpr (same<T, boolean>) return extended<u8>(bits) != 0;
   else return extended<T>(bits);
 }
@@ -108,7 +154,7 @@ template <class T> RS_INLINE Vec<T> unpack_low(I32 words) {
 template <class T> RS_INLINE Packed<T> pack(Vec<T> v) {
   if constexpr (sizeof(T) >= 4) return v;
   else if constexpr (same<T, f16>) return to_half(v);
-  else if constexpr (same<T, bf16>) return truncated<u16>((I32)((U32)v >> 16));
+  else if constexpr (same<T, bf16>) return to_bfloat(v);
   else if constexpr (same<T, boolean>) return truncated<u8>(v & 1);
   else return truncated<T>(v);
 }
@@ -116,7 +162,7 @@ template <class T> RS_INLINE Packed<T> pack(Vec<T> v) {
 // The value that storing as T and loading again would give.
 template <class T> RS_INLINE Vec<T> narrow(Vec<T> v) {
   if constexpr (same<T, f16>) return from_half(to_half(v));
-  else if constexpr (same<T, bf16>) return (F32)((v == v ? (U32)v + 0x7fff + ((U32)v >> 16 & 1) : (U32)v | 0x400000) & 0xffff0000);
+  else if constexpr (same<T, bf16>) return round_to_bfloat(v);
   else if constexpr (same<T, u8>) return v & 0xff;
   else return v << (32 - 8 * sizeof(T)) >> (32 - 8 * sizeof(T));
 }

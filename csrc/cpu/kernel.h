@@ -4,11 +4,14 @@
 #include "convert.h"
 #include "math.h"
 #include "memory.h"
+#include "packed.h"
 #include "python.h"
 #include "reduce.h"
 #include "runtime.h"
 #include "shuffle.h"
+#include "stream.h"
 #include "transpose.h"
 #include "vector.h"
+#include "window.h"
 
 using namespace restride;

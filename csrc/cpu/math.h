@@ -55,24 +55,25 @@ template <class... Rest> RS_INLINE F32 polynomial(F32 x, f32 highest, Rest... re
 
 // NaN stays NaN.
 RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x); }
-RS_INLINE F32 at_least(F32 x, f32 limit) { return v_larger(splat<f32>(limit), x); }
 
 // e^x as 2^n * e^r with |r| <= ln(2) / 2.
 RS_INLINE F32 v_exp(F32 x) {
-  const I32 vanishes = x < -104.f;
-  x = at_most(at_least(x, -104.f), 89.f);
+  const F32 given = x;
+  x = at_most(RS_BYTES == 64 ? x : v_larger(splat<f32>(-104.f), x), 89.f);
   F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(0x1.8p23f)), n = shifted - 0x1.8p23f;
   F32 r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
   F32 square = r * r;  // Pairs of terms side by side: the chain of dependent steps is what takes the time.
   F32 high = mad(square, splat<f32>(1.3814467e-3f), polynomial(r, 8.368781e-3f, 4.1668393e-2f));
   F32 e = mad(mad(high, square, polynomial(r, 1.666652e-1f, 4.9999994e-1f)), square, r) + 1.f;
-  e = vanishes ? F32{} : e;  // Underflowing to zero instead is slow on some processors.
+  // Below -104 the result is set to 0, without an underflow, which is slow on some processors.
 #if RS_BYTES == 64
-  asm("vscalefps %1, %0, %0" : "+v"(e) : "v"(n));
+  u16 lasts;
+  asm("vcmpnltps %2, %1, %0" : "=Yk"(lasts) : "v"(given), "v"(splat<f32>(-104.f)));
+  asm("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(e) : "v"(n), "Yk"(lasts));
   return e;
 #else
   I32 whole = (I32)shifted - 0x4b400000, half = whole >> 1;  // Two factors, so that neither leaves the range.
-  return e * (F32)((half + 127) << 23) * (F32)((whole - half + 127) << 23);
+  return (given < -104.f ? F32{} : e) * (F32)((half + 127) << 23) * (F32)((whole - half + 127) << 23);
 #endif
 }
 

@@ -28,13 +28,17 @@ RS_INLINE void copy_short(void* to, const void* from, int bytes) {
 }
 template <class V> RS_INLINE V read_part(const void* p, int bytes) {
   V v{};
-#if RS_BYTES == 32
-  if constexpr (sizeof(V) == 32 && sizeof(v[0]) >= 4) {
-    asm("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const char(*)[32])p), "x"(active(bytes / 4)));
-    return v;
+#if RS_BYTES == 32  // Put together in a register: a load of what was stored in pieces would wait for them.
+  I32 words;
+  asm("vmaskmovps %1, %2, %0" : "=x"(words) : "m"(*(const char(*)[32])p), "x"(active(bytes / 4)));
+  if (const int rest = sizeof(v[0]) < 4 ? bytes & 3 : 0) {
+    const u8* last = (const u8*)p + bytes - rest;
+    words = ramp() == bytes / 4 ? splat<i32>(last[0] | last[rest / 2] << rest / 2 * 8 | last[rest - 1] << (rest - 1) * 8) : words;
   }
-#endif
+  v = (V)piece<0, sizeof v / 4>(words);
+#else
   copy_short(&v, p, bytes);
+#endif
   return v;
 }
 template <class V> RS_INLINE void write_part(void* p, V v, int bytes) { copy_short(p, &v, bytes); }
@@ -67,6 +71,10 @@ template <class T> RS_INLINE Vec<T> load_one(const T* p) {
   else return splat<T>(*p);
 }
 
+// Narrow elements that are only moved need not be widened.
+template <class T> RS_INLINE void store_bits(T* p, Packed<T> bits, All) { write(p, bits); }
+template <class T> RS_INLINE void store_bits(T* p, Packed<T> bits, int n) { write_part(p, bits, n * sizeof(T)); }
+
 template <class T> RS_INLINE void store(T* p, Vec<T> v, All) {
   if constexpr (sizeof(T) == 8) write(p, v.lo), write(p + W / 2, v.hi);
   else write(p, pack<T>(v));
@@ -79,25 +87,7 @@ template <class T> RS_INLINE void store(T* p, Vec<T> v, int n) {
 }
 
 // The hardware follows only a few streams, and stores that miss wait for each other.
-RS_INLINE void prefetch(const void* p, int lines_ahead = 3) { __builtin_prefetch((const char*)p + 64 * lines_ahead, 0, 2); }
-
-// Past the caches if `wanted`, where that fills aligned vectors. `end_streaming` must follow.
-template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, bool wanted, bool in_tile = false) {
-#if RS_BYTES > 16
-  if constexpr (same<On, All> && sizeof(T) == 4)
-    if (wanted && (u64)p % RS_BYTES == 0) {
-      asm("vmovntdq %1, %0" : "=m"(*(char(*)[RS_BYTES])p) : "v"(v));
-      return;
-    }
-#endif
-  if (in_tile) prefetch(p);
-  store(p, v, on);
-}
-RS_INLINE void end_streaming(bool wanted) {
-#if RS_BYTES > 16
-  if (wanted) asm volatile("sfence" ::: "memory");
-#endif
-}
+RS_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 // Plain loops: the gather instructions are no faster on most processors.
 template <class T, class I> RS_OUTLINE void gather_lanes(T* to, const T* p, const I* offsets, i64 stride, u32 lanes) {
@@ -174,49 +164,6 @@ template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const 
     store(p + Part * W, zip<K, Part>(parts), clamp(n * K - Part * W, W));
     if constexpr (Part + 1 < K) store_zipped<K, Part + 1>(p, parts, n);
   }
-}
-
-// Where a gather's offsets never fall and lie close, as in a resize, loads and permutes do it.
-// The gather is from `extent` elements, `stride` apart.
-template <int Size> struct Window {
-  static constexpr int PER_WORD = Size < 4 ? 4 / Size : 1, PER_VECTOR = W * PER_WORD, WIDEST = 12 * PER_VECTOR;
-  I32 offsets, at;
-  i64 stride, length, start, stop;
-  RS_INLINE Window(I32 offsets, i64 stride, i64 extent, int n)
-      : offsets(offsets), stride(stride), length((extent - 1) * stride + 1), start(offsets[0] * stride) {
-    stop = offsets[n - 1] * stride + 1;
-    if (start > length - PER_VECTOR) start = length < PER_VECTOR ? 0 : length - PER_VECTOR;
-    at = offsets * (i32)stride - (i32)start;
-  }
-  template <class T> RS_INLINE I32 words(const T* p, i64 from) const {
-    return from + PER_VECTOR <= length ? read<I32>(p + from) : read_words(p + from, from < length ? (length - from) * Size : 0);
-  }
-};
-
-template <class T> RS_INLINE Vec<T> load(const T* p, const Window<sizeof(T)>& window, int n) {
-  constexpr int PER_WORD = Window<sizeof(T)>::PER_WORD, PER_VECTOR = W * PER_WORD;
-  if constexpr (sizeof(T) < 8 && RS_BYTES > 16) {
-    const i64 span = window.stop - window.start;
-    if (__builtin_expect(span <= window.WIDEST, 1)) {
-      const I32 word = window.at >> (PER_WORD / 2);
-      I32 found = window.words(p, window.start);
-      found = permute(found, word);
-      for (int done = PER_VECTOR; done < span; done += PER_VECTOR) {
-        const I32 more = window.words(p, window.start + done);
-        found = window.at >= done ? permute(more, word) : found;
-      }
-      if constexpr (sizeof(T) == 4) return (Vec<T>)found;
-      else return unpack_low<T>(found >> (window.at & (PER_WORD - 1)) * (int)(8 * sizeof(T)));
-    }
-  }
-  return gather(p, window.offsets, window.stride, n);
-}
-
-// Narrow elements that are only moved need no widening, so whole registers of them go at once.
-template <class T> RS_INLINE void copy_run(T* to, const T* from, i64 count) {
-  const i64 bytes = count * sizeof(T), whole = bytes / RS_BYTES * RS_BYTES;
-  for (i64 i = 0; i < whole; i += RS_BYTES) write((char*)to + i, read<I32>((const char*)from + i));
-  if (whole < bytes) write_part((char*)to + whole, read_words((const char*)from + whole, bytes - whole), bytes - whole);
 }
 
 }  // namespace restride

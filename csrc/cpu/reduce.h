@@ -27,6 +27,28 @@ template <class By, class V> struct Total {
   RS_INLINE V result() { return across_lanes<By>(running); }
 };
 
+// Each lane combined with those before it, and with `carry`, which becomes the last of them.
+template <class By, int Step = 1, class V, int... I> RS_INLINE V scan(V v, V identity, V& carry, Seq<I...> lanes) {
+  constexpr int N = sizeof...(I);
+  if constexpr (Step < N) {
+    return scan<By, 2 * Step>(By::of(shuffle<(I < Step ? N : I - Step)...>(v, identity), v), identity, carry, lanes);
+  } else {
+    const V before = carry;
+    carry = By::of(before, shuffle<(I * 0 + N - 1)...>(v, v));
+    return By::of(before, v);
+  }
+}
+template <class By, class V> struct Scan {
+  V identity, carry = identity;
+  RS_INLINE V take(V v, int n) { return scan<By>(v_where(active(n), v, identity), identity, carry, CountTo<W>{}); }
+};
+template <class By, class H> struct Scan<By, Pair<H>> {
+  Pair<H> identity;
+  H carry = identity.lo;
+  RS_INLINE H take(H v) { return scan<By>(v, identity.lo, carry, CountTo<W / 2>{}); }
+  RS_INLINE Pair<H> take(Pair<H> v, int n) { return v = v_where(active(n), v, identity), Pair<H>{take(v.lo), take(v.hi)}; }
+};
+
 // NaN is noted on the side, which keeps the chain from one vector to the next at one instruction.
 template <class By> struct Extreme {
   F32 identity, running = identity;
@@ -40,16 +62,18 @@ template <> struct Total<by_min, F32> : Extreme<by_smaller> {};
 
 // Short runs are summed in float32 and the runs in float64, so the error does not grow with the length.
 template <> struct Total<by_add, F32> {
-  F32 running;
+  F32 running, other{};  // They take turns, so that an addition need not wait for the last.
   F64 settled{};
   u64 count = 0;
-  static constexpr int RUN = 16;
+  static constexpr int RUN = 32;
   RS_INLINE void take(F32 v, All) {
-    running += v;
-    if (++count % RUN == 0) settled = v_add(settled, convert<f64>(running)), running = F32{};
+    const F32 sum = other + v;
+    other = running, running = sum;
+    if (++count % RUN == 0) settled = v_add(settled, convert<f64>(running + other)), running = other = F32{};
   }
   RS_INLINE void take(F32 v, int n) { take(v_where(active(n), v, F32{}), All{}); }
   RS_INLINE F32 result() {
+    running += other;
     if (count < RUN) return across_lanes<by_add>(running);
     return convert<f32>(across_lanes<by_add>(v_add(settled, convert<f64>(running))));
   }

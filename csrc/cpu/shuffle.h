@@ -31,6 +31,16 @@ template <class V> RS_INLINE V permute(V v, I32 index) {
 #endif
 }
 
+// Lane i is lane index[i] % (2 * W) of a and b laid end to end.
+RS_INLINE I32 permute(I32 a, I32 b, I32 index) {
+#if RS_BYTES == 64
+  asm("vpermi2d %2, %1, %0" : "+v"(index) : "v"(a), "v"(b));
+  return index;
+#else
+  return (index & W) != 0 ? permute(b, index) : permute(a, index);
+#endif
+}
+
 // Lane i is lane Map::at(i, N) of K registers laid end to end.
 template <class Map, int K, int J = 1, class V, int... I> RS_INLINE V collect(V r, const V* in, Seq<I...> lanes) {
   constexpr int N = sizeof...(I);

@@ -36,30 +36,33 @@ template <class V, int N> RS_INLINE void transpose_square(V (&a)[N]) {
   }
 }
 
-// Lane i of a[k] becomes p[k + i * stride], for k below `rows` and i below `columns`.
-template <class V, int N, class T> RS_INLINE void load_square(V (&a)[N], const T* p, i64 stride, int rows, int columns) {
-  if (rows >= N && columns >= N) {
-    RS_UNROLL for (int i = 0; i < N; i++) a[i] = read<V>(p), prefetch(p), p += stride;
+// Lane i of a[k] becomes p[k + i * stride], for k below `lines` and i below `columns`. Prefetches `ahead` elements on.
+template <class V, int N, class T> RS_INLINE void load_square(V (&a)[N], const T* p, i64 stride, int lines, int columns, i64 ahead) {
+  if (lines >= N && columns >= N) {
+    RS_UNROLL for (int i = 0; i < N; i++) a[i] = read<V>(p), prefetch(p + ahead), p += stride;
   } else {
-    RS_UNROLL for (int i = 0; i < N; i++) a[i] = i < columns ? read_part<V>(p, clamp(rows, N) * sizeof(T)) : V{}, prefetch(p), p += stride;
+    const int bytes = clamp(lines, N) * sizeof(T);
+    RS_UNROLL for (int i = 0; i < N; i++) a[i] = i < columns ? prefetch(p + ahead), read_part<V>(p, bytes) : V{}, p += stride;
   }
   transpose_square(a);
 }
 
-template <class T, bool Paired = sizeof(T) == 8> struct Tile {
-  Packed<T> lines[W];
-  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns) { load_square(lines, p, stride, rows, columns); }
-  RS_INLINE Vec<T> operator[](int k) const { return unpack<T>(lines[k]); }
-};
-
-template <class T> struct Tile<T, true> {
-  static constexpr int H = W / 2;
-  Raw<T, H> quarters[4][H];
-  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns) {
-    for (int q = 0; q < 4; q++)
-      load_square(quarters[q], p + q / 2 * H + q % 2 * H * stride, stride, rows - q / 2 * H, columns - q % 2 * H);
+// For each of `rows` steps of `Step` elements, the first `Count` elements there and in each of the `columns`.
+template <class T, int Step, int Count> struct Tile {
+  static constexpr int STEP = Step < 0 ? -Step : Step, HALVES = sizeof(T) == 8 ? 2 : 1, N = W / HALVES;
+  Raw<Bits<T>, N> squares[STEP * HALVES][HALVES][N];
+  // A tile that steps backwards is given by its last row, and its rows are counted from there.
+  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns, i64 ahead) {
+    const int lines = (rows - 1) * STEP + Count;
+    RS_UNROLL for (int s = 0; s < STEP * HALVES; s++)
+      RS_UNROLL for (int h = 0; h < HALVES; h++)
+        if (s * N < lines) load_square(squares[s][h], p + s * N + h * N * stride, stride, lines - s * N, columns - h * N, ahead);
   }
-  RS_INLINE Vec<T> operator[](int k) const { return {quarters[k / H * 2][k % H], quarters[k / H * 2 + 1][k % H]}; }
+  RS_INLINE Packed<T> bits(int row, int position) const {
+    const int line = row * STEP + position;
+    if constexpr (HALVES == 2) return {squares[line / N][0][line % N], squares[line / N][1][line % N]};
+    else return squares[line / N][0][line % N];
+  }
 };
 
 }  // namespace restride

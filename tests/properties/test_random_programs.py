@@ -37,6 +37,11 @@ def test_static_and_large(seeds):
         check_static(batch, large=True)
 
 
+def test_past_the_caches(seeds, tiny_cache):
+    for batch in batches(seeds(50_000, 5, 150), 5):
+        check_static(batch, large=True)
+
+
 def test_symbolic(seeds):
     chosen = seeds(20_000, 6, 300)
     assert sum(check_symbolic(seed, large=seed % 6 == 0) for seed in chosen) > len(chosen)

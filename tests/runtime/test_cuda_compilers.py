@@ -63,7 +63,7 @@ def workloads():
 
     def keep(compiled, target, device):
         found[name] = [source for _, source in compiled]
-        return [lambda packed: 0] * len(compiled)
+        return [lambda *words: 0] * len(compiled)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RESTRIDE_TARGET", "cuda-emulator")

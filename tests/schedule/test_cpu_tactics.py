@@ -96,3 +96,94 @@ def test_a_short_symbolic_axis_has_a_variant_and_a_general_form():
         ("interleave", [3]),
         ("broadcast", []),
     ]
+
+
+def text_of(record):
+    return "".join(code.source.text for code in record.kernels)
+
+
+def test_a_resize_reads_an_operand_that_runs_backwards_or_in_steps(cpu_target):
+    def fn(*xs):
+        operands = [view for x in xs for view in (x.flip(-1), x[..., ::3], x[..., 1::2].flip(-1))]
+        return [F.interpolate(x, size=(7, 53)) for x in operands]
+
+    planes = of_each_type(1, 2, 5, 40), of_each_type(1, 2, 5, 400)
+    record = agrees_with_eager(fn, *(xs[n] for xs in planes for n in (1, 5)))
+    assert "Window<" in text_of(record) and "gather(" not in text_of(record)
+
+
+def test_a_window_that_turns_out_too_narrow_is_still_right():
+    calls = [(randn(2, 3, 9, width),) for width in (20, 500, 11)]
+    record = agrees_on_calls(lambda x: F.interpolate(x, size=(12, 41), mode="bilinear"), calls, dynamic=True)
+    assert len(record.kernels) == 1
+
+
+def test_a_large_resize_stores_its_first_direction_and_never_gathers_across_layouts():
+    def fn(x):
+        return F.interpolate(x, size=(200, 190), mode="bicubic").contiguous(memory_format=torch.channels_last)
+
+    record = agrees_with_eager(fn, randn(1, 20, 111, 99))
+    assert (record.tactics, has_masks(record)) == (["resample", "resample", "transpose"], False)
+
+
+def test_tiles_step_backwards_and_over_channels(cpu_target):
+    def fn(*xs):
+        views = [view for x in xs for view in (x[..., 0].rot90(), x[:, ::2, 0].t(), x.transpose(0, 1))]
+        return [view.contiguous() for view in views]
+
+    planes = of_each_type(37, 70, 1), of_each_type(37, 70, 3)
+    record = agrees_with_eager(fn, planes[0][0], planes[0][1], planes[0][3], planes[1][1], planes[1][5])
+    assert all(f", {step}, " in text_of(record) for step in (-1, 2, 3))
+
+
+def test_a_small_operand_is_tiled_too():
+    def fn(x):
+        return F.interpolate(x, scale_factor=2.0).contiguous(memory_format=torch.channels_last)
+
+    record = agrees_with_eager(fn, randn(1, 20, 9, 21))
+    assert (record.tactics, has_masks(record)) == (["transpose"], False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_narrow_elements_stay_packed(cpu_target, dynamic):
+    def fn(a, b, words, halves, mask):
+        return (
+            a.flip(1) * 7 - b[0],
+            ~(words + 30000).flip(1) ^ words,
+            halves.flip(1),
+            ~mask & mask[:, :1] | mask.flip(1),
+        )
+
+    def arguments(width):
+        a, b, words = (torch.randint(-(2**15), 2**15, (5, width)) for _ in range(3))
+        return a.to(torch.uint8), b.to(torch.uint8), words.short(), randn(5, width).bfloat16(), a > 0
+
+    record = agrees_on_calls(
+        fn, [arguments(width) for width in ((150, 64, 19) if dynamic else (150,))], dynamic=dynamic
+    )
+    assert text_of(record).count("RS_PACKED") == 4 and "RS_VECTORS" not in text_of(record)
+
+
+def test_a_sum_is_scanned_in_vectors_across_the_regions_of_a_pad(cpu_target):
+    def fn(*xs):
+        return [F.pad(x, (3, 1), value=2).cumsum(1) for x in xs]
+
+    record = agrees_with_eager(fn, randn(3, 77), randn(3, 77).double(), torch.randint(-9, 9, (3, 77)))
+    assert text_of(record).count("Scan<") == 3
+
+
+def test_bfloat16_rounds_as_eager_does_to_the_bit(cpu_target):
+    high = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    x = (high[:, None] | torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
+    agrees_with_eager(lambda x: (x.bfloat16(), (x * 1.0).bfloat16().float()), x, tolerance=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
+    def fn(x, y):
+        return F.pad(x, (1, 2)), y.transpose(1, 2).contiguous(), y.transpose(0, 1).contiguous().double()
+
+    calls = [(randn(5, 301), randn(37, 48, 32)), (randn(2, 19), randn(3, 17, 18))]
+    record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
+    assert all(code.schedule.nests[0].streamed for code in record.kernels) and "RS_ALIGNED" in text_of(record)
+    assert all(bool(code.schedule.nests[-1].streamed) != dynamic for code in record.kernels)

@@ -1,28 +1,32 @@
 """Print a CPU schedule as C++. The text is the same for every vector width."""
 
+from collections.abc import Mapping
+
 import torch
 
 from torch_backend._emit.cpu_values import Lines, Values, literal
 from torch_backend._emit.source import ENTRY, Source
 from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import Apply, Buffer, Expr, identity
+from torch_backend._ir.expr import Apply, Buffer, Expr, Load, identity
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.nest import (
     Accumulate,
     Body,
     Branch,
-    Copy,
     Loop,
     Nest,
+    Packed,
     Schedule,
-    Span,
+    Tile,
     Tiles,
     Vectors,
     statements,
 )
-from torch_backend._symbolic.index import Axis, Ix, product
+from torch_backend._schedule.accesses import scattered_by
+from torch_backend._symbolic.index import Axis, Ix, hint, product, stride_along
 from torch_backend._symbolic.node import substitute
 
+_LONG_ROW = 256  # Elements that repay a partial vector to align them.
 _STACK_BYTES = 1 << 15  # For one local buffer.
 
 
@@ -39,10 +43,11 @@ def emit(schedule: Schedule) -> Source:
     with out.block(f'extern "C" __attribute__((visibility("default"))) int {ENTRY}(const i64* args) {{'):
         _declare_sizes(out, kernel)
         for number, nest in enumerate(schedule.nests):
-            tests = " && ".join(f"{out.names[size]} == {value}" for size, value in nest.requires.items())
+            tests = [f"{out.names[size]} == {value}" for size, value in nest.requires.items()]
+            tests += [] if isinstance(nest.excess, int) else [f"{Values(out).scalar(nest.excess)} >= 0"]
             count, work = map(Values(out).scalar, (product(axis.extent for axis in nest.shared), nest.work))
             launch = f"return run({ENTRY}_{number}, args, {count}, {work}, {schedule.grain});"
-            out.add(f"if ({tests}) {launch}" if tests else launch)
+            out.add(f"if ({' && '.join(tests)}) {launch}" if tests else launch)
     return Source.named_by_content("\n".join(out.lines) + "\n")
 
 
@@ -69,12 +74,10 @@ class _Printer:
     def task(self) -> None:
         for buffer in _locals(self.nest.setup + self.nest.body):
             self._allocate(buffer)
-        if self.nest.streams != -1:
-            self.out.add(f"const bool streams = {self._index(self.nest.streams)} >= 0;")
         self._body(self.nest.setup)
         self._shared(self.nest.shared, "share")
-        if self.nest.streams != -1:
-            self.out.add("end_streaming(streams);")
+        if self.nest.streamed:
+            self.out.add("end_streaming();")
         self.out.add("return 0;")
 
     def _index(self, x: Ix) -> str:
@@ -121,8 +124,8 @@ class _Printer:
                         self._body(otherwise)
                 case Tiles():
                     self._tiles(statement)
-                case Copy(span, store):
-                    self._copy(span, store)
+                case Packed():
+                    self._packed(statement)
                 case Accumulate():
                     self._accumulate(statement)
                 case Vectors():
@@ -132,9 +135,10 @@ class _Printer:
         with self.out.block("{"):
             for buffer, op in statement.totals:
                 kind, start = NAMES[buffer.dtype], literal(identity(op, buffer.dtype))
-                self.out.add(f"Total<by_{op}, Vec<{kind}>> {self.out.names[buffer]}_total{{splat<{kind}>({start})}};")
+                total = f"{'Scan' if statement.scans else 'Total'}<by_{op}, Vec<{kind}>>"
+                self.out.add(f"{total} {self.out.names[buffer]}_total{{splat<{kind}>({start})}};")
             self._body(statement.body)
-            for buffer, _ in statement.totals:
+            for buffer, _ in () if statement.scans else statement.totals:
                 self.out.add(f"store({self.out.names[buffer]}, {self.out.names[buffer]}_total.result(), 1);")
 
     def _vectors(self, statement: Vectors) -> None:
@@ -145,7 +149,12 @@ class _Printer:
         start, stop = values.scalar(span.start), values.scalar(span.stop)
         with self.out.block(f"if ({start} < {stop}) {{"):
             values.hoist(statement, span.axis)
-            with self.out.block(f"RS_VECTORS({self._name(span.axis)}, {start}, {stop},", ")"):
+            loop, store = f"VECTORS({self._name(span.axis)}, {start}, {stop},", statement.groups[0][0]
+            is_contiguous = stride_along(store.index, span.axis) == 1 and not scattered_by([store])
+            if store.buffer in self.nest.streamed and hint(span.longest) >= _LONG_ROW and is_contiguous:
+                first = self._index(substitute(store.index, {span.axis: span.start}))
+                loop = f"ALIGNED_{loop} {self.out.names[store.buffer]} + {first},"
+            with self.out.block(f"RS_{loop}", ")"):
                 self._stores(values, statement)
 
     def _tiles(self, statement: Tiles) -> None:
@@ -154,41 +163,72 @@ class _Printer:
         top, bottom, start, stop = map(values.scalar, (rows.start, rows.stop, columns.start, columns.stop))
         with out.block(f"if ({top} < {bottom} && {start} < {stop}) {{"):
             values.hoist(statement.vectors, columns.axis)
-            first = self._name(rows.axis)
-            with out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += W) {{"):
-                out.add(f"const int rows = {bottom} - {first} < W ? {bottom} - {first} : W;")
+            first, backwards = self._name(rows.axis), statement.tiles[0].step < 0
+            height = "W / 2" if all(tile.loads[0].dtype.itemsize == 8 for tile in statement.tiles) else "W"
+            with out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += {height}) {{"):
+                out.add(f"const int rows = {bottom} - {first} < {height} ? {bottom} - {first} : {height};")
+                corner = out.names[rows.axis] = out.let("i64", f"{first} + rows - 1") if backwards else first
                 with out.block(f"RS_VECTORS({self._name(columns.axis)}, {start}, {stop},", ")"):
-                    for load, stride in statement.crossed.items():
-                        corner, tile = f"{out.names[load.buffer]} + {self._index(load.index)}", out.fresh("tile")
-                        out.add(f"const Tile<{NAMES[load.dtype]}> {tile}({corner}, {self._index(stride)}, rows, on);")
-                        values.known[load] = f"{tile}[k]"
-                    with out.block("for (int k = 0; k < rows; k++) {"):
-                        out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
-                        self._stores(values, statement.vectors, in_tile=True)
+                    bits = {load: text for tile in statement.tiles for load, text in self._tile(tile).items()}
+                    values.known.update({load: f"unpack<{NAMES[load.dtype]}>({text})" for load, text in bits.items()})
+                    loop = f"RS_UNROLL for (int k = 0; k < {height}; k++) if (k < rows) {{"
+                    with out.block(loop if statement.unrolled else "for (int k = 0; k < rows; k++) {"):
+                        out.add(f"const i64 {self._name(rows.axis)} = {corner} {'-' if backwards else '+'} k;")
+                        self._stores(values, statement.vectors, bits)
 
-    def _copy(self, span: Span, store: Store) -> None:
-        values, first = Values(self.out), substitute(store, {span.axis: span.start})
-        count = values.scalar(span.stop - span.start)
-        with self.out.block(f"if ({count} > 0) {{"):
-            to, source = (values.address(*access.children[:2])[0] for access in (first, first.value))
-            self.out.add(f"copy_run({to}, {source}, {count});")
+    def _tile(self, tile: Tile) -> dict[Expr, str]:
+        """Returns the text for each load's bits in row `k`."""
+        first, name = tile.loads[0], self.out.fresh("tile")
+        kind = f"Tile<{NAMES[first.dtype]}, {tile.step}, {tile.loads[-1].index - first.index + 1}>"
+        corner = f"{self.out.names[first.buffer]} + {self._index(first.index)}"
+        self.out.add(f"const {kind} {name}({corner}, {self._index(tile.stride)}, rows, on, {self._index(tile.ahead)});")
+        return {load: f"{name}.bits(k, {load.index - first.index})" for load in tile.loads}
 
-    def _stores(self, values: Values, statement: Vectors, in_tile: bool = False) -> None:
+    def _packed(self, statement: Packed) -> None:
+        span, store, nodes = statement.span, statement.store, statement.nodes
+        out, values, kind = self.out, Values(self.out), NAMES[store.buffer.dtype]
+        start, stop = values.scalar(span.start), values.scalar(span.stop)
+        with out.block(f"if ({start} < {stop}) {{"):
+            fixed = (node for node in nodes if span.axis not in node.axes)
+            names = {node: out.let("auto", f"repeated<{kind}>({values.value(node)})") for node in fixed}
+            with out.block(f"RS_PACKED({kind}, {self._name(span.axis)}, {start}, {stop},", ")"):
+                for node in (node for node in nodes if node not in names):
+                    if isinstance(node, Load):
+                        pointer = f"({kind} const*){out.names[node.buffer]} + {values.scalar(node.index)}"
+                        text = f"load_packed<{stride_along(node.index, span.axis)}>({pointer}, on)"
+                    else:
+                        assert isinstance(node, Apply)
+                        args = ", ".join(names[arg] for arg in node.args)
+                        is_not = (node.op, node.dtype) == ("not", torch.bool)
+                        text = args if node.op == "cast" else f"{args} ^ 1" if is_not else f"v_{node.op}({args})"
+                    names[node] = out.let("auto", text)
+                place = f"{out.names[store.buffer]} + {values.scalar(store.index)}"
+                out.add(f"store_packed({place}, {names[store.value]}, on);")
+
+    def _stores(self, values: Values, statement: Vectors, tiled: Mapping[Expr, str] = {}) -> None:
+        """`tiled` has the bits of the loads that come from tiles."""
         for load in statement.prefetched:
-            self.out.add(f"prefetch({values.address(load.buffer, load.index)[0]}, 0);")
-        computed = [[values.value(_stored(store)) for store in group] for group in statement.groups]
-        places = [values.address(group[0].buffer, group[0].index) for group in statement.groups]
-        for (store, *others), names, (pointer, lanes, scale) in zip(statement.groups, computed, places, strict=True):
+            place = values.address(load.buffer, load.index)[0]
+            unless = f"if (!is_aligned({place})) " if load.buffer in self.nest.streamed else ""
+            self.out.add(f"{unless}prefetch({place});")
+        groups, on = statement.groups, values.on
+        computed = [[values.value(_stored(store)) for store in group] for group in groups]
+        places = [values.address(group[0].buffer, group[0].index) for group in groups]
+        for (store, *others), names, (pointer, lanes, scale) in zip(groups, computed, places, strict=True):
+            count = on if lanes else "1"
             if store.combine:
-                line = f"{self.out.names[store.buffer]}_total.take({names[0]}, {values.on})"
+                line = f"{self.out.names[store.buffer]}_total.take({names[0]}, {on})"
+                line = line if store.index == 0 else f"store({pointer}, {line}, {on})"
             elif others:
                 line = f"store_zipped({pointer}, {{{', '.join(names)}}}, on)"
-            elif lanes == 1 and self.nest.streams != -1 and store.buffer.length is None:
-                line = f"stream({pointer}, {names[0]}, on, streams{', true' * in_tile})"
-            elif lanes in (0, 1):
-                line = f"store({pointer}, {names[0]}, {'on' if lanes else 1})"
-            else:
+            elif lanes not in (0, 1):
                 line = f"scatter({pointer}, {names[0]}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, on)"
+            elif store.value in tiled and store.value.dtype.itemsize < 4:
+                line = f"store_bits({pointer}, {tiled[store.value]}, {count})"
+            elif lanes and store.buffer in self.nest.streamed:
+                line = f"stream({pointer}, {names[0]}, on)"
+            else:
+                line = f"store({pointer}, {names[0]}, {count})"
             self.out.add(line + ";")
 
 
@@ -204,6 +244,6 @@ def _locals(body: Body) -> list[Buffer]:
     for statement in statements(body):
         if isinstance(statement, Vectors):
             buffers += [store.buffer for group in statement.groups for store in group]
-        elif isinstance(statement, Copy):
+        elif isinstance(statement, Packed):
             buffers.append(statement.store.buffer)
     return [buffer for buffer in dict.fromkeys(buffers) if buffer.length is not None]

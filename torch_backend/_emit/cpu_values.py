@@ -14,7 +14,7 @@ from torch_backend._ir.dtypes import NAMES, wide
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Failure, Iota, Load
 from torch_backend._ir.nest import Vectors
 from torch_backend._schedule.accesses import SHORT
-from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum, grouped, product, total
+from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum, grouped, hint, product, total
 from torch_backend._symbolic.node import Node
 from torch_backend._symbolic.ranges import bounds
 
@@ -216,6 +216,8 @@ class Values:
         if x.dtype == torch.bool:
             return _converted(f"v_neg({self.value(x)})", "i32", NAMES[dtype])
         if dtype != wide(dtype):
+            if dtype.is_floating_point and _before_widening(x).dtype.itemsize == 1:  # Nothing is rounded.
+                return self.value(x)
             return f"narrow<{NAMES[dtype]}>({self.value(x)})"
         return _converted(self.value(x), NAMES[wide(x.dtype)], NAMES[dtype])
 
@@ -230,8 +232,11 @@ class Values:
                 position, count = self.unzipped.get(x, (0, 1))
                 return f"load_every<{lanes}, {position}, {count}>({pointer} - {position}, {self.on})"
             match self._parts(x.index)[1]:
-                case [(Lookup(ordered=True) as lookup, _)] if lookup.value.dtype == torch.int32:
-                    text = f"Window<{x.dtype.itemsize}>({lanes}, {scale}, {self.scalar(lookup.within)}, {self.on})"
+                case [(Lookup(ordered=True) as lookup, stride)] if lookup.value.dtype == torch.int32:
+                    assert self.axis is not None
+                    step = abs(hint(lookup.within * stride)) / max(hint(self.axis.extent), 1) * x.dtype.itemsize / 4
+                    kind = f"Window<{x.dtype.itemsize}, {min(int(step * 1.1) + 1, 16)}>"
+                    text = f"{kind}({lanes}, {scale}, {self.scalar(lookup.within)}, {self.on})"
                     return f"load({pointer}, {self._once(text, 'auto', lambda: text)}, {self.on})"
         return f"gather({pointer}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, {self.on})"
 
@@ -261,6 +266,12 @@ def _kind(*indices: Ix) -> str:
     """The narrowest lanes that are proven to hold these. Unused lanes may overflow."""
     ends = [end for index in indices for end in bounds(index)]
     return "i32" if all(isinstance(end, int) and abs(end) < 2**30 for end in ends) else "i64"
+
+
+def _before_widening(x: Expr) -> Expr:
+    while isinstance(x, Apply) and x.op == "cast" and x.dtype.itemsize >= 4:
+        x = x.args[0]
+    return x
 
 
 def _converted(text: str, old: str, new: str) -> str:

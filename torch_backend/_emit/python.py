@@ -73,6 +73,7 @@ class _Printer:
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
         self.extents: dict[Index, str] = {}
+        self.addresses: dict[Buffer, str] = {}
 
     def constant(self, value: Any) -> str:
         """Whatever comes from the user's graph goes in by name, never as text."""
@@ -96,6 +97,12 @@ class _Printer:
             self.extents[x] = f"extent{len(self.extents)}"
             self.lines.append(f"{self.extents[x]} = {text}")
         return self.extents[x]
+
+    def address(self, buffer: Buffer) -> str:
+        if buffer not in self.addresses:
+            self.addresses[buffer] = f"{buffer.name}_at"
+            self.lines.append(f"{buffer.name}_at = {buffer.name}.data_ptr()")
+        return self.addresses[buffer]
 
     def argument(self, value: Any) -> str:
         match value:
@@ -121,6 +128,8 @@ class _Printer:
             same = (donor.shape, donor.strides) == (memory.shape, memory.strides)
             self.lines += [f"{name} = {donor.buffer.name if same else f'view({donor.buffer.name}, {geometry}, 0)'}"]
             self.lines += [f"del {donor.buffer.name}"]
+            if donor.buffer in self.addresses:
+                self.addresses[memory.buffer] = self.addresses[donor.buffer]
         elif memory.device.type != "cpu":
             self.lines.append(f"{name} = empty_on({geometry}, {self.constant(dtype)}, {self.constant(memory.device)})")
         elif large and memory.buffer in self.lifetimes.recycled:
@@ -130,7 +139,7 @@ class _Printer:
             self.lines.append(f"{name} = {'empty_large' if large else 'empty'}({geometry}, {self.constant(dtype)})")
 
     def launch(self, number: int, launcher: Launcher, watched: bool) -> None:
-        words = [f"{buffer.name}.data_ptr()" for buffer in launcher.buffers] + list(map(self.extent, launcher.sizes))
+        words = [*map(self.address, launcher.buffers), *map(self.extent, launcher.sizes)]
         words += [f"fail{number}.address"] * launcher.checks
         words += [f"*bounds({buffer.name})" for buffer in launcher.buffers if launcher.with_bounds]
         line = f"if status := kernel{number}({', '.join(words)}): fail{number}(status)"

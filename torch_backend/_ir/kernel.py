@@ -44,6 +44,10 @@ class Stage(Node):
     def children(self) -> tuple[Any, ...]:
         return *self.inner, *self.stores
 
+    @property
+    def scans(self) -> bool:
+        return any(store.combine and store.index != 0 for store in self.stores)
+
     def rebuilt(self, children: Sequence[Any]) -> Stage:
         """Axes that were replaced by other indices stay listed, for the caller to correct."""
         count = len(self.inner)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from torch_backend._ir.expr import Buffer, Load
+from torch_backend._ir.expr import Apply, Buffer, Expr, Load
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._symbolic.index import Axis, Extent, Ix, Size
-from torch_backend._symbolic.node import Node
+from torch_backend._symbolic.node import Node, walk
 
-Statement: TypeAlias = "Loop | Branch | Vectors | Tiles | Copy | Accumulate"
+Statement: TypeAlias = "Loop | Branch | Vectors | Tiles | Packed | Accumulate"
 Body: TypeAlias = "tuple[Statement, ...]"
 
 
@@ -65,28 +65,54 @@ class Vectors:
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """`vectors` for each index of `rows`, a square at a time. `crossed` loads are contiguous along the rows, have
-    the given stride along the vectors, and are transposed in registers."""
+class Tile:
+    """`loads` are neighbours in memory, in order. They move by `step` with each row, and by `stride` with each lane.
 
-    rows: Span
-    crossed: Mapping[Load, Extent]
-    vectors: Vectors
+    What lies `ahead` of them is prefetched.
+    """
+
+    loads: tuple[Load, ...]
+    step: int
+    stride: Extent
+    ahead: Extent
 
 
 @dataclass(frozen=True)
-class Copy:
-    """A store whose value is a load, both contiguous along `span`."""
+class Tiles:
+    """`vectors` for each index of `rows`, a square at a time, with the loads of `tiles` transposed in registers.
+
+    All the tiles step the same way. If the square's rows are `unrolled`, the tiles never leave the registers.
+    """
+
+    rows: Span
+    tiles: tuple[Tile, ...]
+    vectors: Vectors
+    unrolled: bool
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A store of a narrow type, a whole register at a time, with nothing widened."""
 
     span: Span
     store: Store
 
+    @property
+    def nodes(self) -> list[Expr]:
+        """The value's operands and then itself, down to loads and to what stays the same along the span."""
+        axis = self.span.axis
+        return list(walk([self.store.value], lambda x: x.args if isinstance(x, Apply) and axis in x.axes else ()))
+
 
 @dataclass(frozen=True)
 class Accumulate:
-    """The combining stores of `body` go to registers, and from there to their buffers when it ends."""
+    """The combining stores of `body` go to registers, and from there to their buffers when it ends.
+
+    If they are `scans`, each result so far is stored at once.
+    """
 
     totals: tuple[tuple[Buffer, str], ...]
+    scans: bool
     body: Body
 
 
@@ -94,8 +120,8 @@ class Accumulate:
 class Nest:
     """Each thread runs `setup`, then `body` for its share of the indices of `shared`.
 
-    It applies when the sizes have the values in `requires`. `work` is the bytes moved, with arithmetic
-    counted as bytes too. Outputs bypass the caches if `streams >= 0`.
+    It applies when the sizes have the values in `requires`, and `excess >= 0`. `work` is the bytes moved, with
+    arithmetic counted as bytes too. Stores to `streamed` bypass the caches.
     """
 
     tactic: str
@@ -105,7 +131,8 @@ class Nest:
     shared: tuple[Axis, ...]
     body: Body
     work: Extent
-    streams: Extent
+    streamed: frozenset[Buffer] = frozenset()
+    excess: Extent = 0
 
 
 @dataclass(frozen=True)

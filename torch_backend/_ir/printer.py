@@ -7,7 +7,7 @@ from typing import Any
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Iota, Load, Reduce
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.nest import Accumulate, Body, Branch, Copy, Loop, Nest, Span, Tiles, Vectors
+from torch_backend._ir.nest import Accumulate, Body, Branch, Loop, Nest, Packed, Span, Tiles, Vectors
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Sum
 from torch_backend._symbolic.node import Node, walk
 
@@ -26,6 +26,9 @@ def nest_text(nest: Nest) -> str:
     lines = [f"# {nest.tactic}: {nest.reason}"]
     if nest.requires:
         lines.append("# only if " + " and ".join(f"{size} == {value}" for size, value in nest.requires.items()))
+    if nest.streamed:
+        condition = f", only if {_bare(str(nest.excess))} >= 0" * (not isinstance(nest.excess, int))
+        lines.append(f"# streams {', '.join(sorted(map(str, nest.streamed)))} past the caches{condition}")
     return "\n".join([*lines, *_body(nest.setup), *_over(nest.shared, list(_body(nest.body)), "parallel for")])
 
 
@@ -60,10 +63,10 @@ def _body(body: Body) -> Iterator[str]:
                 totals = ", ".join(f"{buffer} by {op}" for buffer, op in statement.totals)
                 yield from _under(f"accumulate {totals} in registers", _body(statement.body))
             case Tiles():
-                crossed = ", ".join(str(load.buffer) for load in statement.crossed)
+                crossed = ", ".join(str(tile.loads[0].buffer) for tile in statement.tiles)
                 yield from _under(f"tiles of {crossed} for {_range(statement.rows)}", _body((statement.vectors,)))
-            case Copy():
-                yield from _under(f"copy for {_range(statement.span)}", _Values([statement.store]).lines)
+            case Packed():
+                yield from _under(f"packed for {_range(statement.span)}", _Values([statement.store]).lines)
 
 
 def _bare(text: str) -> str:

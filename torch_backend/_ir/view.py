@@ -15,6 +15,7 @@ from torch_backend._symbolic.index import Extent, Ix, hint, product
 from torch_backend._symbolic.layout import Shape, indices_over, only_axes
 
 Indices = tuple[Ix, ...]
+Reader = Callable[[Indices], Expr]
 _UNROLLED = 4  # A reduction of this few terms is plain arithmetic, which fuses with anything.
 
 

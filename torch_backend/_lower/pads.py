@@ -12,7 +12,7 @@ import torch
 
 from torch_backend._ir.dtypes import extremes, wide
 from torch_backend._ir.expr import Expr, const, iota
-from torch_backend._ir.view import Indices, View, computed
+from torch_backend._ir.view import Indices, Reader, View, computed
 from torch_backend._lower.table import Spec, aten, lowers, with_item
 from torch_backend._lower.windows import combined, in_range, provided, unrolled
 from torch_backend._ops import whole
@@ -21,7 +21,6 @@ from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import maximum, minimum, pick
 from torch_backend.errors import Rejected
 
-Reader = Callable[[Indices], Expr]
 Share = tuple[Sequence[Ix], Expr]  # The conditions under which a margin read an element, and the gradient there.
 Margins = Callable[[Indices], Sequence[Share]]
 

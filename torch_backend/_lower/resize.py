@@ -9,7 +9,7 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, const
-from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._ir.view import Indices, Reader, View, computed, reduction
 from torch_backend._lower.sampling import Sampling, samplings
 from torch_backend._lower.table import Spec, lowers, with_item
 from torch_backend._lower.windows import combined, provided
@@ -49,18 +49,20 @@ def interpolate(
     if mode.startswith("nearest"):
         return x.reindexed(out.shape, lambda i: (*i[:2], *(dim.nearest(o) for dim, o in zip(dims, i[2:], strict=True))))
 
+    read: Reader = x.__getitem__
+    for dim in reversed(range(2, x.rank)):  # In eager's order.
+        read = _blended(read, dim, dims[dim - 2])
+        if dim > 2 and out.device.type == "cpu":  # Fusion may store it, to share it between rows. A GPU has no need.
+            read = computed((*x.shape[:dim], *out.shape[dim:]), wide(out.dtype), read).__getitem__
+    return computed(out.shape, out.dtype, read)
+
+
+def _blended(read: Reader, dim: int, sampling: Sampling) -> Reader:
     def at(i: Indices) -> Expr:
-        taps = [dim.reads(o) for dim, o in zip(dims, i[2:], strict=True)]
+        first, *rest = ((weight, read(with_item(i, dim, k))) for k, weight in sampling.reads(i[dim]))
+        return functools.reduce(lambda total, term: apply("fma", *term, total), rest, apply("mul", *first))
 
-        def blended(element: Indices) -> Expr:
-            if len(element) == x.rank:
-                return x[element]
-            terms = [(weight, blended((*element, k))) for k, weight in taps[len(element) - 2]]
-            return functools.reduce(lambda total, term: apply("fma", *term, total), terms[1:], apply("mul", *terms[0]))
-
-        return blended(i[:2])
-
-    return computed(out.shape, out.dtype, at)
+    return at
 
 
 @lowers(whole.interpolate_backward)

@@ -20,11 +20,12 @@ from torch_backend._ir.expr import Expr, apply, cases, const, where
 from torch_backend._lower.table import Spec
 from torch_backend._lower.windows import Condition, clamped, in_range, provided, rising_lookup, value_of
 from torch_backend._ops.whole import HUGE
-from torch_backend._symbolic.index import Extent, Ix, divide_exactly
+from torch_backend._symbolic.index import Extent, Ix, divide_exactly, hint
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative, pick
 
 _CUBIC = -0.75
+_SHORT_ROW = 64
 _SLACK = 2**20  # Rounding moves a position by less than one part in this many of the extent.
 
 
@@ -131,7 +132,9 @@ class Sampling:
         if self.mode != "bicubic" and all(map(nonnegative, self.copies)):
             return [(o, const(1, self.dtype)), (o, const(0, self.dtype))]  # Eager makes NaN of inf here too.
         if self.mode != "bicubic" and (step := self.exact_step) is not None:
-            return self._exact_reads(o, step)
+            # Many phases, or short rows with cuts at both ends, cost the CPU more than tables do.
+            if not self.on_cpu or (step.denominator <= 2 and hint(self.outputs) > _SHORT_ROW):
+                return self._exact_reads(o, step)
         return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self._taps(value_of(o))]
 
     def _exact_coordinate(self, o: Ix, step: Fraction) -> tuple[Ix, int]:

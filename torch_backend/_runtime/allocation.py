@@ -3,7 +3,6 @@
 malloc would give fresh pages, which fault, or alternate between two blocks, which halves the cache.
 """
 
-import contextlib
 import ctypes
 import mmap
 from collections import deque
@@ -25,7 +24,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Each entry has a size and a type, a tensor that no caller sees, and its StorageImpl. A storage whose Python
 # object was ever made counts as in use for good, so one that was resized or shared through it never comes back.
 # A thread owns an entry from popping it until it puts it back.
-_recent: deque[tuple[tuple[int, torch.dtype], torch.Tensor, int]] = deque(maxlen=_KEPT)
+_recent: deque[tuple[int, torch.dtype, torch.Tensor, int]] = deque(maxlen=_KEPT)
 
 
 def empty_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -41,21 +40,19 @@ def recycled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, e
     """A dense tensor of that many `elements`."""
     if elements * dtype.itemsize > _MOST_BYTES:
         return empty_large(shape, strides, dtype)
-    kind = elements, dtype
-    entry = _take_idle(kind)
+    entry = None
+    for _ in range(len(_recent)):  # Few calls and no context manager: a kernel has just emptied the core's caches.
+        try:
+            entry = _recent.pop()
+        except IndexError:
+            break
+        if entry[0] == elements and entry[1] is dtype and _use_count(entry[3]) == 1:
+            break
+        _recent.appendleft(entry)
+        entry = None
     if entry is None:
         base = empty_large((elements,), (1,), dtype)
-        entry = kind, base, torch._C._storage_address(base)  # type: ignore[attr-defined]
-    output = view(entry[1], shape, strides, 0)
+        entry = elements, dtype, base, torch._C._storage_address(base)  # type: ignore[attr-defined]
+    output = view(entry[2], shape, strides, 0)
     _recent.append(entry)
     return output
-
-
-def _take_idle(kind: tuple[int, torch.dtype]) -> tuple[tuple[int, torch.dtype], torch.Tensor, int] | None:
-    with contextlib.suppress(IndexError):
-        for _ in range(len(_recent)):
-            entry = _recent.pop()
-            if entry[0] == kind and _use_count(entry[2]) == 1:
-                return entry
-            _recent.appendleft(entry)
-    return None

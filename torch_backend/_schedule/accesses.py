@@ -7,7 +7,7 @@ import torch
 
 from torch_backend._ir.expr import MATH, Apply, Cases, Check, Load
 from torch_backend._ir.kernel import Store
-from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, grouped, hint
+from torch_backend._symbolic.index import Axis, Div, Extent, Ix, Lookup, Pick, grouped, hint, product, total
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import Node, axes_of, find, walk
 
@@ -29,6 +29,11 @@ def scattered_by(stores: Sequence[Store]) -> list[Lookup]:
 def footprint(access: Access) -> int:
     """The bytes that it touched in tracing, were every index a different one."""
     return points(axes_of(access.index)) * access.buffer.dtype.itemsize
+
+
+def bytes_moved(stores: Sequence[Store]) -> Extent:
+    spread = {access.buffer: axes_of(access.index) for access in accesses(stores) if access.buffer.length is None}
+    return total(product(axis.extent for axis in axes) * buffer.dtype.itemsize for buffer, axes in spread.items())
 
 
 def large(items: Sequence[Access]) -> list[Access]:

@@ -13,16 +13,33 @@ from torch_backend._schedule.accesses import SHORT, cost, pace
 from torch_backend._symbolic.index import Axis, Lookup, dot, hint
 from torch_backend._symbolic.layout import Shape, dense_strides, points
 from torch_backend._symbolic.node import find
+from torch_backend._target import CpuTarget, Target
 
-_BYTE = 3  # Moving one byte to or from memory.
 _LAUNCH = 400_000  # One more kernel, with its allocation.
 _TAP = 3  # One more load of the same input, as in a stencil.
 _CROSSED_TAP = 16  # The same, or a lookup, against the input's layout: a gather, or a tile of its own.
-_LANES = 16  # A value hoisted out of a row is still computed in a whole vector.
-_TABLE = 4096  # The longest axis whose values the tactics tabulate.
 _AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
 _MOST_SOURCES = 16
 _MOST_REPEATED_BYTES = 8  # An element. Else every layer of a small model would add up all the residuals before it.
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What depends on the target."""
+
+    lanes: int  # A value hoisted out of a row is still computed in a whole vector.
+    table: int  # The longest axis whose values the tactics tabulate.
+
+    @staticmethod
+    def of(target: Target) -> "Rates":
+        return (
+            Rates(target.vector_bytes // 4, target.table_length) if isinstance(target, CpuTarget) else Rates(16, 4096)
+        )
+
+    @property
+    def byte(self) -> float:
+        """Moving one to or from memory. It takes as long whatever the width of the arithmetic."""
+        return 3 * self.lanes / 16
 
 
 @dataclass(frozen=True)
@@ -87,7 +104,7 @@ def crosses(axes: Sequence[Axis], read: Read, summary: Summary) -> bool:
     return fast is not None and read.axes <= set(axes) and pace(dot(read.indices, summary.strides), fast) > SHORT
 
 
-def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool]) -> float:
+def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], rates: Rates) -> float:
     """How often a kernel over `axes`, outermost first, computes these reads; the flag says that one is under a case."""
     total = {False: 0.0, True: 0.0}
     fast = _vector_axis(axes)
@@ -97,14 +114,16 @@ def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool]) -> 
             count = rows * points(read.axes - set(axes))
         elif fast not in read.axes:
             outer = max((position + 1 for position, axis in enumerate(axes) if axis in read.axes), default=0)
-            count = min(points(axes[:outer]) * _LANES, points(axes))
+            count = min(points(axes[:outer]) * rates.lanes, points(axes))
         else:
-            count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= _TABLE else axes)
+            count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= rates.table else axes)
         total[in_reduction] += min(count, hint(read.view.numel)) if guarded and read.axes >= set(axes) else count
     return max(total.values())  # What two passes over a row share is kept for the row.
 
 
-def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], crossed: bool, rides_along: bool) -> bool:
+def cheaper_in_memory(
+    view: View, summary: Summary, counts: Sequence[float], crossed: bool, rides_along: bool, rates: Rates
+) -> bool:
     """`counts` are the evaluations in each kernel that reads it, of which one may be `crossed`.
 
     If it `rides_along`, the first of them stores it.
@@ -112,10 +131,10 @@ def cheaper_in_memory(view: View, summary: Summary, counts: Sequence[float], cro
     size = hint(view.numel)
     touched = sum(min(count, size) for count in counts)
     ops = summary.ops + _AFTER_REDUCTION * (summary.after_reduction and len(counts) > 1)
-    again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * _BYTE
+    again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * rates.byte
     if len(counts) > 1 and summary.traffic > _MOST_REPEATED_BYTES:
         return True
     if rides_along:
-        return again >= touched * view.dtype.itemsize * _BYTE and len(counts) > 1
+        return again >= touched * view.dtype.itemsize * rates.byte and len(counts) > 1
     again += crossed * summary.taps * _CROSSED_TAP * max(counts)
-    return again > (size + touched) * view.dtype.itemsize * _BYTE + _LAUNCH
+    return again > (size + touched) * view.dtype.itemsize * rates.byte + _LAUNCH

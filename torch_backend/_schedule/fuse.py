@@ -5,6 +5,7 @@ reads it is known. It is inlined unless that repeats more work than memory would
 be stored becomes one more output of its first reader or of a sibling, or else starts a kernel.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.program import Call, Graph, Launch, Memory, Opaque, Program, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, Stored, View
-from torch_backend._schedule.costs import Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
+from torch_backend._schedule.costs import Rates, Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
 from torch_backend._schedule.group import Group
 from torch_backend._schedule.in_place import in_place
 from torch_backend._schedule.long_reductions import share_long_reductions
@@ -33,7 +34,7 @@ _SIBLINGS = 8  # How many of the following kernels are searched for one.
 
 
 def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
-    fusion = _Fusion(graph)
+    fusion = _Fusion(graph, target_for)
     steps = _needed(fusion.steps(), graph)
     memory = {home.buffer: home for home in (*fusion.homes.values(), *graph.homes.values())}
     program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
@@ -68,8 +69,9 @@ def _reads(view: View) -> list[Read]:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
         self.graph = graph
+        self.rates = functools.cache(lambda device: Rates.of(target_for(device)))
         self.homes = dict(graph.homes)
         self.order: list[View | Call] = []
         self.summaries: dict[View, Summary] = {}
@@ -170,13 +172,14 @@ class _Fusion:
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
             return True  # Storing a row's statistic would part the reduction from the row.
+        rates = self.rates(readers[0].device)
         counts = [
-            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()})
+            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, rates)
             for g in readers
         ]
         uses = ((group, read) for group in readers if group.row is None for read in group.uses[view])
         crossed = bool(summary.taps) and any(crosses(group.axes, read, summary) for group, read in uses)
-        return not cheaper_in_memory(view, summary, counts, crossed, rides_along)
+        return not cheaper_in_memory(view, summary, counts, crossed, rides_along, rates)
 
     def _ride(self, view: View, group: Group) -> Read | None:
         """The read at which `group` could store the view as well as use it."""

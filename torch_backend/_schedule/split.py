@@ -19,8 +19,7 @@ def split(kernel: Kernel) -> Kernel:
 
 
 def _split_stage(stage: Stage) -> Stage:
-    scans = any(store.combine and store.index != 0 for store in stage.stores)  # Finer axes might be reordered.
-    return stage if scans else Stage(*split_axes(stage.inner, stage.stores))
+    return stage if stage.scans else Stage(*split_axes(stage.inner, stage.stores))  # Finer axes might be reordered.
 
 
 def split_axes(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[Any, ...]]:

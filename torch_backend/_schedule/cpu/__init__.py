@@ -1,13 +1,15 @@
 """From a fused kernel to loop nests for a CPU."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.nest import Nest, Schedule, Span, nested
-from torch_backend._schedule.accesses import accesses, cost, scattered_by
+from torch_backend._schedule.accesses import bytes_moved, cost, large, scattered_by
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.reduce import reduce
-from torch_backend._schedule.cpu.rows import Plan
+from torch_backend._schedule.cpu.rows import Plan, outgrows_caches
 from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
 from torch_backend._symbolic.index import Axis, Extent, Size, product, total
@@ -18,11 +20,11 @@ _TASKS_PER_CORE = 32  # Enough that uneven shares differ by a few percent.
 
 
 def schedule(kernel: Kernel, target: CpuTarget) -> Schedule:
-    nests = tuple(_nest(requires, variant, target) for requires, variant in variants(kernel))
+    nests = tuple(nest for requires, variant in variants(kernel) for nest in _nests(requires, variant, target))
     return Schedule(kernel, nests, grain=2 * target.l1_bytes)
 
 
-def _nest(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> Nest:
+def _nests(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> list[Nest]:
     kernel = prepare(kernel, row_cache_bytes=target.l2_bytes // 4)
     if len(kernel.stages) > 1:
         plan = reduce(kernel, target)
@@ -30,8 +32,18 @@ def _nest(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> Ne
         plan = pointwise([Span.whole(axis) for axis in kernel.outer], kernel.stores, target, threaded=True)
     shared = _shared_axes(plan, kernel, target)
     body = nested(plan.loops[len(shared) :], plan.body)
-    streams = _bytes_moved(kernel) - target.last_cache_bytes if plan.may_stream else -1
-    return Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel), streams)
+    plain = Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel))
+    if not outgrows_caches(kernel.stores, target) or not (streamed := _streamed(kernel)):
+        return [plain]
+    excess = bytes_moved(kernel.stores) - target.last_cache_bytes
+    streaming = replace(plain, streamed=streamed, excess=excess)
+    return [streaming] if isinstance(excess, int) else [streaming, plain]
+
+
+def _streamed(kernel: Kernel) -> frozenset[Buffer]:
+    """The large outputs whose vectors fill registers, and whose lines the kernel does not read anyway."""
+    outputs = {store.buffer for store in large([store for store in kernel.stores if store.buffer.length is None])}
+    return frozenset(b for b in outputs - {load.buffer for load in kernel.loads} if b.dtype.itemsize >= 4)
 
 
 def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, ...]:
@@ -48,13 +60,6 @@ def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, .
     return tuple(shared)
 
 
-def _bytes_moved(kernel: Kernel) -> Extent:
-    spread = {
-        access.buffer: axes_of(access.index) for access in accesses(kernel.stores) if access.buffer.length is None
-    }
-    return total(product(axis.extent for axis in axes) * buffer.dtype.itemsize for buffer, axes in spread.items())
-
-
 def _work(kernel: Kernel) -> Extent:
     arithmetic = (product(a.extent for a in kernel.outer + stage.inner) * (cost(stage) // 2) for stage in kernel.stages)
-    return _bytes_moved(kernel) + total(arithmetic)
+    return bytes_moved(kernel.stores) + total(arithmetic)

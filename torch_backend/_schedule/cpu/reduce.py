@@ -31,11 +31,11 @@ def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
     loops = [Span.whole(other) for other in kernel.outer if other is not axis]
     if axis is None:
         body = [statement for stage in kernel.stages for statement in _along(stage, target)]
-        return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body), True)
+        return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body))
     blocks, span = blocked(Span.whole(axis), _block_size(kernel, axis, target))
     body = [statement for stage in kernel.stages for statement in _across(_widened(stage, span), span, target)]
     reason = "rows are short or strided, so vectors run across them"
-    return Plan("reduce", reason, (), (*loops, *blocks), tuple(body), True)
+    return Plan("reduce", reason, (), (*loops, *blocks), tuple(body))
 
 
 def _across_axis(kernel: Kernel) -> Axis | None:
@@ -50,9 +50,14 @@ def _across_axis(kernel: Kernel) -> Axis | None:
         return (pace(index, axis) or SHORT) * max(1, 2 * SHORT / max(hint(axis.extent), 1))
 
     best = min(reversed(kernel.outer), key=waste)
-    serial = not first.inner or any(store.combine and store.index != 0 for store in first.stores)
+    serial = not first.inner or (first.scans and not _scans_in_vectors(first))
     along = 2 * SHORT if serial else waste(first.inner[-1]) * (1 + 2 * SHORT / max(points(first.inner), 1))
     return best if waste(best) < along else None
+
+
+def _scans_in_vectors(stage: Stage) -> bool:
+    """A product taken in another order could overflow where eager's does not."""
+    return all(store.combine in (None, "add") for store in stage.stores)
 
 
 def _block_size(kernel: Kernel, axis: Axis, target: CpuTarget) -> int:
@@ -74,9 +79,9 @@ def _along(stage: Stage, target: CpuTarget) -> Body:
     totals = tuple((store.buffer, store.combine) for store in stage.stores if store.combine)
     if not totals:
         return _flattened(pointwise(spans, stage.stores, target, threaded=False))
-    if any(store.combine and store.index != 0 for store in stage.stores):
+    if stage.scans and not _scans_in_vectors(stage):
         return _through_memory(stage, None, target)
-    return (Accumulate(totals, nested(spans[:-1], row(spans[-1] if spans else None, stage.stores))),)
+    return (Accumulate(totals, stage.scans, nested(spans[:-1], row(spans[-1] if spans else None, stage.stores))),)
 
 
 def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch_backend._ir.expr import Apply, Check, Load
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.nest import Body, Copy, Span, Vectors
-from torch_backend._schedule.accesses import SHORT, unconditional
+from torch_backend._ir.nest import Body, Packed, Span, Vectors
+from torch_backend._schedule.accesses import SHORT, bytes_moved, unconditional
+from torch_backend._schedule.cpu.packed import stays_packed
 from torch_backend._schedule.cut import cut
-from torch_backend._symbolic.index import Axis, Lookup, stride_along
+from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
 from torch_backend._symbolic.node import substitute
 from torch_backend._symbolic.ranges import ceil_divide, minimum
+from torch_backend._target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,10 @@ class Plan:
     setup: Body
     loops: tuple[Span, ...]
     body: Body
-    may_stream: bool = False
+
+
+def outgrows_caches(stores: Sequence[Store], target: CpuTarget) -> bool:
+    return hint(bytes_moved(stores)) >= target.last_cache_bytes
 
 
 def blocked(span: Span, size: int) -> tuple[list[Span], Span]:
@@ -45,10 +50,8 @@ def row(span: Span | None, stores: Sequence[Store], soon: Sequence[Load] = ()) -
 def _region(span: Span, stores: Sequence[Store], soon: Sequence[Load]) -> Body:
     if span.stop - span.start == 1:
         return row(None, [substitute(store, {span.axis: span.start}) for store in stores])
-    match stores:
-        case [Store(value=Load() as load, combine=None) as store] if load.dtype.itemsize < 4:
-            if stride_along(load.index, span.axis) == stride_along(store.index, span.axis) == 1:
-                return (Copy(span, store),)
+    if len(stores) == 1 and stays_packed(packed := Packed(span, stores[0])):
+        return (packed,)
     return (vectors(span, stores, soon),)
 
 
@@ -56,15 +59,15 @@ def vectors(span: Span, stores: Sequence[Store], soon: Sequence[Load], *also_mov
     nodes = unconditional(stores)
     movable = (node for node in nodes if isinstance(node, Apply | Load | Check | Lookup))
     hoisted = tuple(node for node in movable if node.axes.isdisjoint((span.axis, *also_moving)))
-    groups = [group for run in _neighbours(stores, span.axis) for group in _zipped(run, span.axis)]
+    groups = [group for run in neighbours(stores, span.axis) for group in _zipped(run, span.axis)]
     unzipped: dict[Load, tuple[int, int]] = {}
-    for run in _neighbours([node for node in nodes if isinstance(node, Load)], span.axis):
+    for run in neighbours([node for node in nodes if isinstance(node, Load)], span.axis):
         count = run[-1].index - run[0].index + 1
         unzipped |= {load: (load.index - run[0].index, count) for load in run if len(run) > 1}
     return Vectors(span, hoisted, tuple(groups), unzipped, tuple(soon))
 
 
-def _neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:
+def neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:
     """Runs of accesses, in memory order, that lie within one short stride of each other."""
     runs: list[list[Any]] = []
     for item in items:

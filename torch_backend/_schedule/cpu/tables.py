@@ -27,7 +27,7 @@ def tabulated(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget)
         reuse = 1
         for other in spans[:position] if position < len(spans) - 1 else spans[:-1]:
             reuse *= hint(other.longest)
-        if reuse >= _LEAST_REUSE and 4 * hint(span.longest) <= target.l1_bytes // 2:
+        if reuse >= _LEAST_REUSE and hint(span.longest) <= target.table_length:
             stage, fills = _tabulate(stage, span, {other.axis for other in spans} - {span.axis})
             setup += row(span, fills) if fills else ()  # type: ignore[assignment]
     return setup, stage.stores

@@ -8,51 +8,84 @@ from collections.abc import Sequence
 
 from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.nest import Body, Loop, Span, Tiles
-from torch_backend._schedule.accesses import SHORT, accesses, large, pace, scattered_by, unconditional
-from torch_backend._schedule.cpu.rows import Plan, blocked, row, vectors
+from torch_backend._ir.nest import Body, Loop, Span, Tile, Tiles
+from torch_backend._schedule.accesses import SHORT, accesses, cost, footprint, large, pace, scattered_by, unconditional
+from torch_backend._schedule.cpu.rows import Plan, blocked, neighbours, outgrows_caches, row, vectors
 from torch_backend._schedule.cut import cut
-from torch_backend._symbolic.index import Lookup, hint, stride_along
-from torch_backend._symbolic.node import find
-from torch_backend._target import CpuTarget
+from torch_backend._symbolic.index import Extent, Lookup, hint, stride_along
+from torch_backend._symbolic.node import axes_of, find
+from torch_backend._target import LINE_BYTES, CpuTarget
 
-_HEIGHT = 256  # Long runs suit the input's side; the output's needs only a few cache lines.
-_WIDTH_BYTES = 256
+_LONGEST_STEP = 4  # Between the rows of a tile, such as over a pixel's channels.
+_LINES_AHEAD = 3
+_SHORT_RUN_LINES = 8
+_MOST_UNROLLED_COST = 6
 
 
 def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
     if len(spans) < 2 or scattered_by(stores):
         return None
-    big = large(accesses(stores))
-    across = spans[-1]
-    crossed = [a for a in big if isinstance(a, Load) and pace(a.index, across.axis) > SHORT]
-    down = next(
-        (s for load in crossed for s in spans[:-1] if pace(load.index, s.axis) == 1 and hint(s.longest) > 2), None
-    )
-    if down is None:
+    *others, across = spans
+    crossed = [load for load in find(Load, *stores) if pace(load.index, across.axis) > SHORT]
+    choices = [(load, span) for load in crossed for span in others if _runs_along(load, span)]
+    if not choices:
         return None
-    height, width = _HEIGHT, _WIDTH_BYTES // min(stores[0].buffer.dtype.itemsize, 4)
-    (down_blocks, rows), (across_blocks, columns) = blocked(down, height), blocked(across, width)
+    load, down = max(choices, key=lambda pair: (footprint(pair[0]), -pace(pair[0].index, pair[1].axis)))
+    from_memory = outgrows_caches(stores, target)
+    height, width = _block_shape(load.dtype.itemsize, from_memory, target)
+    down_blocks, rows = blocked(down, height)
+    across_blocks, columns = blocked(across, width if hint(across.longest) > 2 * width else 2 * width)
 
     def nearness(span: Span) -> float:
-        return min((step for access in big if (step := pace(access.index, span.axis))), default=0)
+        steps = (pace(access.index, span.axis) for access in (load, *large(accesses(stores))))
+        return min(filter(None, steps), default=0)
 
-    loops = [(nearness(span), span) for span in spans[:-1] if span is not down]
+    loops = [(nearness(span), span) for span in others if span is not down]
     loops += [(height, block) for block in down_blocks] + [(width * 1.001, block) for block in across_blocks]
     order = tuple(span for _, span in sorted(loops, key=lambda pair: -pair[0]))
-    body = cut([rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores))
-    return Plan("transpose", "an input is contiguous along another axis than the output", (), order, body, True)
+    around = order if from_memory else ()
+    body = cut([rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores, around))
+    return Plan("transpose", "an input is contiguous along another axis than the output", (), order, body)
 
 
-def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store]) -> Body:
+def _runs_along(load: Load, span: Span) -> bool:
+    return 1 <= pace(load.index, span.axis) <= _LONGEST_STEP and hint(span.longest) > 2 and not find(Lookup, load.index)
+
+
+def _block_shape(itemsize: int, from_memory: bool, target: CpuTarget) -> tuple[int, int]:
+    """Rows and columns. Streamed stores want long rows, which suit only tiles that use up each line at once."""
+    is_wide = from_memory and itemsize >= 4 and target.vector_bytes >= LINE_BYTES
+    lines, share = (32, 4) if is_wide else (4, 16)
+    width = lines * LINE_BYTES // min(max(itemsize, 2), 4)
+    return max(target.l2_bytes // share // (lines * LINE_BYTES) // 64, 1) * 64, width
+
+
+def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store], around: Sequence[Span]) -> Body:
     loads = [node for node in unconditional(stores) if isinstance(node, Load) and not find(Lookup, node.index)]
-    crossed, straight = {}, []
-    for load in loads:
-        down, across = stride_along(load.index, rows.axis), stride_along(load.index, columns.axis)
-        if down == 1 and across is not None and across not in (0, 1):
-            crossed[load] = across
-        elif down != 0 and across == 1:
-            straight.append(Load(load.buffer, load.index + _WIDTH_BYTES // load.dtype.itemsize))
-    if not crossed or 1 in (rows.stop - rows.start, columns.stop - columns.start):
+    tiles = []
+    for run in neighbours(loads, rows.axis):
+        step, stride = (stride_along(run[0].index, span.axis) for span in (rows, columns))
+        if isinstance(step, int) and 0 < abs(step) <= _LONGEST_STEP and stride is not None and stride not in (0, 1):
+            tiles.append(Tile(tuple(run), step, stride, _next_block(run[0], rows, around) or step * _near(run[0])))
+    if not tiles or 1 in (rows.stop - rows.start, columns.stop - columns.start):
         return (Loop(rows, row(columns, stores)),)
-    return (Tiles(rows, crossed, vectors(columns, stores, straight, rows.axis)),)
+    tiles = [tile for tile in tiles if tile.step * tiles[0].step > 0]
+    straight = [
+        load
+        for load in (*loads, Load(stores[0].buffer, stores[0].index))
+        if rows.axis in axes_of(load.index) and 0 < pace(load.index, columns.axis) <= len(stores)
+    ]
+    soon = [Load(load.buffer, load.index + _near(load)) for load in straight if load.buffer.length is None]
+    unrolled = len(stores) == len(tiles) == 1 and len(straight) <= 1 and cost(*stores) <= _MOST_UNROLLED_COST
+    return (Tiles(rows, tuple(tiles), vectors(columns, stores, soon, rows.axis), unrolled),)
+
+
+def _near(load: Load) -> int:
+    return _LINES_AHEAD * LINE_BYTES // load.dtype.itemsize
+
+
+def _next_block(load: Load, rows: Span, around: Sequence[Span]) -> Extent | None:
+    """A short run is over before memory answers, so it prefetches what the loops `around` it take next."""
+    if hint(rows.longest) * load.dtype.itemsize > _SHORT_RUN_LINES * LINE_BYTES:
+        return None
+    return next(filter(None, (stride_along(load.index, loop.axis) for loop in reversed(around))), None)

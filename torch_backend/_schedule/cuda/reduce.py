@@ -19,7 +19,7 @@ from torch_backend._schedule.cuda.guards import guarded_stores
 from torch_backend._schedule.cuda.plan import THREADS, WARP, Plan, combined, most_points, power_of_two_above, streams
 from torch_backend._schedule.cuda.program import Body, Define, Exchange, Program, Team, Update, Variable, Write
 from torch_backend._schedule.cuda.rows import IN_A_PASS, IN_REGISTERS, ROW, Rows, Shape, length_of, tree
-from torch_backend._schedule.cuda.scan import is_scan, scan
+from torch_backend._schedule.cuda.scan import scan
 from torch_backend._symbolic.index import Axis, hint
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import replace
@@ -83,7 +83,7 @@ def _shares(kernel: Kernel, shape: Shape, target: CudaTarget) -> int:
     """A short reduction that is broadcast far is worth repeating in many blocks, if none can see another's stores."""
     *early, last = kernel.stages
     written = {store.buffer for store in kernel.stores if not store.combine}
-    if any(map(is_scan, early)) or any(load.buffer in written for load in kernel.loads):
+    if any(stage.scans for stage in early) or any(load.buffer in written for load in kernel.loads):
         return 1
     repeated = max(sum(points(stage.inner) for stage in early), shape.team.size * IN_A_PASS)
     threads = max(points(kernel.outer) * shape.team.size // shape.row_lanes, THREADS)
@@ -101,13 +101,13 @@ def _inner_lanes(plan: Plan, stage: Stage, most: int) -> int:
 
 def _program(rows: Rows) -> Program:
     kernel = rows.kernel
-    totals = {store.buffer for stage in kernel.stages if not is_scan(stage) for store in stage.stores if store.combine}
+    totals = {store.buffer for stage in kernel.stages if not stage.scans for store in stage.stores if store.combine}
     registers = {load: Variable(load.buffer.name, load.dtype, ROW) for load in kernel.loads if load.buffer in totals}
     stages = [Stage(stage.inner or (_ONCE,), stage.stores) for stage in replace(kernel, registers).stages]
     body: Body = ()
     while stages:
         stage, *stages = stages
-        if is_scan(stage):
+        if stage.scans:
             statements, stages = scan(rows, stage, stages)
         elif stage.stores[0].combine:
             statements = _reduction(rows, stage)

@@ -27,10 +27,6 @@ from torch_backend._symbolic.node import find, replace, rewrite
 _POINT = Axis("point", 0, 1 << 20)  # Which of a thread's points in a pass.
 
 
-def is_scan(stage: Stage) -> bool:
-    return bool(stage.stores[0].combine) and stage.stores[0].index != 0
-
-
 def scan(rows: Rows, stage: Stage, later: Sequence[Stage]) -> tuple[Body, list[Stage]]:
     """The scan's statements, and the stages left. The next one joins it, if that reads each result in its place."""
     place, length = stage.stores[0].index, length_of(stage)
