@@ -51,15 +51,16 @@ template <class V, int N, class T> RS_INLINE void load_square(V (&a)[N], const T
 template <class T, int Step, int Count> struct Tile {
   static constexpr int STEP = Step < 0 ? -Step : Step, HALVES = sizeof(T) == 8 ? 2 : 1, N = W / HALVES;
   Raw<Bits<T>, N> squares[STEP * HALVES][HALVES][N];
-  // A tile that steps backwards is given by its last row, and its rows are counted from there.
-  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns, i64 ahead) {
-    const int lines = (rows - 1) * STEP + Count;
+  int last;
+  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns, i64 ahead) : last(rows - 1) {
+    const int lines = last * STEP + Count;
+    if (Step < 0) p += last * Step;
     RS_UNROLL for (int s = 0; s < STEP * HALVES; s++)
       RS_UNROLL for (int h = 0; h < HALVES; h++)
         if (s * N < lines) load_square(squares[s][h], p + s * N + h * N * stride, stride, lines - s * N, columns - h * N, ahead);
   }
   RS_INLINE Packed<T> bits(int row, int position) const {
-    const int line = row * STEP + position;
+    const int line = (Step < 0 ? last - row : row) * STEP + position;
     if constexpr (HALVES == 2) return {squares[line / N][0][line % N], squares[line / N][1][line % N]};
     else return squares[line / N][0][line % N];
   }

@@ -187,3 +187,9 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
     record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
     assert all(code.schedule.nests[0].streamed for code in record.kernels) and "RS_ALIGNED" in text_of(record)
     assert all(bool(code.schedule.nests[-1].streamed) != dynamic for code in record.kernels)
+
+
+def test_a_short_symbolic_reduction_is_unrolled_in_its_variant():
+    calls = [(randn(40, width), randn(50, width)) for width in (3, 11)]
+    (code,) = agrees_on_calls(lambda a, b: (a[:, None] - b).square().sum(-1).sqrt(), calls, dynamic=True).kernels
+    assert [nest.tactic for nest in code.schedule.nests] == ["broadcast", "reduce"]

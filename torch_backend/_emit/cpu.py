@@ -163,17 +163,16 @@ class _Printer:
         top, bottom, start, stop = map(values.scalar, (rows.start, rows.stop, columns.start, columns.stop))
         with out.block(f"if ({top} < {bottom} && {start} < {stop}) {{"):
             values.hoist(statement.vectors, columns.axis)
-            first, backwards = self._name(rows.axis), statement.tiles[0].step < 0
+            first = self._name(rows.axis)
             height = "W / 2" if all(tile.loads[0].dtype.itemsize == 8 for tile in statement.tiles) else "W"
             with out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += {height}) {{"):
                 out.add(f"const int rows = {bottom} - {first} < {height} ? {bottom} - {first} : {height};")
-                corner = out.names[rows.axis] = out.let("i64", f"{first} + rows - 1") if backwards else first
                 with out.block(f"RS_VECTORS({self._name(columns.axis)}, {start}, {stop},", ")"):
                     bits = {load: text for tile in statement.tiles for load, text in self._tile(tile).items()}
                     values.known.update({load: f"unpack<{NAMES[load.dtype]}>({text})" for load, text in bits.items()})
                     loop = f"RS_UNROLL for (int k = 0; k < {height}; k++) if (k < rows) {{"
                     with out.block(loop if statement.unrolled else "for (int k = 0; k < rows; k++) {"):
-                        out.add(f"const i64 {self._name(rows.axis)} = {corner} {'-' if backwards else '+'} k;")
+                        out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
                         self._stores(values, statement.vectors, bits)
 
     def _tile(self, tile: Tile) -> dict[Expr, str]:

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 import torch_backend._lower  # noqa: F401 - fills the rule table.
 from torch_backend._frontend.autograd import DECOMPOSITIONS, partition
 from torch_backend._frontend.compile import Compiled, compile_graph
+from torch_backend._frontend.direct import without_wrapper
 from torch_backend._frontend.overlap import entangled, guarded
 from torch_backend._frontend.retarget import retarget
 from torch_backend._options import Options
@@ -41,7 +42,7 @@ class _Abandoned(Exception):
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
     mutated: set[int] = set()
     raised: list[Exception] = []
-    bare: list[Callable[..., Any]] = []
+    direct: list[Callable[..., Any] | None] = []
     orders: dict[str, tuple[int, ...]] = {}
     modes_are_off = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()  # Dynamo guards on both.
 
@@ -67,8 +68,8 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
             observe(Outcome(phase, graph, compiled))
             orders.update(compiled.translation.orders)
             calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which sees grad mode and autocast.
-            if phase == "inference" and (modes_are_off or not calls_torch) and _needs_no_wrapper(compiled, len(inputs)):
-                bare.append(compiled.run)
+            if phase == "inference" and (modes_are_off or not calls_torch):
+                direct.append(without_wrapper(compiled, len(inputs)))
             return compiled.run
 
         return compile_aten
@@ -91,8 +92,8 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
         reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
         _leave_to_eager("inference", module, reason, options, observe)
         return module.forward
-    if bare:
-        return _unboxed(bare[0])
+    if direct and direct[0]:
+        return direct[0]
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     return guarded(compiled, module.forward, examples, mutated)
 
@@ -122,25 +123,6 @@ def _boxed(graph: fx.GraphModule) -> Callable[..., Any]:
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
-
-
-def _unboxed(run: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: run([*args])
-
-
-def _needs_no_wrapper(compiled: Compiled, count: int) -> bool:
-    """Whether AOTAutograd's run-time wrapper would only pass values along, which takes as long as a small kernel."""
-    context = torch._guards.TracingContext.try_get()
-    facts = context and context.fw_metadata
-    if not facts or not len(facts.input_info) == len(compiled.translation.inputs) == count:
-        return False
-    if any(info.mutates_data or info.mutates_metadata for info in facts.input_info) or facts.tokens:
-        return False
-    if any(info.output_type.name != "non_alias" or info.dynamic_dims for info in facts.output_info):
-        return False
-    if any(hasattr(meta, "attrs") for meta in (*facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta)):
-        return False
-    return facts.grad_enabled_mutation is None
 
 
 def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:

@@ -81,7 +81,7 @@ class Tile:
 class Tiles:
     """`vectors` for each index of `rows`, a square at a time, with the loads of `tiles` transposed in registers.
 
-    All the tiles step the same way. If the square's rows are `unrolled`, the tiles never leave the registers.
+    If the square's rows are `unrolled`, the tiles never leave the registers.
     """
 
     rows: Span

@@ -124,9 +124,13 @@ def computed(shape: Sequence[Extent], dtype: torch.dtype, at: Callable[[Indices]
     return Computed(tuple(shape), dtype, lambda i: at(i).to(dtype))
 
 
+def is_unrolled(extents: Sequence[Extent]) -> bool:
+    return all(isinstance(n, int) for n in extents) and 0 < hint(product(extents)) <= _UNROLLED
+
+
 def reduction(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) -> Expr:
     """`at(index)` combined over `extents`. Give a view one of these at most, and read other views for more."""
-    if all(isinstance(n, int) for n in extents) and 0 < hint(product(extents)) <= _UNROLLED:
+    if is_unrolled(extents):
         terms = [at(index) for index in itertools.product(*(range(hint(n)) for n in extents))]
         start = [identity(op, terms[0].dtype)] * (op == "add")  # A sum of -0.0 is +0.0.
         return functools.reduce(lambda a, b: apply(op, a, b), start + terms).to(terms[0].dtype)

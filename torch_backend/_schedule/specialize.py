@@ -4,17 +4,27 @@ Under `dynamic=True` even an image's 3 channels are a symbol, which hides a shor
 Only such sizes are fixed in a variant; long extents stay symbolic in every one.
 """
 
+from torch_backend._ir.expr import Expr, Reduce
 from torch_backend._ir.kernel import Kernel
+from torch_backend._ir.view import is_unrolled, reduction
 from torch_backend._schedule.accesses import SHORT, accesses, large, pace
 from torch_backend._schedule.prepare import prepare
 from torch_backend._symbolic.index import Extent, Size, grouped, hint
-from torch_backend._symbolic.node import axes_of, find, replace
+from torch_backend._symbolic.node import Node, axes_of, find, replace, rewrite, substitute
 
 
 def variants(kernel: Kernel) -> list[tuple[dict[Size, int], Kernel]]:
     """Each kernel with the values that sizes must have for it. The last is the general one."""
     short = _short_sizes(prepare(kernel)) if any(size.hint <= 2 * SHORT for size in kernel.sizes) else {}
-    return [(short, replace(kernel, short)), ({}, kernel)] if short else [({}, kernel)]
+    return [(short, rewrite(replace(kernel, short), _unrolled, again=True)), ({}, kernel)] if short else [({}, kernel)]
+
+
+def _unrolled(node: Node) -> Expr | None:
+    """A reduction that has turned out to be short, as it would have been lowered."""
+    if not isinstance(node, Reduce) or node.upto is not None or not is_unrolled([a.extent for a in node.over]):
+        return None
+    extents = [axis.extent for axis in node.over]
+    return reduction(node.op, extents, lambda index: substitute(node.value, dict(zip(node.over, index, strict=True))))
 
 
 def _short_sizes(kernel: Kernel) -> dict[Size, int]:

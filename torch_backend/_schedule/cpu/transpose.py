@@ -69,7 +69,6 @@ def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store], around: S
             tiles.append(Tile(tuple(run), step, stride, _next_block(run[0], rows, around) or step * _near(run[0])))
     if not tiles or 1 in (rows.stop - rows.start, columns.stop - columns.start):
         return (Loop(rows, row(columns, stores)),)
-    tiles = [tile for tile in tiles if tile.step * tiles[0].step > 0]
     straight = [
         load
         for load in (*loads, Load(stores[0].buffer, stores[0].index))
