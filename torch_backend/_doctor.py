@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch_backend._emit.source import Source
 from torch_backend._runtime import cpu, ninja, toolchain
 from torch_backend._runtime.cache import Cache
+from torch_backend._runtime.cuda.compilers import compiler_name
 from torch_backend._target import CpuTarget, cpu_target, target_for
 from torch_backend.errors import Rejected, RestrideError
 
@@ -136,4 +137,5 @@ def _gpu() -> str:
         return "none: this torch is built without CUDA (for an NVIDIA GPU, install a CUDA build of torch)"
     if not torch.cuda.is_available():
         return "none found (if there is one, check the driver with `nvidia-smi`, and CUDA_VISIBLE_DEVICES)"
-    return f"{torch.cuda.get_device_name()} ({target_for(torch.device('cuda')).name}): {_test_kernel('cuda')}"
+    gpu = f"{torch.cuda.get_device_name()} ({target_for(torch.device('cuda')).name})"
+    return f"{gpu}, built by {compiler_name()}: {_test_kernel('cuda')}"

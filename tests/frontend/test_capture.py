@@ -257,3 +257,27 @@ def test_a_bug_of_ours_gives_one_warning_and_eagers_results(monkeypatch):
     monkeypatch.setattr(capture, "compile_graph", lambda *_: 1 // 0)
     (message,) = warnings_of_two_graphs()
     assert "ZeroDivisionError" in message
+
+
+def test_a_symbolic_output_makes_the_next_graph_symbolic():
+    first, _ = compile_recorded(lambda x: x * 2, dynamic=True)
+    outputs = [first(torch.randn(n, 7)) for n in (5, 9)]
+    second, record = compile_recorded(lambda x: x + 1)
+    for y in outputs:
+        torch.testing.assert_close(second(y), y + 1)
+    assert len(record.graphs) == 1
+
+
+@pytest.mark.parametrize("inside", [torch.no_grad, torch.enable_grad, lambda: torch.autocast("cpu", enabled=False)])
+@pytest.mark.parametrize("around", [torch.no_grad, torch.enable_grad, lambda: torch.autocast("cpu")])
+def test_library_calls_see_the_modes_of_their_own_line(around, inside):
+    def fn(x, w):
+        with inside():
+            return (x + 1) @ w
+
+    compiled, _ = compile_recorded(fn, options={"strict": True})
+    args = torch.randn(3, 4), torch.randn(4, 5, requires_grad=True)
+    with around():
+        got, expected = compiled(*args), fn(*args)
+    torch.testing.assert_close(got, expected)
+    assert got.requires_grad == expected.requires_grad

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager, assert_values, compile_recorded, gradients
 from torch import nn, randn
 
-from torch_backend._frontend import products
-from torch_backend._frontend.freezing import Once
+from torch_backend._frontend.library import products
+from torch_backend._frontend.library.freezing import Once
 from torch_backend._ir.program import Call
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -24,7 +24,7 @@ def calls(record):
 def network():
     model = nn.Sequential(
         *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 16, 3, groups=16, bias=False), nn.BatchNorm2d(16, affine=False), nn.GELU()),
+        *(nn.Conv2d(16, 16, 5, padding=1, groups=16, bias=False), nn.BatchNorm2d(16, affine=False), nn.GELU()),
         *(nn.Conv2d(16, 8, 1), nn.Flatten(), nn.Linear(512, 4200)),
     )
     for tensor in model.state_dict().values():
@@ -46,7 +46,7 @@ def test_outputs_and_fallbacks_keep_eagers_strides():
         y = F.conv2d(x, w, b, groups=8)
         return y, y[:, 2:], F.conv2d(y, w, groups=8).sort().values, F.conv2d(x, w, groups=8).view(2, -1)
 
-    agrees_with_eager(fn, randn(2, 8, 9, 9), randn(8, 1, 3, 3), randn(8), fused=False)
+    agrees_with_eager(fn, randn(2, 8, 13, 13), randn(8, 1, 5, 5), randn(8), fused=False)
 
 
 def test_gradients_of_convolutions():
@@ -203,3 +203,30 @@ def test_an_operand_whose_values_the_backward_ignores_is_not_saved():
     x = randn(2, 3, 9, 9, requires_grad=True)
     forward, _ = agrees_with_eager(fn, x).graphs
     assert len(forward.program.outputs) == 2  # The result, and one tensor of the size of `x`.
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_small_depthwise_convolution_fuses(memory_format, dynamic):
+    settings = (3, 1, 1), ((2, 3), 2, (0, 2), 2)
+    first, second = (nn.Conv2d(20, 20, *some, groups=20).requires_grad_(False) for some in settings)
+    first.weight[3, 0, 0, 0] = torch.inf  # Which the padding must not turn into NaN.
+
+    def fn(x):
+        return first(x).sigmoid(), second(x)
+
+    inputs = [(randn(2, 20, *plane).contiguous(memory_format=memory_format),) for plane in ((9, 23), (12, 7))]
+    assert calls(agrees_on_calls(fn, inputs[: 1 + dynamic], dynamic=dynamic)) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_causal_convolution_fuses_and_has_gradients(dtype):
+    def fn(x, w, b):
+        return F.silu(F.conv1d(x, w, b, padding=3, groups=12)[..., :-3])
+
+    args = ((randn(shape) / 2).to(dtype).requires_grad_() for shape in ((2, 12, 37), (12, 1, 4), (12,)))
+    assert [str(call.target) for call in calls(agrees_with_eager(fn, *args))] == ["aten.convolution_backward.default"]
+
+
+def test_a_depthwise_convolution_with_several_filters_a_channel_stays_a_call():
+    assert calls(agrees_with_eager(lambda x, w: F.conv2d(x, w, groups=4), randn(2, 4, 9, 9), randn(8, 1, 3, 3)))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import nn
 
-from torch_backend._frontend import verify
+from torch_backend._frontend.verify import verifier
 from torch_backend._ir.expr import cases
 from torch_backend._ir.view import computed
 from torch_backend._lower.table import RULES, aten
@@ -22,13 +22,13 @@ VERIFY = {"verify": True}
 def judged(monkeypatch, tmp_path):
     """The ops of each excerpt that was compared."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    seen, compare = [], verify.compare
+    seen, compare = [], verifier.compare
 
     def recording(excerpt, *args):
         seen.append([str(node.target) for node in excerpt.graph.nodes if node.op == "call_function"])
         return compare(excerpt, *args)
 
-    monkeypatch.setattr(verify, "compare", recording)
+    monkeypatch.setattr(verifier, "compare", recording)
     return seen
 
 
@@ -96,7 +96,7 @@ def test_a_nan_is_wrong(monkeypatch):
 
 def test_the_error_comes_even_if_no_script_can_be_written(monkeypatch, tmp_path):
     spoil(monkeypatch, aten.neg.default, lambda right, i: right[i] + 1)
-    monkeypatch.setattr(verify, "write_repro", lambda *_: (tmp_path / "missing" / "file").write_text(""))
+    monkeypatch.setattr(verifier, "write_repro", lambda *_: (tmp_path / "missing" / "file").write_text(""))
     assert "No script could be written" in failure(torch.neg, torch.randn(8))
 
 

@@ -18,7 +18,7 @@ from torch_backend._frontend.kernels import Loaded, load_kernels
 from torch_backend._frontend.origins import Origins
 from torch_backend._frontend.saved import Orders
 from torch_backend._frontend.translate import Translation, translate
-from torch_backend._frontend.verify import verifier
+from torch_backend._frontend.verify.verifier import verifier
 from torch_backend._frontend.watch import Watcher, profiled
 from torch_backend._ir.program import Launch, Program
 from torch_backend._options import Options

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._frontend.library import is_library
-from torch_backend._frontend.site import is_view
+from torch_backend._frontend.nodes import is_library, is_view
 from torch_backend._frontend.translate import Translation
 from torch_backend._ir.program import Launch, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, Reindexed, Stored, View

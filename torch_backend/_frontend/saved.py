@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch import fx
 
 from torch_backend._frontend.builder import Builder
-from torch_backend._frontend.site import is_view, sees_storage
+from torch_backend._frontend.nodes import is_view, sees_storage
 from torch_backend._ir.program import leaves
 from torch_backend._ir.view import Computed, Read, View
 from torch_backend._lower.table import aten

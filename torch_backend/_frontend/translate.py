@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._frontend import library
 from torch_backend._frontend.builder import Builder, base_of, copy_of
-from torch_backend._frontend.freezing import Freezer
+from torch_backend._frontend.library.forms import best_form
+from torch_backend._frontend.library.freezing import Freezer
+from torch_backend._frontend.nodes import is_library, is_view, packet_of, returns_fresh_memory, sees_storage
 from torch_backend._frontend.saved import Orders, natural_strides, only_saved
-from torch_backend._frontend.site import is_view, sees_storage
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
 from torch_backend._ir.program import Graph, Memory, Opaque, Operand, leaves
@@ -59,10 +59,6 @@ def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset(), save
     A backward graph has `saved`: the `orders` of its forward graph.
     """
     return _Translator(module, frozen).run(saved)
-
-
-def _packet(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
 
 
 def _scalar_bits(scalar: torch.Tensor | float) -> int:
@@ -158,17 +154,15 @@ class _Translator:
                 return self.builder.sizes.extent(example)
             return self._lowered(node, example)
         except Rejected as refusal:
-            is_library = library.is_library(node.target)
+            expected = is_library(node.target)
             if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
-                reason = "a library op" if is_library else str(refusal)
-                self.refusals.append(Refusal(node, reason, "" if is_library else refusal.advice, is_library))
-        value = library.best_form(node, self.values, self.builder, self.freezer, self.escaping)
+                reason = "a library op" if expected else str(refusal)
+                self.refusals.append(Refusal(node, reason, "" if expected else refusal.advice, expected))
+        value = best_form(node, self.values, self.builder, self.freezer, self.escaping)
         if value is not None:
             return self._from_library(node, example, value)
         args, kwargs = self._for_eager(node.args), self._for_eager(node.kwargs)
-        return self.builder.call(
-            node.target, args, kwargs, example, may_alias=not library.returns_fresh_memory(node.target)
-        )
+        return self.builder.call(node.target, args, kwargs, example, may_alias=not returns_fresh_memory(node.target))
 
     def _from_library(self, node: fx.Node, example: Any, value: Any) -> Any:
         """A result stays as the library laid it out, unless an output needs eager's strides."""
@@ -217,7 +211,7 @@ class _Translator:
     def _for_rule(self, node: fx.Node, user: fx.Node, device: torch.device) -> Any:
         value = self.values[node]
         is_float = isinstance(node.meta.get("val"), torch.SymFloat)
-        if is_float and _packet(user) in _TAKE_FLOATS and node in user.args[:2] and user.meta["val"].dtype in _EXACT:
+        if is_float and packet_of(user) in _TAKE_FLOATS and node in user.args[:2] and user.meta["val"].dtype in _EXACT:
             return self._by_value(value, torch.float64)
         for leaf in leaves(value):
             if isinstance(leaf, Opaque):

@@ -7,9 +7,9 @@ import torch
 from torch_backend._ir.expr import Expr, cases, const, inside, iota
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.elementwise import Scalar, Value, element, fitting, fma, opmath
+from torch_backend._lower.positions import narrowest_iota
 from torch_backend._lower.table import Spec, aten, lowers, prims
-from torch_backend._symbolic.index import Extent, Ix
-from torch_backend._symbolic.ranges import bounds
+from torch_backend._symbolic.index import Extent
 from torch_backend.errors import Rejected
 
 
@@ -49,12 +49,6 @@ def zeros(out: Spec, *_: Any, **options: Any) -> View:
 @lowers(aten.eye.default, aten.eye.m)
 def eye(out: Spec, *_: Any, **options: Any) -> View:
     return computed(out.shape, out.dtype, lambda i: inside(i[1] - i[0], 0, 1, const(1, out.dtype), const(0, out.dtype)))
-
-
-def narrowest_iota(index: Ix) -> Expr:
-    """An index as a value, in 32 bits where that is proven to be enough."""
-    small = all(isinstance(end, int) and abs(end) < 2**31 for end in bounds(index))
-    return iota(index, torch.int32 if small else torch.int64)
 
 
 @lowers(aten.arange.start, aten.arange.start_step)

@@ -51,6 +51,10 @@ def element(x: Value, index: Indices, dtype: torch.dtype) -> Expr:
     return iota(x).to(dtype) if isinstance(x, Index) else const(x, dtype)
 
 
+def as_type(x: View, dtype: torch.dtype) -> View:
+    return x if x.dtype == dtype else computed(x.shape, dtype, x.__getitem__)
+
+
 def elementwise(out: Spec, formula: Formula, *operands: "Value | None", dtype: torch.dtype | None = None) -> View:
     """`formula` of the operands, each rounded to `dtype` (the result's by default) and then widened."""
     common = dtype or out.dtype
@@ -110,6 +114,12 @@ def fitting(value: Any, dtype: torch.dtype) -> Any:
         if not fits:
             raise Rejected(f"{value} does not fit in {dtype}", "use a value within the type's range")
     return value
+
+
+def fill_value(value: Any, dtype: torch.dtype) -> Expr:
+    if not isinstance(value, int | float | Index):
+        raise Rejected("the fill value is not a constant real number")
+    return element(fitting(value, dtype), (), dtype)
 
 
 def number(value: Any, name: str) -> float:

@@ -13,7 +13,7 @@ import torch
 
 from torch_backend._ir.expr import Check, Expr, Failure, iota, where
 from torch_backend._ir.view import Assembled, Indices, Part, View, computed
-from torch_backend._lower.pads import fill_value
+from torch_backend._lower.elementwise import fill_value
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend._lower.views import reshaped
 from torch_backend._symbolic.index import Extent, Ix, Lookup

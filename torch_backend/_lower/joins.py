@@ -7,6 +7,8 @@ from itertools import accumulate
 
 from torch_backend._ir.expr import Expr, cases, const, inside
 from torch_backend._ir.view import Assembled, Indices, Part, View, computed
+from torch_backend._lower.creation import zeros
+from torch_backend._lower.elementwise import as_type
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend._lower.views import from_front, reshaped, without
 from torch_backend._symbolic.index import Extent, Ix
@@ -14,14 +16,6 @@ from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import maximum
 
 _MOST_CASES = 8  # Every consumer that a cat is fused into repeats its code for each operand.
-
-
-def zeros(out: Spec) -> View:
-    return computed(out.shape, out.dtype, lambda i: const(0, out.dtype))
-
-
-def converted(x: View, out: Spec) -> View:
-    return x if x.dtype == out.dtype else computed(x.shape, out.dtype, x.__getitem__)
 
 
 @lowers(aten.cat)
@@ -34,7 +28,7 @@ def cat(out: Spec, operands: Sequence[View], dim: int = 0) -> View:
     starts = list(accumulate((x.shape[dim] for x in operands), initial=0))
 
     def part(x: View, start: Extent) -> Part:
-        return Part(converted(x, out), lambda i: with_item(i, dim, i[dim] + start))
+        return Part(as_type(x, out.dtype), lambda i: with_item(i, dim, i[dim] + start))
 
     def among(first: int, stop: int, i: Indices) -> Expr:
         if stop - first == 1:

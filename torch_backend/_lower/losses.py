@@ -10,7 +10,8 @@ from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.activations import log_sigmoid, sigmoid
 from torch_backend._lower.elementwise import Formula, element, elementwise, exp, log, log1p, opmath, require_floats
 from torch_backend._lower.logic import clamped
-from torch_backend._lower.rows import Rows, position_type, same
+from torch_backend._lower.positions import position_type
+from torch_backend._lower.rows import Rows, same
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Ix, Lookup
 from torch_backend.errors import Rejected

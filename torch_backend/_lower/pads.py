@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from torch_backend._ir.dtypes import extremes, wide
-from torch_backend._ir.expr import Expr, const, iota
+from torch_backend._ir.dtypes import wide
+from torch_backend._ir.expr import Expr, const
 from torch_backend._ir.view import Indices, Reader, View, computed
+from torch_backend._lower.elementwise import fill_value
 from torch_backend._lower.table import Spec, aten, lowers, with_item
-from torch_backend._lower.windows import combined, in_range, provided, unrolled
+from torch_backend._lower.taps import combined, in_range, provided, unrolled
 from torch_backend._ops import whole
-from torch_backend._symbolic.index import Extent, Index, Ix
+from torch_backend._symbolic.index import Extent, Ix
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import maximum, minimum, pick
-from torch_backend.errors import Rejected
 
 Share = tuple[Sequence[Ix], Expr]  # The conditions under which a margin read an element, and the gradient there.
 Margins = Callable[[Indices], Sequence[Share]]
@@ -28,21 +25,6 @@ Margins = Callable[[Indices], Sequence[Share]]
 def _pairs(rank: int, widths: Shape) -> list[tuple[int, Extent, Extent]]:
     """(dim, before, after) for each padded dimension, from the last."""
     return [(rank - 1 - n, widths[2 * n], widths[2 * n + 1]) for n in range(len(widths) // 2)]
-
-
-def fill_value(value: float | Index, dtype: torch.dtype) -> Expr:
-    """A scalar as an element. Eager raises for most that do not fit, so those are left to it."""
-    if isinstance(value, Index):
-        return iota(value).to(dtype)
-    if not isinstance(value, int | float):
-        raise Rejected("the fill value is not a constant real number")
-    if dtype.is_floating_point:
-        fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
-    else:
-        fits = dtype == torch.bool or extremes(dtype)[0] <= value <= extremes(dtype)[1]
-    if not fits:
-        raise Rejected(f"the fill value {value} is outside the range of {dtype}", "Use a value that the type holds.")
-    return const(value, dtype)
 
 
 @lowers(aten.constant_pad_nd)

@@ -16,8 +16,10 @@ import torch
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, const, identity, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._lower.positions import position_type
 from torch_backend._lower.table import Spec, aten, lowers
-from torch_backend._lower.windows import Condition, Windows, adaptive, combined, gathered, provided, slidings, unrolled
+from torch_backend._lower.taps import combined, provided, unrolled
+from torch_backend._lower.windows import Windows, adaptive, gathered, slidings, tap_of
 from torch_backend._symbolic.index import Extent, Ix, product
 from torch_backend._symbolic.layout import Shape, flatten
 from torch_backend._symbolic.ranges import maximum, minimum, pick
@@ -37,22 +39,9 @@ def _by_rank(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _tap(x: View, dims: Sequence[Windows], i: Indices, tap: Indices) -> tuple[Indices, list[Condition]]:
-    """The index in `x` of one tap of the window of result `i`, and the conditions under which it exists."""
-    each = list(zip(dims, i[-len(dims) :], tap, x.shape[-len(dims) :], strict=True))
-    element = tuple(dim.element(window, t) for dim, window, t, _ in each)
-    return (*i[: -len(dims)], *element), [c for dim, window, t, extent in each for c in dim.holds(window, t, extent)]
-
-
 def _read(x: View, dims: Sequence[Windows], i: Indices, tap: Indices, op: str) -> Expr:
-    index, conditions = _tap(x, dims, i, tap)
+    index, conditions = tap_of(x, dims, i, tap)
     return provided(conditions, x[index].to(wide(x.dtype)), identity(op, x.dtype).to(wide(x.dtype)))
-
-
-def _position_type(plane: Shape) -> torch.dtype:
-    """A vector holds twice as many int32 as int64."""
-    count = product(plane)
-    return torch.int32 if isinstance(count, int) and count < 2**30 else torch.int64
 
 
 def _max_pool(out: Spec, x: View, dims: Sequence[Windows]) -> tuple[View, View]:
@@ -60,13 +49,13 @@ def _max_pool(out: Spec, x: View, dims: Sequence[Windows]) -> tuple[View, View]:
     if x.dtype == torch.bool or 0 in x.shape[-len(dims) :]:
         raise Rejected("eager has no max pooling of booleans or of empty planes")
     plane, sizes = x.shape[-len(dims) :], [dim.size for dim in dims]
-    dtype, taps = _position_type(plane), unrolled(sizes)
+    dtype, taps = position_type(product(plane)), unrolled(sizes)
 
     def position(i: Indices, tap: Indices) -> Expr:
-        return iota(flatten(_tap(x, dims, i, tap)[0][-len(dims) :], plane), dtype)
+        return iota(flatten(tap_of(x, dims, i, tap)[0][-len(dims) :], plane), dtype)
 
     def scanned(i: Indices) -> tuple[Expr, Expr]:
-        corner = zip(dims, _tap(x, dims, i, (0,) * len(dims))[0][-len(dims) :], strict=True)
+        corner = zip(dims, tap_of(x, dims, i, (0,) * len(dims))[0][-len(dims) :], strict=True)
         first = [k if dim.padding == 0 else pick(k, k, k % dim.dilation) for dim, k in corner]
         best, found = _read(x, dims, i, (0,) * len(dims), "max"), iota(flatten(first, plane), dtype)
         for tap in (taps or ())[1:]:
@@ -82,7 +71,7 @@ def _max_pool(out: Spec, x: View, dims: Sequence[Windows]) -> tuple[View, View]:
 
     def searched(i: Indices) -> Expr:
         def merit(tap: Indices) -> Expr:  # Later NaNs count up from 0, and later maxima down from -1.
-            index, conditions = _tap(x, dims, i, tap)
+            index, conditions = tap_of(x, dims, i, tap)
             value, found, least = x[index], position(i, tap), identity("max", dtype)
             return provided(conditions, where(value.ne(value), found, where(value.eq(values[i]), ~found, least)), least)
 
@@ -94,7 +83,7 @@ def _max_pool(out: Spec, x: View, dims: Sequence[Windows]) -> tuple[View, View]:
 
 def _max_pool_backward(out: Spec, grad: View, positions: View, dims: Sequence[Windows]) -> View:
     rank = len(dims)
-    dtype = _position_type(out.shape[-rank:])
+    dtype = position_type(product(out.shape[-rank:]))
 
     def at(i: Indices) -> Expr:
         own = iota(flatten(i[-rank:], out.shape[-rank:]), dtype)
@@ -131,7 +120,7 @@ def _average_backward(out: Spec, grad: View, dims: Sequence[Windows], divisor: D
 def _volume(lengths: Sequence[Ix], plane: Shape) -> Expr:
     if all(isinstance(length, int) for length in lengths):
         return const(math.prod(lengths), torch.int64)  # type: ignore[arg-type]
-    return functools.reduce(operator.mul, (iota(length, _position_type(plane)) for length in lengths))
+    return functools.reduce(operator.mul, (iota(length, position_type(product(plane))) for length in lengths))
 
 
 @_by_rank("max_pool{}d_with_indices")

@@ -10,6 +10,7 @@ from torch_backend._ir.view import Indices, View, computed, scan
 from torch_backend._lower.arithmetic import power
 from torch_backend._lower.elementwise import (
     Scalar,
+    as_type,
     element,
     exp,
     greatest,
@@ -21,7 +22,8 @@ from torch_backend._lower.elementwise import (
     require_floats,
     sqrt,
 )
-from torch_backend._lower.rows import Dims, Rows, position_type, same
+from torch_backend._lower.positions import position_type
+from torch_backend._lower.rows import Dims, Rows, same
 from torch_backend._lower.table import Rule, Spec, aten, dim_of, lowers, with_item
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.layout import flatten
@@ -36,18 +38,14 @@ def _rows(x: View, dims: Dims, dtype: torch.dtype | None = None) -> Rows:
 def _accumulating(op: str, skip_nan: bool = False) -> Rule:
     def rule(out: Spec, x: View, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> View:
         rows = _rows(x, dims, opmath(out.dtype))
-        x = x if x.dtype == out.dtype else _cast(x, out.dtype, skip_nan)
-        return rows.result(out, rows.reduce(op, _without_nan if skip_nan else same, x))
+        terms = computed(x.shape, x.dtype, lambda i: _without_nan(x[i])) if skip_nan else x
+        return rows.result(out, rows.reduce(op, same, as_type(terms, out.dtype)))
 
     return rule
 
 
 def _without_nan(x: Expr) -> Expr:
     return where(is_nan(x), 0, x) if x.dtype.is_floating_point else x
-
-
-def _cast(x: View, dtype: torch.dtype, skip_nan: bool = False) -> View:
-    return computed(x.shape, dtype, lambda i: _without_nan(x[i]) if skip_nan else x[i])
 
 
 lowers(aten.sum.default, aten.sum.dim_IntList)(_accumulating("add"))
@@ -65,7 +63,7 @@ def mean(out: Spec, x: View, dims: Dims = None, keepdim: bool = False, dtype: An
 @lowers(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
 def count_nonzero(out: Spec, x: View, dims: Dims = None) -> View:
     rows = _rows(x, dims, torch.int64)
-    return rows.result(out, rows.sum(same, _cast(x, torch.bool)))
+    return rows.result(out, rows.sum(same, as_type(x, torch.bool)))
 
 
 def _logical(op: str) -> Rule:
@@ -172,7 +170,7 @@ def logsumexp(out: Spec, x: View, dims: Dims, keepdim: bool = False) -> View:
 def _cumulative(op: str) -> Rule:
     def rule(out: Spec, x: View, dim: int, dtype: Any = None) -> View:
         if x.rank == 0:
-            return _cast(x, out.dtype)
+            return as_type(x, out.dtype)
         dim = dim_of(dim, x.rank)
         length = hint(x.shape[dim])
         if out.device.type == "cuda" and length > 1 << 16 and hint(x.numel) < 32 * length:  # One block scans a row.

@@ -12,7 +12,7 @@ from torch_backend._ir.expr import Expr, apply, const
 from torch_backend._ir.view import Indices, Reader, View, computed, reduction
 from torch_backend._lower.sampling import Sampling, samplings
 from torch_backend._lower.table import Spec, lowers, with_item
-from torch_backend._lower.windows import combined, provided
+from torch_backend._lower.taps import combined, provided
 from torch_backend._ops import whole
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.layout import Shape

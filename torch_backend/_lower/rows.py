@@ -14,18 +14,13 @@ from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.elementwise import Formula, element, opmath
 from torch_backend._lower.logic import clamped
 from torch_backend._lower.table import Spec, dim_of
-from torch_backend._symbolic.index import Extent, product
+from torch_backend._symbolic.index import product
 
 Dims = int | Sequence[int] | None
 
 
 def same(x: Expr) -> Expr:
     return x
-
-
-def position_type(length: Extent) -> torch.dtype:
-    """64-bit lanes cost double, so positions in a row take 32 bits where that is known to be enough."""
-    return torch.int32 if isinstance(length, int) and length < 2**31 else torch.int64
 
 
 class Rows:

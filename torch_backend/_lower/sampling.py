@@ -17,8 +17,9 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, cases, const, where
+from torch_backend._lower.positions import as_int32, between, rising_lookup
 from torch_backend._lower.table import Spec
-from torch_backend._lower.windows import Condition, clamped, in_range, provided, rising_lookup, value_of
+from torch_backend._lower.taps import Condition, in_range, provided
 from torch_backend._ops.whole import HUGE
 from torch_backend._symbolic.index import Extent, Ix, divide_exactly, hint
 from torch_backend._symbolic.layout import Shape
@@ -37,7 +38,7 @@ def _when(conditions: Sequence[Ix], then: Expr, otherwise: Expr) -> Expr:
     """A choice by extents, as a value: unlike `cases`, it does not make a copy of the loops for each outcome."""
     for condition in conditions:
         holds = decide(condition)
-        then = where(value_of(condition) >= 0 if holds is None else const(holds, torch.bool), then, otherwise)
+        then = where(as_int32(condition) >= 0 if holds is None else const(holds, torch.bool), then, otherwise)
     return then
 
 
@@ -77,7 +78,7 @@ class Sampling:
         """How far the input moves for each output."""
         if self.scale is None:
             inputs, outputs = self._spans
-            return _when([outputs - 1], value_of(inputs).to(dtype) / value_of(outputs).to(dtype), const(0, dtype))
+            return _when([outputs - 1], as_int32(inputs).to(dtype) / as_int32(outputs).to(dtype), const(0, dtype))
         step = _when(self.doubles, const(0.5, dtype), const(1 / self.scale, dtype))
         return _when(self.copies, const(1, dtype), step)
 
@@ -108,12 +109,12 @@ class Sampling:
         return self._inside(_when(self.direct, _floor(direct), _floor(tabulated)))
 
     def _inside(self, index: Expr) -> Expr:
-        return clamped(index, 0, value_of(self.inputs - 1))
+        return between(index, 0, as_int32(self.inputs - 1))
 
     def _taps(self, position: Expr) -> list[tuple[Expr, Expr]]:
         x = self._coordinate(position)
-        first = apply("min", _floor(x), value_of(self.inputs - 1))
-        t = clamped(x - first.to(self.dtype), 0, 1)
+        first = apply("min", _floor(x), as_int32(self.inputs - 1))
+        t = between(x - first.to(self.dtype), 0, 1)
         if self.mode != "bicubic":
             second = _when(self.copies, first, first + 1)
             return [(self._inside(first), 1 - t), (self._inside(second), t)]
@@ -124,7 +125,7 @@ class Sampling:
     def nearest(self, o: Ix) -> Ix:
         """The element that output `o` of a nearest resize copies."""
         if (step := self.exact_step) is None:
-            return rising_lookup(self._nearest(value_of(o)), self.inputs, o)
+            return rising_lookup(self._nearest(as_int32(o)), self.inputs, o)
         return (o * step.numerator + int(self._centre * step.numerator)) // step.denominator
 
     def reads(self, o: Ix) -> list[tuple[Ix, Expr]]:
@@ -135,7 +136,7 @@ class Sampling:
             # Many phases, or short rows with cuts at both ends, cost the CPU more than tables do.
             if not self.on_cpu or (step.denominator <= 2 and hint(self.outputs) > _SHORT_ROW):
                 return self._exact_reads(o, step)
-        return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self._taps(value_of(o))]
+        return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self._taps(as_int32(o))]
 
     def _exact_coordinate(self, o: Ix, step: Fraction) -> tuple[Ix, int]:
         """A numerator and a denominator. Splitting the loop turns these into plain loads with constant weights."""
@@ -145,12 +146,12 @@ class Sampling:
     def _exact_reads(self, o: Ix, step: Fraction) -> list[tuple[Ix, Expr]]:
         x, unit = self._exact_coordinate(o, step)
         k, n = x // unit, self.inputs
-        t = cases(k, value_of(x - k * unit).to(self.dtype) * (1 / unit), const(0, self.dtype))
+        t = cases(k, as_int32(x - k * unit).to(self.dtype) * (1 / unit), const(0, self.dtype))
         return [(pick(k, k, 0, n), 1 - t), (pick(k, pick(n - 2 - k, k + 1, n - 1, n), minimum(1, n - 1), n), t)]
 
     def share(self, o: Ix, position: Expr, k: Ix) -> tuple[list[Condition], Expr | None]:
         """When output `o`, whose value is `position`, gives its gradient to element `k`, and with what weight."""
-        element, step = value_of(k), self.exact_step
+        element, step = as_int32(k), self.exact_step
         if self._is_nearest and step is not None:
             return [k - self.nearest(o)], None
         if self._is_nearest:
@@ -161,7 +162,7 @@ class Sampling:
             if isinstance(distance, int):
                 weight: Expr = const(1 - abs(distance) / unit, self.dtype)
             else:
-                weight = 1 - abs(value_of(distance).to(self.dtype)) * (1 / unit)
+                weight = 1 - abs(as_int32(distance).to(self.dtype)) * (1 / unit)
             for beyond_an_end in ([-1 - distance, -k], [distance - 1, k + 1 - self.inputs]):
                 weight = provided(beyond_an_end, one, weight)
             return [unit - 1 - distance], weight
@@ -173,7 +174,7 @@ class Sampling:
         if self.on_cpu:
             return self._nearest(position).eq(element)
         # CUDA's kernel inverts the formula, and so rounds differently from its own forward.
-        ratio = value_of(self.outputs).to(torch.float32) / value_of(self.inputs).to(torch.float32)
+        ratio = as_int32(self.outputs).to(torch.float32) / as_int32(self.inputs).to(torch.float32)
         ratio = _when(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
         start, stop = (apply("fma", k.to(torch.float32), ratio, -float(self._centre)) for k in (element, element + 1))
         return (start <= position.to(torch.float32)) & (position.to(torch.float32) < stop)
@@ -189,14 +190,14 @@ class Sampling:
         if (step := self.exact_step) is not None:
             offset, scale = low - self._centre * step, 2 * step.denominator
             first = ceil_divide(k * scale + int(offset * scale), int(step * scale))
-            return math.ceil(width / step), lambda n: (o := first + n, value_of(o), in_range([o], [self.outputs]))
+            return math.ceil(width / step), lambda n: (o := first + n, as_int32(o), in_range([o], [self.outputs]))
         count = minimum(self._most_readers(width), self.outputs)
         rounded = apply("max", self._step(torch.float32), 1 / HUGE)
-        lowest = (value_of(k).to(torch.float32) + float(low)) / rounded - float(self._centre)
-        lowest -= value_of(self.outputs).to(torch.float32) * (1 / _SLACK)
-        start = clamped(apply("ceil", lowest), 0, value_of(self.outputs - count).to(torch.float32)).to(torch.int32)
+        lowest = (as_int32(k).to(torch.float32) + float(low)) / rounded - float(self._centre)
+        lowest -= as_int32(self.outputs).to(torch.float32) * (1 / _SLACK)
+        start = between(apply("ceil", lowest), 0, as_int32(self.outputs - count).to(torch.float32)).to(torch.int32)
         first = rising_lookup(start, self.outputs - count + 1, k)
-        return count, lambda n: (first + n, start + value_of(n), [])
+        return count, lambda n: (first + n, start + as_int32(n), [])
 
     def _most_readers(self, width: int) -> Extent:
         inputs, outputs = self._spans

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_backend._ir.expr import where
 from torch_backend._ir.view import View
-from torch_backend._lower.elementwise import exp, log, opmath, require_floats
+from torch_backend._lower.elementwise import as_type, exp, log, opmath, require_floats
 from torch_backend._lower.rows import Rows, same
 from torch_backend._lower.table import Spec, aten, lowers
 
@@ -27,7 +27,7 @@ def safe_softmax(out: Spec, x: View, dim: int, dtype: Any = None) -> View:
     """A row that is all -inf gives zeros rather than NaN."""
     require_floats(out)
     rows = Rows(x, dim, opmath(out.dtype))
-    x = x if x.dtype == out.dtype else rows.each(same, x, dtype=out.dtype)
+    x = as_type(x, out.dtype)
     peak = rows.per_row(lambda peak: where(peak.eq(-math.inf), 0, peak), rows.reduce("max", same, x))
     weights = rows.each(lambda x, peak: exp(x - peak), x, peak)
     total = rows.per_row(lambda total: where(total.eq(0), 1, total), rows.sum(same, weights))

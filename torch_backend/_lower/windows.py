@@ -3,66 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import torch
+from typing import Any
 
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.expr import Expr, Operand, apply, cases, const, iota, where
-from torch_backend._ir.view import Indices, View, computed, reduction
-from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
-from torch_backend._lower.views import reshaped
-from torch_backend._symbolic.index import Extent, Index, Ix, Lookup, divide_exactly, stride_along
+from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.view import Indices, View
+from torch_backend._lower.positions import as_int32, between, rising_lookup
+from torch_backend._lower.taps import Condition, combined, in_range, provided
+from torch_backend._symbolic.index import Extent, Ix, Lookup, divide_exactly
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import ceil_divide, nonnegative
 from torch_backend.errors import Rejected
-
-# An index that is not negative, which guards loads, or a true value, which does not.
-Condition: TypeAlias = "Ix | Expr"
-_MOST_UNROLLED = 27  # 5 x 5, and 3 x 3 x 3.
-
-
-def unrolled(extents: Sequence[Extent]) -> list[Indices] | None:
-    """Every index of a window, in order, if it is static and short."""
-    static = [extent for extent in extents if isinstance(extent, int)]
-    if len(static) == len(extents) and 0 < math.prod(static) <= _MOST_UNROLLED:
-        return list(itertools.product(*map(range, static)))
-    return None
-
-
-def combined(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) -> Expr:
-    """As `reduction`, but a short window becomes plain arithmetic, which fuses like any other."""
-    taps = unrolled(extents)
-    return functools.reduce(functools.partial(apply, op), map(at, taps)) if taps else reduction(op, extents, at)
-
-
-def provided(conditions: Iterable[Condition], then: Expr, otherwise: Expr) -> Expr:
-    """`then` where all conditions hold."""
-    for condition in reversed(list(conditions)):
-        then = where(condition, then, otherwise) if isinstance(condition, Expr) else cases(condition, then, otherwise)
-    return then
-
-
-def value_of(index: Ix) -> Expr:
-    return iota(index, torch.int32)
-
-
-def clamped(x: Expr, low: Operand, high: Operand) -> Expr:
-    return apply("min", apply("max", x, low), high)
-
-
-def rising_lookup(value: Expr, extent: Extent, given: Ix) -> Ix:
-    """`value` as an index. It never falls as the index `given` rises."""
-    axes = given.axes if isinstance(given, Index) and not given.reads else ()
-    return 0 if extent == 1 else Lookup(value, extent, len(axes) == 1 and nonnegative(stride_along(given, *axes)))
-
-
-def in_range(indices: Sequence[Ix], shape: Sequence[Extent]) -> list[Ix]:
-    return [condition for k, extent in zip(indices, shape, strict=True) for condition in (k, extent - 1 - k)]
 
 
 @dataclass(frozen=True)
@@ -137,13 +91,13 @@ class Uneven:
         element = self._start(window) + tap
         if isinstance(element, int) or not isinstance(tap, int) or not nonnegative(2**30 - self.extent):
             return element
-        return rising_lookup(clamped(value_of(element), 0, value_of(self.extent - 1)), self.extent, window)
+        return rising_lookup(between(as_int32(element), 0, as_int32(self.extent - 1)), self.extent, window)
 
     def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Condition]:
         if nonnegative(self.extent // self.count - 1 - tap) or tap == 0:
             return []
         spare = self.length(window) - 1 - tap
-        return [value_of(spare) >= 0 if isinstance(self.element(window, tap), Lookup) else spare]
+        return [as_int32(spare) >= 0 if isinstance(self.element(window, tap), Lookup) else spare]
 
     def length(self, window: Ix) -> Ix:
         return ceil_divide((window + 1) * self.extent, self.count) - self._start(window)
@@ -176,6 +130,13 @@ def slidings(
     return [Sliding(*(x[dim % len(x)] for x in [*lists, [ceil_mode]])) for dim in range(rank)]
 
 
+def tap_of(x: View, dims: Sequence[Windows], i: Indices, tap: Indices) -> tuple[Indices, list[Condition]]:
+    """The index in `x` of one tap of the window of result `i`, and the conditions under which it exists."""
+    each = list(zip(dims, i[-len(dims) :], tap, x.shape[-len(dims) :], strict=True))
+    element = tuple(dim.element(window, t) for dim, window, t, _ in each)
+    return (*i[: -len(dims)], *element), [c for dim, window, t, extent in each for c in dim.holds(window, t, extent)]
+
+
 def gathered(
     dims: Sequence[Windows], counts: Shape, element: Indices, share: Callable[[Indices, Indices], Expr]
 ) -> Expr:
@@ -189,39 +150,3 @@ def gathered(
         return provided(conditions, value.to(wide(value.dtype)), const(0, wide(value.dtype)))
 
     return combined("add", [dim.overlap for dim in dims], term)
-
-
-@lowers(aten.unfold_backward)
-def unfold_backward(out: Spec, grad: View, shape: Shape, dim: int, size: Extent, step: Extent) -> View:
-    if not out.shape:
-        return computed((), out.dtype, lambda i: combined("add", grad.shape, lambda k: grad[k].to(wide(out.dtype))))
-    dim = dim_of(dim, len(out.shape))
-
-    def at(i: Indices) -> Expr:
-        return gathered(
-            [Sliding(size, step)], (grad.shape[dim],), (i[dim],), lambda w, tap: grad[(*with_item(i, dim, *w), *tap)]
-        )
-
-    return computed(out.shape, out.dtype, at)
-
-
-@lowers(aten.im2col)
-def im2col(out: Spec, x: View, size: Shape, dilation: Shape, padding: Shape, stride: Shape) -> View:
-    rows, columns = slidings(2, size, stride, padding, dilation)
-
-    def at(i: Indices) -> Expr:
-        element = rows.element(i[-2], i[-4]), columns.element(i[-1], i[-3])
-        return provided(in_range(element, x.shape[-2:]), x[(*i[:-4], *element)], const(0, x.dtype))
-
-    shape = *x.shape[:-2], rows.size, columns.size, rows.count(x.shape[-2]), columns.count(x.shape[-1])
-    return reshaped(computed(shape, x.dtype, at), out.shape)
-
-
-@lowers(aten.col2im)
-def col2im(out: Spec, x: View, image: Shape, size: Shape, dilation: Shape, padding: Shape, stride: Shape) -> View:
-    rows, columns = dims = slidings(2, size, stride, padding, dilation)
-    counts = rows.count(out.shape[-2]), columns.count(out.shape[-1])
-    x = reshaped(x, (*out.shape[:-2], rows.size, columns.size, *counts))
-    return computed(
-        out.shape, out.dtype, lambda i: gathered(dims, counts, i[-2:], lambda w, tap: x[(*i[:-2], *tap, *w)])
-    )

@@ -11,8 +11,8 @@ from torch import fx
 
 from torch_backend._frontend.capture import Outcome
 from torch_backend._frontend.compile import Compiled
+from torch_backend._frontend.nodes import is_view
 from torch_backend._frontend.origins import Line, Origins, lines_of, op_name
-from torch_backend._frontend.site import is_view
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.program import Call, Launch, Memory, Program, buffers_in, leaves
 from torch_backend._symbolic.index import hint

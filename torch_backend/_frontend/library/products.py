@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_backend._frontend.builder import base_of
-from torch_backend._frontend.site import Site, plus
+from torch_backend._frontend.library.site import Site, plus
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.program import Operand
 from torch_backend._ir.view import Indices, View, computed, reduction
@@ -17,7 +17,7 @@ _ONEDNN_WORK = 1 << 22  # Multiplications that repay the 25 microseconds which a
 _STREAMED_MATRIX = 1 << 14  # Elements from which a one-row product is bound by memory and not by the call.
 
 
-def product(site: Site, *operands: View) -> Any:
+def matrix_product(site: Site, *operands: View) -> Any:
     *biases, a, b = operands
     bias = biases[0] if biases else None
     rows, (inner, columns) = a.shape[0], b.shape

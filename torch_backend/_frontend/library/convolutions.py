@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._frontend.site import Site, plus
+from torch_backend._frontend.builder import copy_of
+from torch_backend._frontend.library.site import Site, plus
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.view import View
+from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.table import aten
+from torch_backend._lower.taps import combined, provided
+from torch_backend._lower.windows import slidings, tap_of
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
 
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+_MOST_TAPS = 9  # Of float32. Past that oneDNN, which keeps operands in registers, is faster.
 
 
 def _channels_last(shape: Shape) -> Shape:
@@ -23,6 +28,8 @@ def _channels_last(shape: Shape) -> Shape:
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
     builder, transposed, groups = site.builder, settings[3], settings[5]
     shape = builder.sizes.shape(site.example.shape)
+    if site.device.type == "cpu" and not transposed and _is_stencil(x, weight, groups):
+        return _stencil(site, x, weight, bias, shape, *settings[:3])
     frozen = all(arg is None or site.freezer.holds(arg) for arg in site.node.args[1:3])
     if site.has_onednn and x.rank == 4 and frozen and not transposed and x.dtype == torch.float32:
         return _packed(site, x, shape, *settings)
@@ -64,6 +71,29 @@ def _suits_channels_last(site: Site, x: View, weight: View, result: Shape) -> bo
 
 def _is_depthwise(weight: View, groups: int) -> bool:
     return groups != 1 and weight.shape[1] == 1
+
+
+def _is_stencil(x: View, weight: View, groups: int) -> bool:
+    taps = product(weight.shape[2:])
+    few = isinstance(taps, int) and taps * (1 + (x.dtype != wide(x.dtype))) <= _MOST_TAPS
+    return few and _is_depthwise(weight, groups) and weight.shape[0] == x.shape[1] and x.dtype == weight.dtype
+
+
+def _stencil(site: Site, x: View, weight: View, bias: View | None, shape: Shape, *settings: Any) -> View:
+    """A small depthwise convolution is bound by memory, so it does best fused with what follows."""
+    windows, dtype = slidings(x.rank - 2, weight.shape[2:], *settings), wide(x.dtype)
+    site.builder.items.append(by_tap := copy_of(weight))
+    site.builder.house(by_tap, dense_strides(weight.shape, (*range(1, weight.rank), 0)), site.device)
+
+    def at(i: Indices) -> Expr:
+        def term(tap: Indices) -> Expr:
+            index, conditions = tap_of(x, windows, i, tap)
+            return provided(conditions, x[index] * by_tap[(i[1], 0, *tap)], const(0, dtype))
+
+        total = combined("add", weight.shape[2:], term)
+        return total if bias is None else total + bias[(i[1],)].to(dtype)
+
+    return computed(shape, x.dtype, at)
 
 
 def _packed(site: Site, x: View, shape: Shape, *settings: Any) -> Any:

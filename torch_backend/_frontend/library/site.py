@@ -9,19 +9,10 @@ import torch
 from torch import fx
 
 from torch_backend._frontend.builder import Builder
-from torch_backend._frontend.freezing import Freezer
+from torch_backend._frontend.library.freezing import Freezer
+from torch_backend._frontend.nodes import is_view
 from torch_backend._ir.view import View, computed
-from torch_backend._lower.table import aten, rule_for
-
-_SEE_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
-
-
-def is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-
-
-def sees_storage(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _SEE_STORAGE
+from torch_backend._lower.table import rule_for
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Library ops stay eager calls. This chooses the form of each call, and the layout of its operands.
+"""The table from library ops to the functions that choose their forms.
 
 A layout change is a transpose, which rides in a neighbouring kernel; so each call gets what suits it,
 and its result stays as the library leaves it.
@@ -11,43 +11,24 @@ import torch
 from torch import fx
 
 from torch_backend._frontend.builder import Builder
-from torch_backend._frontend.convolutions import convolution, convolution_backward
-from torch_backend._frontend.freezing import Freezer
-from torch_backend._frontend.products import batched_product, product
-from torch_backend._frontend.site import Site
+from torch_backend._frontend.library.convolutions import convolution, convolution_backward
+from torch_backend._frontend.library.freezing import Freezer
+from torch_backend._frontend.library.products import batched_product, matrix_product
+from torch_backend._frontend.library.site import Site
 from torch_backend._ir.program import Opaque, leaves
 from torch_backend._ir.view import View
 from torch_backend._lower.table import aten
-from torch_backend._ops.random import LIBRARY_OPS
 from torch_backend._symbolic.index import Size
 from torch_backend._symbolic.node import find
 
-_NAMES = "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation".split()
-_PARTS = ("convolution", "attention")
-_COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _FORMS: dict[Any, Any] = {
-    aten.mm.default: product,
-    aten.addmm.default: product,
+    aten.mm.default: matrix_product,
+    aten.addmm.default: matrix_product,
     aten.bmm.default: batched_product,
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_backward,
 }
 _TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-
-def _name(op: Any) -> tuple[str, str]:
-    namespace, _, name = getattr(op, "_name", "").partition("::")
-    return namespace, name.partition(".")[0]
-
-
-def is_library(op: Any) -> bool:
-    return _name(op)[0] in _COLLECTIVES or returns_fresh_memory(op)
-
-
-def returns_fresh_memory(op: Any) -> bool:
-    """Whether the op is known neither to return its operands' memory nor to keep hold of it."""
-    namespace, name = _name(op)
-    return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS
 
 
 def _may_be_empty(arg: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`verify`: hold each kernel to eager as the graph runs.
+"""Which values each kernel is compared on, and the watcher that compares them.
 
 A kernel is judged on what it really read. Its excerpt of the ATen graph runs in eager, starting from the values
 that earlier steps produced, so rounding never builds up along a model and random numbers are drawn only once.
@@ -15,11 +15,11 @@ import torch
 from torch import fx
 
 from torch_backend._frontend.kernels import Loaded
-from torch_backend._frontend.library import is_library
+from torch_backend._frontend.nodes import is_library
 from torch_backend._frontend.origins import Origins, copied_from, lines_of
-from torch_backend._frontend.repro import write_repro
-from torch_backend._frontend.tolerance import compare
 from torch_backend._frontend.translate import Translation
+from torch_backend._frontend.verify.repro import write_repro
+from torch_backend._frontend.verify.tolerance import compare
 from torch_backend._frontend.watch import Watcher, unobserved, value_of
 from torch_backend._ir.program import Call, Launch, Memory, Opaque, Operand, Program, touched
 from torch_backend._ir.view import Computed, Read, Stored, View

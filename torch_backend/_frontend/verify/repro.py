@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._frontend.tolerance import Mismatch
+from torch_backend._frontend.verify.tolerance import Mismatch
 
 _SCRIPT = '''\
 """A kernel of restride's differed from eager under torch {version}. This script fails for as long as it does."""
@@ -19,8 +19,7 @@ from pathlib import Path
 import torch
 from torch import device
 
-import torch_backend._ops.random
-import torch_backend._ops.whole
+import torch_backend.backend  # Defines the ops of torch.ops.restride.
 
 
 {excerpt}

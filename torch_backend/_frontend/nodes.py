@@ -1,0 +1,41 @@
+"""What kind of op a node of an ATen graph is."""
+
+from typing import Any
+
+from torch import fx
+
+from torch_backend._lower.table import aten
+from torch_backend._ops.random import LIBRARY_OPS
+
+_NAMES = "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation".split()
+_PARTS = ("convolution", "attention")
+_COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_SEE_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
+
+
+def packet_of(node: fx.Node) -> Any:
+    """The op, whichever its overload."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def sees_storage(node: fx.Node) -> bool:
+    return packet_of(node) in _SEE_STORAGE
+
+
+def _name(op: Any) -> tuple[str, str]:
+    namespace, _, name = getattr(op, "_name", "").partition("::")
+    return namespace, name.partition(".")[0]
+
+
+def is_library(op: Any) -> bool:
+    return _name(op)[0] in _COLLECTIVES or returns_fresh_memory(op)
+
+
+def returns_fresh_memory(op: Any) -> bool:
+    """Whether the op is known neither to return its operands' memory nor to keep hold of it."""
+    namespace, name = _name(op)
+    return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS

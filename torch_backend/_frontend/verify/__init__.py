@@ -1,0 +1,1 @@
+"""`options={"verify": True}`: hold each kernel to eager as the graph runs."""
