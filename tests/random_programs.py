@@ -247,6 +247,7 @@ class _Writer:
                 f"{v}.min({d}, {keep})[{rng.randrange(2)}]",
                 f"({v} > 2).any({d}, {keep})",
                 f"{v}.cumsum({d})",
+                f"{v}.cumsum(-1)",
                 f"{v} - {v}.sum({dims}, True)",
                 f"{v} * {v}.amax({d}, True)",
             )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import DEVICE, agrees_with_eager
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import common, kernels
@@ -45,3 +46,15 @@ def test_the_summary_takes_each_rows_best_peer():
     assert [summary[key] for key in ("vs_best_peer", "worst_vs_best_peer", "share_of_copy")] == pytest.approx(
         [2, 0.5, 0.5]
     )
+
+
+@torch.no_grad()
+def test_the_suites_language_model_agrees_with_eager():
+    """Without a mask it builds one from a cumulative sum, which no smaller test does in the same way."""
+    pytest.importorskip("transformers")
+    from benchmarks.architectures import llama_prefill
+
+    model, tokens = llama_prefill()
+    del model.to(DEVICE).layers[1:]
+    model(tokens.to(DEVICE))  # Lets it install its hooks, which would break the graph.
+    assert agrees_with_eager(lambda tokens: model(tokens)[0], tokens, tolerance=1e-3).kernels

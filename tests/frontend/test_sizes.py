@@ -54,3 +54,25 @@ def test_integer_argument_takes_any_sign():
 def test_strides_and_offsets_change_between_calls():
     views = [torch.randn(9, n)[start:, 1::step] for n, start, step in [(20, 2, 2), (33, 3, 3), (50, 1, 4)]]
     agrees_on_calls(lambda x: (x[1:, 2:], x.t()[1:] + 1), [(x,) for x in views], dynamic=True)
+
+
+@pytest.mark.parametrize(
+    "part, sizes",
+    [
+        (lambda x: x.chunk(3)[-1], (3, 5, 7, 6)),
+        (lambda x: x[len(x) // 2 * 2 :], (3, 9, 5)),
+        (lambda x: x[: len(x) % 4], (5, 13, 9)),
+        (lambda x: x[::7], (6, 4, 2)),
+        (lambda x: F.pad(x, (0, 0, 0, -(len(x) // 3) * 3)), (4, 10, 7)),
+    ],
+)
+def test_a_derived_extent_that_a_guard_fixes_at_one_broadcasts(part, sizes):
+    def fn(x):
+        row = part(x)
+        return (x * row, row.expand_as(x) + 1, torch.where(row > 0, x, row)) if len(row) == 1 else row + 1
+
+    def unguarded(x):
+        return x * part(x)
+
+    agrees_on_calls(fn, [(torch.randn(n, 11, requires_grad=True),) for n in sizes], dynamic=True)
+    agrees_on_calls(unguarded, [(torch.randn(n, 11),) for n in sizes[:3]], dynamic=True)

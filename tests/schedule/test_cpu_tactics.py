@@ -164,9 +164,10 @@ def test_narrow_elements_stay_packed(cpu_target, dynamic):
     assert text_of(record).count("RS_PACKED") == 4 and "RS_VECTORS" not in text_of(record)
 
 
-def test_a_sum_is_scanned_in_vectors_across_the_regions_of_a_pad(cpu_target):
+@pytest.mark.parametrize("widths", [(3, 2), (1, 1)])
+def test_a_sum_is_scanned_in_vectors_across_the_regions_of_a_pad(cpu_target, widths):
     def fn(*xs):
-        return [F.pad(x, (3, 1), value=2).cumsum(1) for x in xs]
+        return [F.pad(x, widths, value=2).cumsum(1) for x in xs]
 
     record = agrees_with_eager(fn, randn(3, 77), randn(3, 77).double(), torch.randint(-9, 9, (3, 77)))
     assert text_of(record).count("Scan<") == 3

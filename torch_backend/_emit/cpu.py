@@ -70,6 +70,7 @@ def _declare_sizes(out: Lines, kernel: Kernel) -> None:
 class _Printer:
     def __init__(self, out: Lines, nest: Nest) -> None:
         self.out, self.nest = out, nest
+        self.scans = False  # Of the `Accumulate` being printed.
 
     def task(self) -> None:
         for buffer in _locals(self.nest.setup + self.nest.body):
@@ -132,6 +133,7 @@ class _Printer:
                     self._vectors(statement)
 
     def _accumulate(self, statement: Accumulate) -> None:
+        self.scans = statement.scans
         with self.out.block("{"):
             for buffer, op in statement.totals:
                 kind, start = NAMES[buffer.dtype], literal(identity(op, buffer.dtype))
@@ -217,7 +219,7 @@ class _Printer:
             count = on if lanes else "1"
             if store.combine:
                 line = f"{self.out.names[store.buffer]}_total.take({names[0]}, {on})"
-                line = line if store.index == 0 else f"store({pointer}, {line}, {on})"
+                line = f"store({pointer}, {line}, {on})" if self.scans else line
             elif others:
                 line = f"store_zipped({pointer}, {{{', '.join(names)}}}, on)"
             elif lanes not in (0, 1):

@@ -11,6 +11,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -85,7 +86,9 @@ class Sizes:
             return value
         expr = value.node.expr
         if expr not in self._known:
-            self._known[expr] = self._unified(self._convert(expr))
+            # Only a literal 1 broadcasts, and a guard may have fixed an extent at 1 in a way that `unify` cannot use.
+            is_one = value.node.hint == 1 and statically_known_true(value == 1)
+            self._known[expr] = 1 if is_one else self._unified(self._convert(expr))
         return self._known[expr]
 
     def shape(self, values: Iterable[int | torch.SymInt]) -> Shape:
