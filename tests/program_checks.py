@@ -111,14 +111,17 @@ def check_static(seeds, large=False):
 
 
 def _admits(module, args):
-    """`eval_guards` overlooks that sizes which were equal in tracing share a symbol."""
+    """`eval_guards` overlooks that sizes equal in tracing share a symbol, and the guards after one with `or`."""
     pairs = [
         (sympy.sympify(size), n)
         for example, x in zip(fx_placeholder_vals(module), args)
         for size, n in zip((*example.shape, *example.stride()), (*x.shape, *x.stride()))
     ]
     values = {size: sympy.Integer(n) for size, n in pairs if size.is_Symbol}
-    return all(size.xreplace(values) == n for size, n in pairs) and eval_guards(module, *args)
+    if not (all(size.xreplace(values) == n for size, n in pairs) and eval_guards(module, *args)):
+        return False
+    guards = fx_placeholder_vals(module)[0].fake_mode.shape_env.guards
+    return all(guard.expr.xreplace(values) != sympy.false for guard in guards)
 
 
 def check_symbolic(seed, large=False):

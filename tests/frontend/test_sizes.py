@@ -76,3 +76,11 @@ def test_a_derived_extent_that_a_guard_fixes_at_one_broadcasts(part, sizes):
 
     agrees_on_calls(fn, [(torch.randn(n, 11, requires_grad=True),) for n in sizes], dynamic=True)
     agrees_on_calls(unguarded, [(torch.randn(n, 11),) for n in sizes[:3]], dynamic=True)
+
+
+def test_a_cut_that_settles_a_loops_own_extent():
+    def fn(x):
+        rolled = x.roll(-5, 1)
+        return rolled, torch.stack([rolled, rolled.flip(1)], -1).diagonal(1, 2, 1).contiguous()
+
+    agrees_on_calls(fn, [(torch.randn(6, n),) for n in (33, 39, 2)], dynamic=True)

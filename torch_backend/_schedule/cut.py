@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch_backend._ir.expr import Cases
+from torch_backend._ir.expr import Buffer, Cases
 from torch_backend._ir.kernel import Stage, Store
 from torch_backend._ir.nest import Body, Branch, Loop, Span
 from torch_backend._schedule.accesses import SHORT, node_count, unconditional
@@ -132,6 +132,8 @@ def _assuming(stage: Stage, facts: Sequence[Ix], spans: Sequence[Span]) -> Stage
         return None
 
     def decided(node: Any) -> Any:
+        if isinstance(node, Axis | Buffer):  # With a simpler extent, it would be another one.
+            return node
         truth = holds(node.condition) if isinstance(node, Cases | Pick) else None
         return None if truth is None else node.then if truth else node.otherwise
 

@@ -95,7 +95,7 @@ def rewrite(root: T, rule: Callable[[Any], Any], again: bool = False) -> T:
         replacement = rule(node)
         if replacement is None:
             return node.children
-        if again and isinstance(replacement, Node):
+        if again and isinstance(replacement, Node) and replacement is not node:
             forwarded[node] = replacement
             return (replacement,)
         done[node] = replacement
