@@ -14,7 +14,7 @@ from torch_backend._ir.dtypes import NAMES, wide
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Failure, Iota, Load
 from torch_backend._ir.nest import Vectors
 from torch_backend._schedule.accesses import SHORT
-from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum, grouped, hint, product, total
+from torch_backend._symbolic.index import Axis, Div, Index, Ix, Lookup, Pick, Sum, grouped, hint, product, total
 from torch_backend._symbolic.node import Node
 from torch_backend._symbolic.ranges import bounds
 
@@ -82,7 +82,7 @@ class Values:
         for node in statement.hoisted:
             if isinstance(node, Expr):
                 self.value(node)
-            elif isinstance(node, Lookup):
+            elif isinstance(node, Index):
                 self.scalar(node)
         self.axis, self.on, self.unzipped = axis, "on", statement.unzipped
 

@@ -10,8 +10,8 @@ from torch_backend._ir.nest import Body, Packed, Span, Vectors
 from torch_backend._schedule.accesses import SHORT, bytes_moved, unconditional
 from torch_backend._schedule.cpu.packed import stays_packed
 from torch_backend._schedule.cut import cut
-from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
-from torch_backend._symbolic.node import substitute
+from torch_backend._symbolic.index import Axis, Div, Index, Lookup, Pick, hint, stride_along
+from torch_backend._symbolic.node import Node, substitute
 from torch_backend._symbolic.ranges import ceil_divide, minimum
 from torch_backend._target import CpuTarget
 
@@ -57,14 +57,18 @@ def _region(span: Span, stores: Sequence[Store], soon: Sequence[Load]) -> Body:
 
 def vectors(span: Span, stores: Sequence[Store], soon: Sequence[Load], *also_moving: Axis) -> Vectors:
     nodes = unconditional(stores)
-    movable = (node for node in nodes if isinstance(node, Apply | Load | Check | Lookup))
-    hoisted = tuple(node for node in movable if node.axes.isdisjoint((span.axis, *also_moving)))
+    movable = (node for node in nodes if isinstance(node, Apply | Load | Check | Lookup | Pick | Div))
+    hoisted = tuple(node for node in movable if node.axes.isdisjoint((span.axis, *also_moving)) and not _is_size(node))
     groups = [group for run in neighbours(stores, span.axis) for group in _zipped(run, span.axis)]
     unzipped: dict[Load, tuple[int, int]] = {}
     for run in neighbours([node for node in nodes if isinstance(node, Load)], span.axis):
         count = run[-1].index - run[0].index + 1
         unzipped |= {load: (load.index - run[0].index, count) for load in run if len(run) > 1}
     return Vectors(span, hoisted, tuple(groups), unzipped, tuple(soon))
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node, Index) and node.fixed
 
 
 def neighbours(items: Sequence[Any], axis: Axis) -> list[list[Any]]:
