@@ -186,8 +186,12 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
 
     calls = [(randn(5, 301), randn(37, 48, 32)), (randn(2, 19), randn(3, 17, 18))]
     record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
-    assert all(code.schedule.nests[0].streamed for code in record.kernels) and "RS_ALIGNED" in text_of(record)
-    assert all(bool(code.schedule.nests[-1].streamed) != dynamic for code in record.kernels)
+    for code in record.kernels:
+        streams = cpu_target == "avx512" or code.schedule.tactic != "transpose"  # Where a tile's rows fill lines.
+        assert [bool(nest.streamed) for nest in code.schedule.nests] == [True] * streams + [False] * (
+            dynamic or not streams
+        )
+    assert "RS_ALIGNED" in text_of(record)
 
 
 def test_a_short_symbolic_reduction_is_unrolled_in_its_variant():

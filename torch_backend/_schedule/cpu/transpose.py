@@ -55,7 +55,7 @@ def _runs_along(load: Load, span: Span) -> bool:
 def _block_shape(itemsize: int, from_memory: bool, target: CpuTarget) -> tuple[int, int]:
     """Rows and columns. Streamed stores want long rows, which suit only tiles that use up each line at once."""
     is_wide = from_memory and itemsize >= 4 and target.vector_bytes >= LINE_BYTES
-    lines, share = (32, 4) if is_wide else (4, 16)
+    lines, share = (16, 4) if is_wide else (4, 16)
     width = lines * LINE_BYTES // min(max(itemsize, 2), 4)
     return max(target.l2_bytes // share // (lines * LINE_BYTES) // 64, 1) * 64, width
 
