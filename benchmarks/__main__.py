@@ -25,9 +25,9 @@ HEADLINES = {
     "models-train": "models --train",
     "models-pretrained": "models --set pretrained",
     "generate": "generate",
+    "kernels-ttc": "kernels --set ttc --no-inductor --rounds 5",
 }
 LONG = {
-    "kernels-ttc": "kernels --set ttc",
     "sweep": "sweep",
     "models-dynamic": "models --dynamic",
     "models-frozen": "models --frozen",
