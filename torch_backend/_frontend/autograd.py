@@ -1,4 +1,4 @@
-"""What AOTAutograd needs from us: a few decompositions, and the choice of what to save for the backward pass."""
+"""Our side of AOTAutograd: what it learned of a graph, a few decompositions, and what to save for the backward pass."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,6 +13,12 @@ from torch_backend._frontend.saved import mark_saved
 from torch_backend._lower.table import RULES, aten
 from torch_backend._ops.random import random_mask, random_seed
 from torch_backend._ops.whole import circular_pad
+
+
+def traced_facts() -> Any:
+    """What AOTAutograd found out about the inputs and outputs of the graph in tracing now, or None."""
+    context = torch._guards.TracingContext.try_get()
+    return None if context is None else context.fw_metadata
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:

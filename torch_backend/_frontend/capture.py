@@ -11,7 +11,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 import torch_backend._lower  # noqa: F401 - fills the rule table.
-from torch_backend._frontend.autograd import DECOMPOSITIONS, partition
+from torch_backend._frontend.autograd import DECOMPOSITIONS, partition, traced_facts
 from torch_backend._frontend.compile import Compiled, compile_graph
 from torch_backend._frontend.direct import without_wrapper
 from torch_backend._frontend.overlap import entangled, guarded
@@ -127,18 +127,18 @@ def _boxed(graph: fx.GraphModule) -> Callable[..., Any]:
 
 def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:
     """Parameters and buffers, which Dynamo marks as static."""
-    context = torch._guards.TracingContext.try_get()
-    if not options.freezing or phase != "inference" or context is None or context.fw_metadata is None:
+    facts = traced_facts()
+    if not options.freezing or phase != "inference" or facts is None:
         return frozenset()
-    return frozenset(context.fw_metadata.static_input_indices)
+    return frozenset(facts.static_input_indices)
 
 
 def _mutated_inputs(count: int) -> Iterable[int]:
     """Which of the `count` inputs AOTAutograd saw change. If it merged or unpacked some, any may have."""
-    context = torch._guards.TracingContext.try_get()
-    if context is None or context.fw_metadata is None:
+    facts = traced_facts()
+    if facts is None:
         return range(count)
-    changes = [info.mutates_data for info in context.fw_metadata.input_info]
+    changes = [info.mutates_data for info in facts.input_info]
     if len(changes) != count:
         return range(count if any(changes) else 0)
     return [n for n in range(count) if changes[n]]

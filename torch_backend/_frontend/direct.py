@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._functorch._aot_autograd import runtime_wrappers
 
+from torch_backend._frontend.autograd import traced_facts
 from torch_backend._frontend.compile import Compiled
 
 _MARKERS = ("mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper")  # Torch 2.13's name, and 2.11's.
@@ -14,8 +14,7 @@ _mark_dynamic: Any = next(filter(None, (getattr(runtime_wrappers, name, None) fo
 
 def without_wrapper(compiled: Compiled, count: int) -> Callable[..., Any] | None:
     """What Dynamo can call with its `count` inputs, if the graph in tracing now needs no wrapper."""
-    context = torch._guards.TracingContext.try_get()
-    facts = context and context.fw_metadata
+    facts = traced_facts()
     if not facts or not len(facts.input_info) == len(compiled.translation.inputs) == count:
         return None
     if any(info.mutates_data or info.mutates_metadata for info in facts.input_info) or facts.tokens:
@@ -28,6 +27,8 @@ def without_wrapper(compiled: Compiled, count: int) -> Callable[..., Any] | None
         return None
     run = compiled.run
     dynamic = [(n, info.dynamic_dims) for n, info in enumerate(facts.output_info) if info.dynamic_dims]
+    if not dynamic:
+        return lambda *args: run([*args])
 
     def marking(*args: Any) -> Any:
         """The next graph then starts out with these dimensions symbolic."""
@@ -36,4 +37,4 @@ def without_wrapper(compiled: Compiled, count: int) -> Callable[..., Any] | None
             _mark_dynamic(outputs[n], dims)
         return outputs
 
-    return (marking if _mark_dynamic else None) if dynamic else lambda *args: run([*args])
+    return marking if _mark_dynamic else None

@@ -15,6 +15,7 @@ from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._functorch import config as autograd_config
 from torch.utils._pytree import tree_leaves
 
+from torch_backend._frontend.autograd import traced_facts
 from torch_backend._frontend.capture import Outcome, capture
 from torch_backend._frontend.origins import users_line
 from torch_backend._options import parse
@@ -49,8 +50,7 @@ def explain(
     seen: list[tuple[Outcome, dict[int, Timing], list[int], int | None]] = []
 
     def observe(outcome: Outcome) -> None:
-        context = torch._guards.TracingContext.try_get()
-        metadata = context and context.fw_metadata
+        metadata = traced_facts()
         weights = list(metadata.static_input_indices) if metadata else []
         returned = metadata.num_forward_returns if metadata and outcome.phase == "forward" else None
         timings: dict[int, Timing] = {}
