@@ -10,6 +10,7 @@
 #include "runtime.h"
 #include "shuffle.h"
 #include "stream.h"
+#include "threads.h"
 #include "transpose.h"
 #include "vector.h"
 #include "window.h"

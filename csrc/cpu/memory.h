@@ -12,13 +12,20 @@ RS_INLINE u64 low_bits(int count) {
   asm("bzhi %q2, %1, %0" : "=r"(bits) : "r"(~0ull), "r"((u64)count) : "cc");
   return __builtin_constant_p(count) ? (count >= 64 ? ~0ull : (1ull << count) - 1) : bits;
 }
+// The narrowest register that is known to do: a wide one straddles cache lines even with its idle lanes.
+#define RS_NARROWEST(V, bytes, move)                                                  \
+  if (__builtin_constant_p(bytes) && bytes <= 16) move("x");                          \
+  else if (__builtin_constant_p(bytes) && bytes <= 32 && sizeof(V) > 32) move("t"); \
+  else move("")
 template <class V> RS_INLINE V read_part(const void* p, int bytes) {
   V v;
-  asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const char(*)[sizeof(V)])p), "Yk"(low_bits(bytes)));
+#define RS_READ(width) asm("vmovdqu8 %1, %" width "0%{%2%}%{z%}" : "=v"(v) : "m"(*(const char(*)[sizeof(V)])p), "Yk"(low_bits(bytes)))
+  RS_NARROWEST(V, bytes, RS_READ);
   return v;
 }
 template <class V> RS_INLINE void write_part(void* p, V v, int bytes) {
-  asm("vmovdqu8 %1, %0%{%2%}" : "+m"(*(char(*)[sizeof(V)])p) : "v"(v), "Yk"(low_bits(bytes)));
+#define RS_WRITE(width) asm("vmovdqu8 %" width "1, %0%{%2%}" : "+m"(*(char(*)[sizeof(V)])p) : "v"(v), "Yk"(low_bits(bytes)))
+  RS_NARROWEST(V, bytes, RS_WRITE);
 }
 #else
 RS_INLINE void copy_short(void* to, const void* from, int bytes) {

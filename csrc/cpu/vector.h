@@ -74,6 +74,9 @@ template <int... I> struct CountTo<0, I...> : Seq<I...> {};
 template <class V, int... I> RS_INLINE V counting(Seq<I...>) { return V{I...}; }
 RS_INLINE I32 ramp() { return counting<I32>(CountTo<W>{}); }
 
+RS_INLINE constexpr i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+RS_INLINE constexpr i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+
 template <class To, class From> RS_INLINE To bits_as(From from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof to);

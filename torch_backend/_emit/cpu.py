@@ -36,7 +36,7 @@ def emit(schedule: Schedule) -> Source:
     out.add('#include "cpu/kernel.h"')
     for number, nest in enumerate(schedule.nests):
         out.add(f"// {nest.tactic}: {nest.reason}.")
-        with out.block(f"static int {ENTRY}_{number}(const i64* args, Share share) {{"):
+        with out.block(f"static int {ENTRY}_{number}(const i64* args, Shares shares) {{"):
             _declare_buffers(out, kernel)
             _declare_sizes(out, kernel)
             _Printer(out, nest).task()
@@ -76,7 +76,8 @@ class _Printer:
         for buffer in _locals(self.nest.setup + self.nest.body):
             self._allocate(buffer)
         self._body(self.nest.setup)
-        self._shared(self.nest.shared, "share")
+        with self.out.block("for (Share share; shares.take(share);) {"):
+            self._shared(self.nest.shared, "share")
         if self.nest.streamed:
             self.out.add("end_streaming();")
         self.out.add("return 0;")
