@@ -28,6 +28,10 @@ class CpuTarget:
     cores: int
 
     @property
+    def lanes(self) -> int:
+        return self.vector_bytes // 4
+
+    @property
     def table_length(self) -> int:
         """The most 32-bit values that stay in the first cache beside a row."""
         return self.l1_bytes // 8

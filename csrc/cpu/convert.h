@@ -95,6 +95,7 @@ RS_INLINE Raw<u16, W> to_half(F32 v) {
 }
 
 // A bfloat16 is the high half of a float32. AVX-512 moves it there or back, and rounds it, in fewer steps.
+// Rounding leaves the low half undefined. `ShortNans` promises that it is 0 in every NaN.
 #if RS_BYTES == 64
 RS_INLINE F32 from_bfloat(Raw<u16, W> bits) {
   F32 v;
@@ -106,14 +107,14 @@ RS_INLINE Raw<u16, W> to_bfloat(F32 v) {
   asm("vpermw %1, %2, %g0" : "=v"(bits) : "v"(v), "v"(ramp() * 0x40004 + 0x30001));
   return bits;
 }
-RS_INLINE F32 round_to_bfloat(F32 v) {
+template <bool ShortNans> RS_INLINE F32 round_high_half(F32 v) {
   constexpr int QUIET_NANS = 0x22;
-  u16 odd;
-  U32 up = (U32)v + 0x7fff;
-  asm("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(v), "v"(splat<i32>(0x10000)));
-  asm("vpaddd %2, %1, %0%{%3%}" : "+v"(up) : "v"(v), "v"(splat<i32>(0x8000)), "Yk"(odd));
-  asm("vfixupimmps $0, %2, %1, %0" : "+v"(up) : "v"(v), "v"(splat<i32>(QUIET_NANS)));
-  return (F32)(up & 0xffff0000);
+  u16 may_rise;  // All but an even value and the tie above it.
+  F32 up = v;
+  asm("vptestmd %2, %1, %0" : "=Yk"(may_rise) : "v"(v), "v"(splat<i32>(0x17fff)));
+  asm("vpaddd %1, %0, %0%{%2%}" : "+v"(up) : "v"(splat<i32>(0x8000)), "Yk"(may_rise));
+  if (!ShortNans) asm("vfixupimmps $0, %2, %1, %0" : "+v"(up) : "v"(v), "v"(splat<i32>(QUIET_NANS)));
+  return up;
 }
 #else
 RS_INLINE F32 from_bfloat(Raw<u16, W> bits) { return (F32)(extended<u16>(bits) << 16); }
@@ -124,8 +125,9 @@ RS_INLINE Raw<u16, W> to_bfloat(F32 v) {
   return truncated<u16>((I32)((U32)v >> 16));
 #endif
 }
-RS_INLINE F32 round_to_bfloat(F32 v) {
-  return (F32)((v == v ? (U32)v + 0x7fff + ((U32)v >> 16 & 1) : (U32)v | 0x400000) & 0xffff0000);
+template <bool ShortNans> RS_INLINE F32 round_high_half(F32 v) {
+  const U32 up = (U32)v + 0x7fff + ((U32)v >> 16 & 1);
+  return (F32)(ShortNans ? up : v == v ? up : (U32)v | 0x400000);
 }
 #endif
 
@@ -150,7 +152,7 @@ template <class T> RS_INLINE Vec<T> unpack_low(I32 words) {
   else return unpack<T>(truncated<Bits<T>>(words));
 }
 
-// Integers wrap and float16 rounds here; a bfloat16 must have been rounded by `narrow`.
+// Integers wrap and float16 rounds here; a bfloat16 must have been through `round_high_half`.
 template <class T> RS_INLINE Packed<T> pack(Vec<T> v) {
   if constexpr (sizeof(T) >= 4) return v;
   else if constexpr (same<T, f16>) return to_half(v);
@@ -162,7 +164,7 @@ template <class T> RS_INLINE Packed<T> pack(Vec<T> v) {
 // The value that storing as T and loading again would give.
 template <class T> RS_INLINE Vec<T> narrow(Vec<T> v) {
   if constexpr (same<T, f16>) return from_half(to_half(v));
-  else if constexpr (same<T, bf16>) return round_to_bfloat(v);
+  else if constexpr (same<T, bf16>) return (F32)((U32)v & 0xffff0000);
   else if constexpr (same<T, u8>) return v & 0xff;
   else return v << (32 - 8 * sizeof(T)) >> (32 - 8 * sizeof(T));
 }

@@ -163,7 +163,7 @@ template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> lo
 template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const Vec<T> (&parts)[K], int n) {
   if constexpr (same<T, bf16> && K % 2 == 0) {  // Two neighbours share a word.
     I32 words[K / 2];
-    RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | (U32)parts[2 * k + 1]);
+    RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | ((U32)parts[2 * k + 1] & 0xffff0000));
     store_zipped((i32*)p, words, n);
   } else if constexpr (K == 1) {
     store(p, parts[0], n);

@@ -61,3 +61,21 @@ def test_conversions(dtype, cpu_target):
 
     for got, expected in zip(fused(convert, halves, x, -x), convert(halves, x, -x)):
         assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_arithmetic_on_every_half_rounds_each_step(dtype, cpu_target):
+    """NaNs of every payload come in both types, since a float32 one can round to a number."""
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    y = x[torch.randperm(len(x))]
+    nans = (torch.arange(len(x), dtype=torch.int32) | torch.tensor([0x7F800000, 0x7FFF0000] * 2**15).int()).view(
+        torch.float32
+    )
+
+    def fn(x, y, nans):
+        exact = torch.where(x < y, -x, y.abs().floor()).clamp(max=0.5).float() * 3
+        inexact = x.float().clamp(max=0.1).to(dtype).float() * 3
+        return x * y + x, exact, inexact, (x * nans).to(dtype), torch.stack((x * y, x - y), -1)
+
+    for got, expected in zip(fused(fn, x, y, nans), fn(x, y, nans)):
+        assert_same_bits(got, expected)

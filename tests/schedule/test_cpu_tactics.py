@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager
 from torch import randn
 
+from torch_backend._ir.nest import Accumulate, statements
 from torch_backend._target import CpuTarget, target_for
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
@@ -192,6 +193,53 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
             dynamic or not streams
         )
     assert "RS_ALIGNED" in text_of(record)
+
+
+@pytest.mark.parametrize("length", [9, 12, 25])
+def test_short_rows_are_joined(cpu_target, length):
+    def fn(x, halves, gate, keep, bias):
+        halves.mul_(gate.bfloat16())
+        return torch.where(keep, x * gate.exp() + bias, torch.arange(length)), x.double() * bias.double()
+
+    x, gate = randn(2, 301, length), randn(2, 301, 1)
+    record = agrees_with_eager(fn, x, x.bfloat16(), gate, gate > 0, randn(length))
+    assert cpu_target == "generic" or all("joined" in code.schedule.reason for code in record.kernels)
+    assert not has_masks(record)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_short_rows_are_reduced_a_block_at_a_time(cpu_target, dynamic):
+    def fn(x, weight):
+        return F.layer_norm(x, weight.shape, weight), F.pad(x, (2, 1)).softmax(-1), (x * weight).amax(-1)
+
+    rows = 8 * 16 * target_for(torch.device("cpu")).cores + 3
+    calls = [(randn(2, rows, 49), randn(49)), (randn(3, 5, 700), randn(700))]
+    record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
+    for code in record.kernels:
+        totals = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Accumulate)]
+        assert totals and all(total.place != 0 for total in totals)
+
+
+def test_values_of_a_tiles_rows_are_computed_once():
+    def fn(x, scale):
+        return (x.t() / scale.sqrt()).contiguous()
+
+    (code,) = agrees_with_eager(fn, randn(40, 50), torch.rand(50, 1)).kernels
+    assert code.schedule.tactic == "transpose"
+    assert "sqrt" not in code.source.text.partition("shares.take")[2]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_threads_share_every_row_once(threads):
+    def fn(x):
+        return x.add_(1).tril().exp().sum(-1)  # In place, so that a row taken twice shows; rows differ in cost.
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        agrees_on_calls(fn, [(randn(3, rows, 700),) for rows in (701, 2, 35, 97)], dynamic=True)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_a_short_symbolic_reduction_is_unrolled_in_its_variant():

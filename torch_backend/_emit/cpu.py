@@ -8,7 +8,7 @@ from torch_backend._emit.cpu_values import Lines, Values, literal
 from torch_backend._emit.source import ENTRY, Source
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import Apply, Buffer, Expr, Load, identity
-from torch_backend._ir.kernel import Kernel, Store
+from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.nest import (
     Accumulate,
     Body,
@@ -142,7 +142,8 @@ class _Printer:
                 self.out.add(f"{total} {self.out.names[buffer]}_total{{splat<{kind}>({start})}};")
             self._body(statement.body)
             for buffer, _ in () if statement.scans else statement.totals:
-                self.out.add(f"store({self.out.names[buffer]}, {self.out.names[buffer]}_total.result(), 1);")
+                name = self.out.names[buffer]
+                self.out.add(f"store({name} + {self._index(statement.place)}, {name}_total.result(), 1);")
 
     def _vectors(self, statement: Vectors) -> None:
         values, span = Values(self.out), statement.span
@@ -214,7 +215,7 @@ class _Printer:
             unless = f"if (!is_aligned({place})) " if load.buffer in self.nest.streamed else ""
             self.out.add(f"{unless}prefetch({place});")
         groups, on = statement.groups, values.on
-        computed = [[values.value(_stored(store)) for store in group] for group in groups]
+        computed = [[values.stored(store.value) for store in group] for group in groups]
         places = [values.address(group[0].buffer, group[0].index) for group in groups]
         for (store, *others), names, (pointer, lanes, scale) in zip(groups, computed, places, strict=True):
             count = on if lanes else "1"
@@ -232,13 +233,6 @@ class _Printer:
             else:
                 line = f"store({pointer}, {names[0]}, {count})"
             self.out.add(line + ";")
-
-
-def _stored(store: Store) -> Expr:
-    """Storing rounds and wraps by itself, except to bfloat16."""
-    value = store.value
-    packs = value.dtype.itemsize < 4 and value.dtype not in (torch.bfloat16, torch.bool)
-    return value.args[0] if isinstance(value, Apply) and value.op == "cast" and packs else value
 
 
 def _locals(body: Body) -> list[Buffer]:

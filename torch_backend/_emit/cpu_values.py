@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_backend._emit.rounding import has_short_nans, is_rounded
 from torch_backend._ir.dtypes import NAMES, wide
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Failure, Iota, Load
 from torch_backend._ir.nest import Vectors
@@ -189,6 +190,18 @@ class Values:
             return f"splat<{NAMES[x.dtype]}>({literal(x)})"
         return self._once(x, "auto", lambda: self._compute(x))
 
+    def stored(self, x: Expr) -> str:
+        """`x` for a store, which rounds and wraps by itself."""
+        if isinstance(x, Apply) and x.op == "cast" and x.dtype != wide(x.dtype):
+            return self._to_pack(x.args[0], x.dtype)
+        return self.value(x)
+
+    def _to_pack(self, x: Expr, dtype: torch.dtype) -> str:
+        """Packing a bfloat16 only drops the low half."""
+        if dtype != torch.bfloat16 or is_rounded(x, dtype):
+            return self.value(x)
+        return self._once((x, dtype), "F32", lambda: f"round_high_half<{int(has_short_nans(x))}>({self.value(x)})")
+
     def _compute(self, x: Expr) -> str:
         match x:
             case Iota():
@@ -216,9 +229,9 @@ class Values:
         if x.dtype == torch.bool:
             return _converted(f"v_neg({self.value(x)})", "i32", NAMES[dtype])
         if dtype != wide(dtype):
-            if dtype.is_floating_point and _before_widening(x).dtype.itemsize == 1:  # Nothing is rounded.
+            if dtype.is_floating_point and is_rounded(x, dtype):
                 return self.value(x)
-            return f"narrow<{NAMES[dtype]}>({self.value(x)})"
+            return f"narrow<{NAMES[dtype]}>({self._to_pack(x, dtype)})"
         return _converted(self.value(x), NAMES[wide(x.dtype)], NAMES[dtype])
 
     def _load(self, x: Load) -> str:
@@ -266,12 +279,6 @@ def _kind(*indices: Ix) -> str:
     """The narrowest lanes that are proven to hold these. Unused lanes may overflow."""
     ends = [end for index in indices for end in bounds(index)]
     return "i32" if all(isinstance(end, int) and abs(end) < 2**30 for end in ends) else "i64"
-
-
-def _before_widening(x: Expr) -> Expr:
-    while isinstance(x, Apply) and x.op == "cast" and x.dtype.itemsize >= 4:
-        x = x.args[0]
-    return x
 
 
 def _converted(text: str, old: str, new: str) -> str:

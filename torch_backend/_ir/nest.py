@@ -106,12 +106,13 @@ class Packed:
 
 @dataclass(frozen=True)
 class Accumulate:
-    """The combining stores of `body` go to registers, and from there to their buffers when it ends.
+    """The combining stores of `body` go to registers, and from there to `place` in their buffers when it ends.
 
     If they are `scans`, each result so far is stored at once.
     """
 
     totals: tuple[tuple[Buffer, str], ...]
+    place: Ix
     scans: bool
     body: Body
 

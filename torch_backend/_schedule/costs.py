@@ -32,9 +32,7 @@ class Rates:
 
     @staticmethod
     def of(target: Target) -> "Rates":
-        return (
-            Rates(target.vector_bytes // 4, target.table_length) if isinstance(target, CpuTarget) else Rates(16, 4096)
-        )
+        return Rates(target.lanes, target.table_length) if isinstance(target, CpuTarget) else Rates(16, 4096)
 
     @property
     def byte(self) -> float:

@@ -1,26 +1,27 @@
 """Kernels with reductions: vectors run along each row, or across a block of rows.
 
-Along:   for i: { for r by vectors: total += x[i, r];  ... }
+Along:   for block of i: { for i: for r by vectors: total[i] += x[i, r];  ... }
 Across:  for block of j: { for r: for j by vectors: total[j] += x[r, j];  ... }
 
 Either way a row's stages follow each other while it is in cache.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_backend._ir.expr import Buffer, Load, apply, identity
 from torch_backend._ir.kernel import Kernel, Stage, Store
-from torch_backend._ir.nest import Accumulate, Body, Span, nested
-from torch_backend._schedule.accesses import SHORT, accesses, footprint, pace
+from torch_backend._ir.nest import Accumulate, Body, Span, Statement, nested
+from torch_backend._schedule.accesses import SHORT, accesses, footprint, large, pace
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.rows import Plan, blocked, row
 from torch_backend._schedule.cpu.tables import tabulated
 from torch_backend._schedule.merge import by_stride
-from torch_backend._symbolic.index import Axis, hint
+from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import rewrite
+from torch_backend._symbolic.node import find, rewrite, substitute
 from torch_backend._target import CpuTarget
 
 _RUN = 32  # Terms that are added up in float32.
@@ -28,14 +29,44 @@ _RUN = 32  # Terms that are added up in float32.
 
 def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
     axis = _across_axis(kernel)
-    loops = [Span.whole(other) for other in kernel.outer if other is not axis]
     if axis is None:
-        body = [statement for stage in kernel.stages for statement in _along(stage, target)]
-        return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body))
+        return _along_rows(kernel, target)
+    loops = [Span.whole(other) for other in kernel.outer if other is not axis]
     blocks, span = blocked(Span.whole(axis), _block_size(kernel, axis, target))
-    body = [statement for stage in kernel.stages for statement in _across(_widened(stage, span), span, target)]
+    stages = [_widened(stage, span, in_lanes=True) for stage in kernel.stages]
+    body = [statement for stage in stages for statement in _across(stage, span, target)]
     reason = "rows are short or strided, so vectors run across them"
     return Plan("reduce", reason, (), (*loops, *blocks), tuple(body))
+
+
+def _along_rows(kernel: Kernel, target: CpuTarget) -> Plan:
+    loops, stages, rows = [*map(Span.whole, kernel.outer)], kernel.stages, None
+    count = _rows_at_once(kernel, target)
+    if count > 1:
+        blocks, rows = blocked(loops.pop(), count)
+        loops, stages = loops + blocks, tuple(_widened(stage, rows, in_lanes=False) for stage in stages)
+    body: list[Statement] = []
+    for number, stage in enumerate(stages):
+        body += _along(stage, rows, _next_rows(kernel, stage, count, target) if number == 1 else (), target)
+    return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body))
+
+
+def _rows_at_once(kernel: Kernel, target: CpuTarget) -> int:
+    """A short row's stages would each wait for the last one's total. Over several rows they overlap."""
+    if any(stage.scans for stage in kernel.stages):
+        return 1
+    fitting = target.l1_bytes // (32 * max(points(stage.inner) for stage in kernel.stages) + 1)
+    return max(min(fitting, target.lanes, points(kernel.outer) // (8 * target.cores)), 1)
+
+
+def _next_rows(kernel: Kernel, stage: Stage, count: int, target: CpuTarget) -> list[Load]:
+    """What the second stage prefetches. It finds its own rows in cache, and would leave memory idle."""
+    if not kernel.outer or not stage.inner or 16 * points(stage.inner) > target.l2_bytes:
+        return []
+    down, axes = kernel.outer[-1], {*kernel.outer, *stage.inner}
+    places = [Load(x.buffer, x.index) for x in large(accesses(kernel.stores)) if x.buffer.length is None]
+    straight = [x for x in places if x.axes == axes and stride_along(x.index, stage.inner[-1]) == 1]
+    return [substitute(x, {down: down + count}) for x in dict.fromkeys(straight) if not find(Lookup, x)]
 
 
 def _across_axis(kernel: Kernel) -> Axis | None:
@@ -74,14 +105,17 @@ def _flattened(plan: Plan) -> Body:
     return plan.setup + nested(plan.loops, plan.body)
 
 
-def _along(stage: Stage, target: CpuTarget) -> Body:
-    spans = [Span.whole(axis) for axis in stage.inner]
+def _along(stage: Stage, rows: Span | None, soon: Sequence[Load], target: CpuTarget) -> Body:
+    """One stage for a block of `rows`, or for a single row."""
+    outer, spans = [rows] if rows else [], [Span.whole(axis) for axis in stage.inner]
     totals = tuple((store.buffer, store.combine) for store in stage.stores if store.combine)
     if not totals:
-        return _flattened(pointwise(spans, stage.stores, target, threaded=False))
-    if stage.scans and not _scans_in_vectors(stage):
+        return _flattened(pointwise(outer + spans, stage.stores, target, threaded=False))
+    scans = stage.scans and not rows  # In a block, totals have indices too.
+    if scans and not _scans_in_vectors(stage):
         return _through_memory(stage, None, target)
-    return (Accumulate(totals, stage.scans, nested(spans[:-1], row(spans[-1] if spans else None, stage.stores))),)
+    body = nested(spans[:-1], row(spans[-1] if spans else None, stage.stores, soon))
+    return nested(outer, (Accumulate(totals, rows.axis - rows.start if rows else 0, scans, body),))
 
 
 def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:
@@ -92,14 +126,15 @@ def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:
     return _flattened(pointwise(spans, stage.stores, target, threaded=False))
 
 
-def _widened(stage: Stage, span: Span) -> Stage:
-    """Give each row of the block its own lane of every local buffer."""
+def _widened(stage: Stage, span: Span, in_lanes: bool) -> Stage:
+    """Give each row of the block its own lane of every local buffer, or its own stretch."""
 
     def widen(node: Any) -> Any:
         if not isinstance(node, Load | Store) or node.buffer.length is None:
             return None
         buffer = Buffer(node.buffer.name, node.buffer.dtype, node.buffer.length * span.longest)
-        index = rewrite(node.index, widen) * span.longest + span.axis - span.start
+        own, position = rewrite(node.index, widen), span.axis - span.start
+        index = own * span.longest + position if in_lanes else position * node.buffer.length + own
         return (
             Load(buffer, index)
             if isinstance(node, Load)

@@ -12,7 +12,7 @@ from torch_backend._ir.kernel import Stage, Store
 from torch_backend._ir.nest import Body, Span
 from torch_backend._schedule.accesses import cost, is_pure, pace, unconditional
 from torch_backend._schedule.cpu.rows import row
-from torch_backend._symbolic.index import hint
+from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.node import find, rewrite
 from torch_backend._target import CpuTarget
 
@@ -24,9 +24,9 @@ def tabulated(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget)
     """Statements that fill the tables, and stores that read them. The last span is the vector axis."""
     stage, setup = Stage((), tuple(stores)), ()
     for position, span in enumerate(spans):
-        reuse = 1
-        for other in spans[:position] if position < len(spans) - 1 else spans[:-1]:
-            reuse *= hint(other.longest)
+        reuse = hint(product(outer.longest for outer in spans[:position]))
+        if position < len(spans) - 1:  # Merely hoisted, each value would take a whole vector.
+            reuse *= min(hint(span.longest), target.lanes)
         if reuse >= _LEAST_REUSE and hint(span.longest) <= target.table_length:
             stage, fills = _tabulate(stage, span, {other.axis for other in spans} - {span.axis})
             setup += row(span, fills) if fills else ()  # type: ignore[assignment]
@@ -45,6 +45,7 @@ def _tabulate(stage: Stage, span: Span, others: set[Any]) -> tuple[Stage, list[S
         if not (node in always or is_pure(node)) or any(load.buffer in written for load in loads):
             return None
         awkward = sum(pace(load.index, span.axis) not in (0, 1) for load in loads) + len(find(Iota, node))
+        awkward += sum(load.dtype.itemsize < 4 <= node.dtype.itemsize for load in loads)  # Widening takes time too.
         if cost(node) + _WORTH * awkward < _WORTH:
             return None
         buffer = Buffer(f"table{node.key & 0xFFFFFFFFFFFF:x}", node.dtype, span.longest)

@@ -11,6 +11,7 @@ from torch_backend._ir.kernel import Store
 from torch_backend._ir.nest import Body, Loop, Span, Tile, Tiles
 from torch_backend._schedule.accesses import SHORT, accesses, cost, footprint, large, pace, scattered_by, unconditional
 from torch_backend._schedule.cpu.rows import Plan, blocked, neighbours, outgrows_caches, row, vectors
+from torch_backend._schedule.cpu.tables import tabulated
 from torch_backend._schedule.cut import cut
 from torch_backend._symbolic.index import Extent, Lookup, hint, stride_along
 from torch_backend._symbolic.node import axes_of, find
@@ -32,6 +33,7 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
         return None
     load, down = max(choices, key=lambda pair: (footprint(pair[0]), -pace(pair[0].index, pair[1].axis)))
     from_memory = outgrows_caches(stores, target)
+    setup, stores = tabulated(spans, stores, target)
     height, width = _block_shape(load.dtype.itemsize, from_memory, target)
     down_blocks, rows = blocked(down, height)
     across_blocks, columns = blocked(across, width if hint(across.longest) > 2 * width else 2 * width)
@@ -45,7 +47,7 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
     order = tuple(span for _, span in sorted(loops, key=lambda pair: -pair[0]))
     around = order if from_memory else ()
     body = cut([rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores, around))
-    return Plan("transpose", "an input is contiguous along another axis than the output", (), order, body)
+    return Plan("transpose", "an input is contiguous along another axis than the output", setup, order, body)
 
 
 def _runs_along(load: Load, span: Span) -> bool:
