@@ -55,7 +55,7 @@ def _rows_at_once(kernel: Kernel, target: CpuTarget) -> int:
     """A short row's stages would each wait for the last one's total. Over several rows they overlap."""
     if any(stage.scans for stage in kernel.stages):
         return 1
-    fitting = target.l1_bytes // (32 * max(points(stage.inner) for stage in kernel.stages) + 1)
+    fitting = target.l1_bytes // (64 * max(points(stage.inner) for stage in kernel.stages) + 1)
     return max(min(fitting, target.lanes, points(kernel.outer) // (8 * target.cores)), 1)
 
 
@@ -66,7 +66,7 @@ def _next_rows(kernel: Kernel, stage: Stage, count: int, target: CpuTarget) -> l
     down, axes = kernel.outer[-1], {*kernel.outer, *stage.inner}
     places = [Load(x.buffer, x.index) for x in large(accesses(kernel.stores)) if x.buffer.length is None]
     straight = [x for x in places if x.axes == axes and stride_along(x.index, stage.inner[-1]) == 1]
-    return [substitute(x, {down: down + count}) for x in dict.fromkeys(straight) if not find(Lookup, x)]
+    return [substitute(x, {down: down + 2 * count}) for x in dict.fromkeys(straight) if not find(Lookup, x)]
 
 
 def _across_axis(kernel: Kernel) -> Axis | None:
