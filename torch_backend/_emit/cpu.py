@@ -169,15 +169,17 @@ class _Printer:
             values.hoist(statement.vectors, columns.axis)
             first = self._name(rows.axis)
             height = "W / 2" if all(tile.loads[0].dtype.itemsize == 8 for tile in statement.tiles) else "W"
-            with out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += {height}) {{"):
-                out.add(f"const int rows = {bottom} - {first} < {height} ? {bottom} - {first} : {height};")
-                with out.block(f"RS_VECTORS({self._name(columns.axis)}, {start}, {stop},", ")"):
-                    bits = {load: text for tile in statement.tiles for load, text in self._tile(tile).items()}
-                    values.known.update({load: f"unpack<{NAMES[load.dtype]}>({text})" for load, text in bits.items()})
-                    loop = f"RS_UNROLL for (int k = 0; k < {height}; k++) if (k < rows) {{"
-                    with out.block(loop if statement.unrolled else "for (int k = 0; k < rows; k++) {"):
-                        out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
-                        self._stores(values, statement.vectors, bits)
+            down = out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += {height}) {{")
+            across = out.block(f"RS_VECTORS({self._name(columns.axis)}, {start}, {stop},", ")")
+            outer, inner = (across, down) if statement.downwards else (down, across)
+            with outer, inner:
+                out.add(f"const int rows = smaller({bottom} - {first}, {height});")
+                bits = {load: text for tile in statement.tiles for load, text in self._tile(tile).items()}
+                values.known.update({load: f"unpack<{NAMES[load.dtype]}>({text})" for load, text in bits.items()})
+                loop = f"RS_UNROLL for (int k = 0; k < {height}; k++) if (k < rows) {{"
+                with out.block(loop if statement.unrolled else "for (int k = 0; k < rows; k++) {"):
+                    out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
+                    self._stores(values, statement.vectors, bits)
 
     def _tile(self, tile: Tile) -> dict[Expr, str]:
         """Returns the text for each load's bits in row `k`."""

@@ -81,13 +81,15 @@ class Tile:
 class Tiles:
     """`vectors` for each index of `rows`, a square at a time, with the loads of `tiles` transposed in registers.
 
-    If the square's rows are `unrolled`, the tiles never leave the registers.
+    If the square's rows are `unrolled`, the tiles never leave the registers. One square follows another
+    `downwards`, or else along the vectors.
     """
 
     rows: Span
     tiles: tuple[Tile, ...]
     vectors: Vectors
     unrolled: bool
+    downwards: bool
 
 
 @dataclass(frozen=True)

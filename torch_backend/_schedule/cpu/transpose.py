@@ -18,9 +18,10 @@ from torch_backend._symbolic.node import axes_of, find
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 _LONGEST_STEP = 4  # Between the rows of a tile, such as over a pixel's channels.
-_LINES_AHEAD = 3
+_LINES_AHEAD = 2
 _SHORT_RUN_LINES = 8
 _MOST_UNROLLED_COST = 6
+_LONG_FOR_ITS_HEIGHT = 24
 
 
 def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
@@ -46,12 +47,24 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
     loops += [(height, block) for block in down_blocks] + [(width * 1.001, block) for block in across_blocks]
     order = tuple(span for _, span in sorted(loops, key=lambda pair: -pair[0]))
     around = order if from_memory else ()
-    body = cut([rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores, around))
+    downwards = _follows_input(load, down, across, stores, target)
+    body = cut(
+        [rows, columns], stores, lambda spans, stores: _through_tiles(spans[0], spans[1], stores, around, downwards)
+    )
     return Plan("transpose", "an input is contiguous along another axis than the output", setup, order, body)
 
 
 def _runs_along(load: Load, span: Span) -> bool:
     return 1 <= pace(load.index, span.axis) <= _LONGEST_STEP and hint(span.longest) > 2 and not find(Lookup, load.index)
+
+
+def _follows_input(load: Load, down: Span, across: Span, stores: Sequence[Store], target: CpuTarget) -> bool:
+    """Whether squares go along the input's rows, which suits a kernel with one stream in and one out."""
+    if large(accesses(stores))[1:] != [load] or stores[0].buffer.dtype.itemsize < 4:
+        return False
+    if outgrows_caches(stores, target):  # Each square has to finish its lines of the output.
+        return target.vector_bytes >= LINE_BYTES
+    return hint(across.longest) < _LONG_FOR_ITS_HEIGHT * hint(down.longest)
 
 
 def _block_shape(itemsize: int, from_memory: bool, target: CpuTarget) -> tuple[int, int]:
@@ -62,7 +75,7 @@ def _block_shape(itemsize: int, from_memory: bool, target: CpuTarget) -> tuple[i
     return max(target.l2_bytes // share // (lines * LINE_BYTES) // 64, 1) * 64, width
 
 
-def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store], around: Sequence[Span]) -> Body:
+def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store], around: Sequence[Span], downwards: bool) -> Body:
     loads = [node for node in unconditional(stores) if isinstance(node, Load) and not find(Lookup, node.index)]
     tiles = []
     for run in neighbours(loads, rows.axis):
@@ -78,7 +91,7 @@ def _through_tiles(rows: Span, columns: Span, stores: Sequence[Store], around: S
     ]
     soon = [Load(load.buffer, load.index + _near(load)) for load in straight if load.buffer.length is None]
     unrolled = len(stores) == len(tiles) == 1 and len(straight) <= 1 and cost(*stores) <= _MOST_UNROLLED_COST
-    return (Tiles(rows, tuple(tiles), vectors(columns, stores, soon, rows.axis), unrolled),)
+    return (Tiles(rows, tuple(tiles), vectors(columns, stores, soon, rows.axis), unrolled, downwards),)
 
 
 def _near(load: Load) -> int:
