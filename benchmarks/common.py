@@ -1,6 +1,7 @@
 """What the benchmarks share: progress, tables, summaries and output files."""
 
 import ctypes
+import gc
 import json
 import math
 import os
@@ -29,6 +30,14 @@ def keep_freed_memory():
     if hasattr(libc, "mallopt"):
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory():
+    """What earlier rows left would otherwise pile up, as blocks of slightly different sizes fragment the heap."""
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def caches_in(folder):
@@ -80,6 +89,7 @@ class Table:
         for name in _with_progress(names):
             torch.manual_seed(0)
             torch._dynamo.reset()
+            release_freed_memory()
             try:
                 row = self.rows[name] = measure(cases[name])
             except Exception as error:

@@ -108,6 +108,12 @@ template <class H> RS_INLINE Pair<H> v_fma(Pair<H> a, Pair<H> b, Pair<H> c) {
   return {v_fma(a.lo, b.lo, c.lo), v_fma(a.hi, b.hi, c.hi)};
 }
 
+// Division without the divider, for operands that `is_small_quotient` has passed.
+RS_INLINE F32 small_quotient(F32 x, f32 divisor) {
+  const f32 high = 1 / divisor, low = 1.0 / divisor - high;
+  return RS_BYTES > 16 ? v_fma(x, splat<f32>(high), x * low) : x / divisor;
+}
+
 // Floor division of indices. An empty tensor may give a divisor of 0, and then nothing uses the result.
 RS_INLINE i64 floor_div(i64 a, i64 b) { return b <= 0 ? 0 : a / b - (a % b < 0); }
 template <class V> RS_INLINE V v_floor_div(V a, V b) {

@@ -48,14 +48,13 @@ template <class B> RS_INLINE I32 extended(Raw<B, W> v) {
   else return RS_CONVERT(I32, "vpmovsxwd", v);
 }
 
-#if RS_BYTES == 32
-// The bytes from `Skip` on in each lane: gathered within each half of the register, and then from both.
-template <class B, int Skip, int... I> RS_INLINE Raw<B, W> part_of_lanes(I32 v, Seq<I...>) {
-  constexpr int SIZE = sizeof(B);
-  const auto halves = (I32)shuffle<(I / 16 * 16 + I / SIZE % 4 * 4 + I % SIZE + Skip)...>((Raw<u8, 32>)v, (Raw<u8, 32>)v);
-  return (Raw<B, W>)piece<0, 2 * SIZE>(permute(halves, ramp() / SIZE * 4 + ramp() % SIZE));
+// `Size` bytes from `Skip` on in each lane, moved to the front: within each 16 bytes, and then between those.
+template <int Size, int Skip, int... I> RS_INLINE I32 part_of_lanes(I32 v, Seq<I...>) {
+  using Bytes = Raw<u8, RS_BYTES>;
+  const auto blocks = (I32)shuffle<(I / 16 * 16 + I % 16 / Size % 4 * 4 + I % 16 % Size + Skip)...>((Bytes)v, (Bytes)v);
+  return permute(blocks, ramp() / Size * 4 + ramp() % Size);
 }
-#endif
+template <int Size, int Skip> RS_INLINE I32 part_of_lanes(I32 v) { return part_of_lanes<Size, Skip>(v, CountTo<RS_BYTES>{}); }
 
 template <class B> RS_INLINE Raw<B, W> truncated(I32 v) {
   using Narrow = Raw<B, W>;
@@ -63,7 +62,7 @@ template <class B> RS_INLINE Raw<B, W> truncated(I32 v) {
   if constexpr (sizeof(B) == 1) return RS_CONVERT(Narrow, "vpmovdb", v);
   else return RS_CONVERT(Narrow, "vpmovdw", v);
 #elif RS_BYTES == 32
-  return part_of_lanes<B, 0>(v, CountTo<32>{});
+  return (Narrow)piece<0, 2 * sizeof(B)>(part_of_lanes<sizeof(B), 0>(v));
 #else
   return __builtin_convertvector(__builtin_convertvector(v, Raw<u16, W>), Narrow);
 #endif
@@ -120,7 +119,7 @@ template <bool ShortNans> RS_INLINE F32 round_high_half(F32 v) {
 RS_INLINE F32 from_bfloat(Raw<u16, W> bits) { return (F32)(extended<u16>(bits) << 16); }
 RS_INLINE Raw<u16, W> to_bfloat(F32 v) {
 #if RS_BYTES == 32
-  return part_of_lanes<u16, 2>((I32)v, CountTo<32>{});
+  return (Raw<u16, W>)piece<0, 4>(part_of_lanes<2, 2>((I32)v));
 #else
   return truncated<u16>((I32)((U32)v >> 16));
 #endif

@@ -5,6 +5,17 @@
 #pragma GCC visibility push(hidden)
 namespace restride {
 
+template <class V> RS_INLINE V read(const void* p) {
+  V v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
+}
+template <class V> RS_INLINE void write(void* p, V v) { __builtin_memcpy(p, &v, sizeof v); }
+
+// As an operand in memory. Unlike an array, it lets the compiler merge equal reads.
+template <int Bytes> struct UnalignedOf { typedef u8 type __attribute__((vector_size(Bytes), aligned(1))); };
+template <int Bytes> using Unaligned = typename UnalignedOf<Bytes>::type;
+
 // The first `bytes` of a vector; a load zeroes the rest.
 #if RS_BYTES == 64
 RS_INLINE u64 low_bits(int count) {
@@ -19,7 +30,7 @@ RS_INLINE u64 low_bits(int count) {
   else move("")
 template <class V> RS_INLINE V read_part(const void* p, int bytes) {
   V v;
-#define RS_READ(width) asm("vmovdqu8 %1, %" width "0%{%2%}%{z%}" : "=v"(v) : "m"(*(const char(*)[sizeof(V)])p), "Yk"(low_bits(bytes)))
+#define RS_READ(width) asm("vmovdqu8 %1, %" width "0%{%2%}%{z%}" : "=v"(v) : "m"(*(const Unaligned<sizeof(V)>*)p), "Yk"(low_bits(bytes)))
   RS_NARROWEST(V, bytes, RS_READ);
   return v;
 }
@@ -37,7 +48,12 @@ template <class V> RS_INLINE V read_part(const void* p, int bytes) {
   V v{};
 #if RS_BYTES == 32  // Put together in a register: a load of what was stored in pieces would wait for them.
   I32 words;
-  asm("vmaskmovps %1, %2, %0" : "=x"(words) : "m"(*(const char(*)[32])p), "x"(active(bytes / 4)));
+  if (__builtin_constant_p(bytes) && bytes % 8 == 0) {  // A masked load takes up to twice as long.
+    auto at = [=](int k) { return 8 * k < bytes ? read<i64>((const i64*)p + k) : 0; };
+    words = (I32)HalfI64{at(0), at(1), at(2), at(3)};
+  } else {
+    asm("vmaskmovps %1, %2, %0" : "=x"(words) : "m"(*(const Unaligned<32>*)p), "x"(active(bytes / 4)));
+  }
   if (const int rest = sizeof(v[0]) < 4 ? bytes & 3 : 0) {
     const u8* last = (const u8*)p + bytes - rest;
     words = ramp() == bytes / 4 ? splat<i32>(last[0] | last[rest / 2] << rest / 2 * 8 | last[rest - 1] << (rest - 1) * 8) : words;
@@ -51,12 +67,6 @@ template <class V> RS_INLINE V read_part(const void* p, int bytes) {
 template <class V> RS_INLINE void write_part(void* p, V v, int bytes) { copy_short(p, &v, bytes); }
 #endif
 
-template <class V> RS_INLINE V read(const void* p) {
-  V v;
-  __builtin_memcpy(&v, p, sizeof v);
-  return v;
-}
-template <class V> RS_INLINE void write(void* p, V v) { __builtin_memcpy(p, &v, sizeof v); }
 RS_INLINE int clamp(int n, int most) { return n < 0 ? 0 : n > most ? most : n; }
 
 template <class T> RS_INLINE Vec<T> load(const T* p, All) {
@@ -133,6 +143,12 @@ RS_INLINE I32 read_words(const void* p, int bytes) {
   return __builtin_constant_p(bytes) && bytes == RS_BYTES ? read<I32>(p) : (I32)read_part<Raw<u8, RS_BYTES>>(p, bytes);
 }
 
+// Lane i starts with bytes 3i to 3i + 2.
+template <int... I> RS_INLINE I32 triples(I32 v, Seq<I...>) {
+  const auto blocks = (Raw<u8, RS_BYTES>)permute(v, ramp() / 4 * 3 + ramp() % 4);
+  return (I32)shuffle<(I / 16 * 16 + I % 16 / 4 * 3 + I % 4)...>(blocks, blocks);
+}
+
 template <int Stride, int Offset> struct WordOf {
   static constexpr int at(int i, int) { return (i * Stride + Offset) / 4; }
 };
@@ -141,7 +157,10 @@ template <int Stride, int Offset> struct WordOf {
 template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> load_every(const T* p, On on) {
   constexpr int SIZE = sizeof(T);
   const int n = on;
-  if constexpr (K < 0) {
+  if constexpr (SIZE == 1 && (K == 3 || K == -3) && RS_BYTES > 16) {  // A pixel to a lane, for all its channels at once.
+    const I32 pixels = triples(read_words(K < 0 ? p + (n - 1) * K : p, (n - 1) * 3 + Count), CountTo<RS_BYTES>{});
+    return unpack_low<T>((K < 0 ? flipped(pixels, on) : pixels) >> 8 * Position);
+  } else if constexpr (K < 0) {
     return flipped(load_every<-K, Position, Count>(p + (n - 1) * K, on), on);
   } else if constexpr (K == 1) {
     return load(p, on);
@@ -165,6 +184,11 @@ template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const 
     I32 words[K / 2];
     RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | ((U32)parts[2 * k + 1] & 0xffff0000));
     store_zipped((i32*)p, words, n);
+  } else if constexpr (sizeof(T) == 1 && (K == 2 || K == 4 || (K == 3 && RS_BYTES > 16))) {  // So do a pixel's channels.
+    I32 word{};
+    RS_UNROLL for (int k = 0; k < K; k++) word |= (parts[k] & (same<T, boolean> ? 1 : 0xff)) << 8 * k;
+    if constexpr (K == 3) write_part(p, part_of_lanes<3, 0>(word), 3 * n);
+    else store((typename IntOf<K>::type*)p, word, n);
   } else if constexpr (K == 1) {
     store(p, parts[0], n);
   } else {

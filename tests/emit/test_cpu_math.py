@@ -63,6 +63,17 @@ def test_conversions(dtype, cpu_target):
         assert_same_bits(got, expected)
 
 
+def test_small_integers_are_divided_exactly_without_dividing(cpu_target):
+    def fn(x):
+        return [x / divisor for divisor in (3, 127, 127.5, 255, 1000, 32767, 65535, 65521 / 4096, 0.1, -255, 65537)]
+
+    x = torch.arange(-(2**15), 2**15).short()
+    compiled, record = compile_recorded(fn, options={"strict": True})
+    for got, expected in zip(compiled(x), fn(x), strict=True):
+        assert_same_bits(got, expected)
+    assert sum(code.source.text.count("small_quotient") for code in record.kernels) == 8
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_arithmetic_on_every_half_rounds_each_step(dtype, cpu_target):
     """NaNs of every payload come in both types, since a float32 one can round to a number."""

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager
 from torch import randn
 
-from torch_backend._ir.nest import Accumulate, statements
+from torch_backend._ir.nest import Accumulate, Vectors, statements
 from torch_backend._target import CpuTarget, target_for
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
@@ -218,6 +218,30 @@ def test_short_rows_are_reduced_a_block_at_a_time(cpu_target, dynamic):
     for code in record.kernels:
         totals = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Accumulate)]
         assert totals and all(total.place != 0 for total in totals)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("width", [16, 37])
+def test_bytes_of_a_pixel_move_together(cpu_target, channels, width):
+    def fn(*images):
+        return [
+            (x.flip(1), x.flip(2), x[..., 1].flip(1), x.permute(2, 0, 1).contiguous().permute(1, 2, 0).contiguous())
+            for x in images
+        ]
+
+    x = torch.randint(-128, 128, (3, width, channels), dtype=torch.int8)
+    assert not has_masks(agrees_with_eager(fn, x, x.to(torch.uint8), x > 0))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_parts_of_a_cat_that_read_the_same_lines_go_side_by_side(dynamic):
+    def fn(x):
+        return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
+
+    calls = [(randn(2, 19, 26, 70),), (randn(3, 5, 4, 38),)]
+    (code,) = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic).kernels
+    rows = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Vectors)]
+    assert rows and all(len(row.groups) == 4 for row in rows)
 
 
 def test_values_of_a_tiles_rows_are_computed_once():

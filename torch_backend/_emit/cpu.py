@@ -22,11 +22,9 @@ from torch_backend._ir.nest import (
     Vectors,
     statements,
 )
-from torch_backend._schedule.accesses import scattered_by
-from torch_backend._symbolic.index import Axis, Ix, hint, product, stride_along
+from torch_backend._symbolic.index import Axis, Ix, product, stride_along
 from torch_backend._symbolic.node import substitute
 
-_LONG_ROW = 256  # Elements that repay a partial vector to align them.
 _STACK_BYTES = 1 << 15  # For one local buffer.
 
 
@@ -154,8 +152,7 @@ class _Printer:
         with self.out.block(f"if ({start} < {stop}) {{"):
             values.hoist(statement, span.axis)
             loop, store = f"VECTORS({self._name(span.axis)}, {start}, {stop},", statement.groups[0][0]
-            is_contiguous = stride_along(store.index, span.axis) == 1 and not scattered_by([store])
-            if store.buffer in self.nest.streamed and hint(span.longest) >= _LONG_ROW and is_contiguous:
+            if statement.aligns:
                 first = self._index(substitute(store.index, {span.axis: span.start}))
                 loop = f"ALIGNED_{loop} {self.out.names[store.buffer]} + {first},"
             with self.out.block(f"RS_{loop}", ")"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_backend._emit.rounding import has_short_nans, is_rounded
+from torch_backend._emit.rounding import has_short_nans, is_rounded, is_small_quotient
 from torch_backend._ir.dtypes import NAMES, wide
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Failure, Iota, Load
 from torch_backend._ir.nest import Vectors
@@ -218,6 +218,8 @@ class Values:
         match x:
             case Apply("where", _, (Apply("lt", _, (low, high)), then, otherwise)) if {low, high} == {then, otherwise}:
                 return f"v_{'larger' if then is high else 'smaller'}({self.value(then)}, {self.value(otherwise)})"
+            case Apply("div", _, (dividend, Const() as divisor)) if is_small_quotient(dividend, divisor):
+                return f"small_quotient({self.value(dividend)}, {literal(divisor)})"
         # `min` and `max` test their first operand for NaN, which is free if it stays the same along the row.
         operands = sorted(x.args, key=lambda arg: self.axis in arg.axes) if x.op in ("min", "max") else x.args
         args = ", ".join(map(self.value, operands))

@@ -1,4 +1,4 @@
-"""What is known of a float32 value, which spares instructions when it is rounded to a half type."""
+"""What is known of a float32 value, which spares instructions when it is rounded or divided."""
 
 from collections.abc import Callable, Collection
 
@@ -30,6 +30,17 @@ def has_short_nans(x: Expr) -> bool:
         return isinstance(leaf, Const) or source == torch.bfloat16 or not source.is_floating_point
 
     return _made_of(x, _PASSING_NANS_ON, fits)
+
+
+def is_small_quotient(x: Expr, y: Expr) -> bool:
+    """Whether an integer and a constant of 16 bits each are divided, as pixels by 255.
+
+    The quotient is then so far from any tie that a reciprocal of twice the precision rounds the same way.
+    """
+    if x.dtype != torch.float32 or not isinstance(y, Const) or not 2**-16 < y.value < 2**16:
+        return False
+    source = _before_widening(x)
+    return not source.is_floating_point and source.itemsize <= 2 and y.value.as_integer_ratio()[0] < 2**16
 
 
 def _made_of(x: Expr, ops: Collection[str], fits: Callable[[Expr], bool]) -> bool:

@@ -54,7 +54,8 @@ class Vectors:
 
     `hoisted` is evaluated first, and only if the span is not empty. The stores of a group are interleaved
     in memory. `unzipped` gives a strided load its position among neighbours that are read together, and their count.
-    `prefetched` are places that will be needed soon, and may be out of range.
+    `prefetched` are places that will be needed soon, and may be out of range. If it `aligns`, the first vector
+    is cut short so that the first store's later ones start on their own boundaries.
     """
 
     span: Span | None
@@ -62,6 +63,7 @@ class Vectors:
     groups: tuple[tuple[Store, ...], ...]
     unzipped: Mapping[Load, tuple[int, int]]
     prefetched: tuple[Load, ...] = ()
+    aligns: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.nest import Body, Nest, Schedule, Span, Tiles, nested, statements
 from torch_backend._schedule.accesses import bytes_moved, cost, large, scattered_by
+from torch_backend._schedule.cpu.parts import side_by_side
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.reduce import reduce
 from torch_backend._schedule.cpu.rows import Plan, outgrows_caches
@@ -26,6 +27,8 @@ def schedule(kernel: Kernel, target: CpuTarget) -> Schedule:
 
 def _nests(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> list[Nest]:
     kernel = prepare(kernel, row_cache_bytes=target.l2_bytes // 4)
+    if (unrolled := side_by_side(kernel)) is not kernel:
+        kernel = prepare(unrolled)
     if len(kernel.stages) > 1:
         plan = reduce(kernel, target)
     else:

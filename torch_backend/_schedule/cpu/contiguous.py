@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.nest import Span
-from torch_backend._schedule.accesses import accesses, large, pace, scattered_by
+from torch_backend._schedule.accesses import SHORT, accesses, large, pace, scattered_by
 from torch_backend._schedule.cpu.rows import Plan, blocked, outgrows_caches, row
 from torch_backend._schedule.cpu.tables import tabulated
 from torch_backend._symbolic.index import Lookup, hint, product, stride_along
@@ -41,7 +41,7 @@ def contiguous(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget
 
 def _scattered_rows(spans: Sequence[Span], stores: Sequence[Store]) -> list[Load]:
     """Short input rows that lie far apart are over before the hardware has learnt to fetch them."""
-    if len(spans) < 2:
+    if len(spans) < 2 or hint(spans[-2].longest) <= SHORT:  # So few are streams of their own.
         return []
     down, across, length = spans[-2].axis, spans[-1].axis, hint(spans[-1].longest)
     loads = [access for access in large(accesses(stores)) if isinstance(access, Load) and not find(Lookup, access)]

@@ -12,8 +12,8 @@ import torch
 
 from torch_backend._ir.expr import Apply, Buffer, Expr, Load, iota
 from torch_backend._ir.kernel import Stage, Store
-from torch_backend._ir.nest import Loop, Packed, Span
-from torch_backend._schedule.cpu.packed import stays_packed
+from torch_backend._ir.nest import Loop, Span
+from torch_backend._schedule.cpu.packed import packed
 from torch_backend._schedule.cpu.rows import Plan, blocked, row
 from torch_backend._symbolic.index import Axis, Ix, Lookup, hint, stride_along
 from torch_backend._symbolic.node import find, rewrite, substitute, walk
@@ -59,8 +59,7 @@ def _worth_joining(down: Span, across: Span, stores: Sequence[Store], target: Cp
         return False
     if -across.longest % target.lanes < _LEAST_IDLE * across.longest:
         return False
-    is_packed = len(stores) == 1 and stays_packed(Packed(across, stores[0]))
-    return hint(down.longest) >= _LEAST_BLOCKS * target.lanes and not is_packed
+    return hint(down.longest) >= _LEAST_BLOCKS * target.lanes and not packed(across, stores)
 
 
 def _operands(stores: Sequence[Store], down: Axis, across: Axis, length: int) -> list[Expr] | None:

@@ -3,10 +3,13 @@
 out[w] = u8(i32(a[w]) + i32(b[223 - w]))    =>    out[w : w + 64] = a[w : w + 64] + reversed(b[160 - w : 224 - w])
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from torch_backend._ir.expr import Apply, Expr, Load
-from torch_backend._ir.nest import Packed
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.nest import Body, Packed, Span
 from torch_backend._symbolic.index import hint, stride_along
 from torch_backend._symbolic.node import find
 
@@ -14,12 +17,19 @@ _WRAPPING = ("add", "sub", "mul", "neg", "and", "or", "xor", "not", "cast")  # L
 _WIDEST_BYTES = 64
 
 
-def stays_packed(statement: Packed) -> bool:
+def packed(span: Span, stores: Sequence[Store]) -> Body:
+    """A pass over the span for each store, or nothing unless all stay packed."""
+    statements = tuple(Packed(span, store) for store in stores)
+    if not all(map(_stays_packed, statements)):
+        return ()
+    read = {load.buffer for load in find(Load, *stores)}
+    return statements if read.isdisjoint(store.buffer for store in stores) else ()  # Registers and passes overlap.
+
+
+def _stays_packed(statement: Packed) -> bool:
     span, store = statement.span, statement.store
     dtype, axis = store.buffer.dtype, span.axis
     if dtype.itemsize >= 4 or store.combine or stride_along(store.index, axis) != 1:
-        return False
-    if any(load.buffer is store.buffer for load in find(Load, store)):  # Registers may overlap.
         return False
     steps = (1, -1) if hint(span.stop - span.start) * dtype.itemsize >= _WIDEST_BYTES else (1,)
 

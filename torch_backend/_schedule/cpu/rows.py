@@ -1,19 +1,21 @@
 """What every CPU tactic ends in: branch-free runs of vectors along one axis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_backend._ir.expr import Apply, Check, Load
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.nest import Body, Packed, Span, Vectors
-from torch_backend._schedule.accesses import SHORT, bytes_moved, unconditional
-from torch_backend._schedule.cpu.packed import stays_packed
+from torch_backend._ir.nest import Body, Span, Vectors
+from torch_backend._schedule.accesses import SHORT, bytes_moved, scattered_by, unconditional
+from torch_backend._schedule.cpu.packed import packed
 from torch_backend._schedule.cut import cut
-from torch_backend._symbolic.index import Axis, Div, Index, Lookup, Pick, hint, stride_along
+from torch_backend._symbolic.index import Axis, Div, Index, Lookup, Pick, divide_exactly, hint, stride_along
 from torch_backend._symbolic.node import Node, substitute
 from torch_backend._symbolic.ranges import ceil_divide, minimum
-from torch_backend._target import CpuTarget
+from torch_backend._target import LINE_BYTES, CpuTarget
+
+_LONG_ROW = 256  # Elements that repay a partial vector to align them.
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,20 @@ def row(span: Span | None, stores: Sequence[Store], soon: Sequence[Load] = ()) -
 def _region(span: Span, stores: Sequence[Store], soon: Sequence[Load]) -> Body:
     if span.stop - span.start == 1:
         return row(None, [substitute(store, {span.axis: span.start}) for store in stores])
-    if len(stores) == 1 and stays_packed(packed := Packed(span, stores[0])):
-        return (packed,)
-    return (vectors(span, stores, soon),)
+    if statements := packed(span, stores):
+        return statements
+    statement = vectors(span, stores, soon)
+    return (replace(statement, aligns=_needs_aligning(span, statement.groups[0][0])),)
+
+
+def _needs_aligning(span: Span, store: Store) -> bool:
+    """A store that straddles cache lines takes twice as long, and cannot be streamed."""
+    if store.buffer.length is not None or store.buffer.dtype.itemsize < 4 or scattered_by([store]):
+        return False
+    if stride_along(store.index, span.axis) != 1 or hint(span.stop - span.start) < _LONG_ROW:
+        return False
+    first = substitute(store.index, {span.axis: span.start}) * store.buffer.dtype.itemsize
+    return divide_exactly(first, LINE_BYTES) is None
 
 
 def vectors(span: Span, stores: Sequence[Store], soon: Sequence[Load], *also_moving: Axis) -> Vectors:
