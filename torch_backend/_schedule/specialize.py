@@ -1,7 +1,7 @@
 """Variants of a kernel for what its traced sizes suggest, chosen at launch with no Dynamo guard.
 
 Under `dynamic=True` even an image's 3 channels are a symbol, which hides a short axis from the tactics.
-Only such sizes are fixed in a variant; long extents stay symbolic in every one.
+Only such sizes are fixed in a variant, or else those of short rows; long extents stay symbolic in every one.
 """
 
 from torch_backend._ir.expr import Expr, Reduce
@@ -12,10 +12,15 @@ from torch_backend._schedule.prepare import prepare
 from torch_backend._symbolic.index import Extent, Size, grouped, hint
 from torch_backend._symbolic.node import Node, axes_of, find, replace, rewrite, substitute
 
+_RAGGED_VECTORS = 4
 
-def variants(kernel: Kernel) -> list[tuple[dict[Size, int], Kernel]]:
+
+def variants(kernel: Kernel, lanes: int = 1) -> list[tuple[dict[Size, int], Kernel]]:
     """Each kernel with the values that sizes must have for it. The last is the general one."""
-    short = _short_sizes(prepare(kernel)) if any(size.hint <= 2 * SHORT for size in kernel.sizes) else {}
+    short: dict[Size, int] = {}
+    if any(size.hint <= max(2 * SHORT, _RAGGED_VECTORS * lanes) for size in kernel.sizes):
+        prepared = prepare(kernel)
+        short = _short_sizes(prepared) or _ragged_sizes(prepared, lanes)
     return [(short, rewrite(replace(kernel, short), _unrolled, again=True)), ({}, kernel)] if short else [({}, kernel)]
 
 
@@ -36,3 +41,15 @@ def _short_sizes(kernel: Kernel) -> dict[Size, int]:
         extents += [stride for atoms, stride in grouped(access.index).items() if atoms]
     sizes = find(Size, *(extent for extent in extents if 0 < abs(hint(extent)) <= SHORT))
     return {size: size.hint for size in kernel.sizes if size in sizes and size.hint <= 2 * SHORT}
+
+
+def _ragged_sizes(kernel: Kernel, lanes: int) -> dict[Size, int]:
+    """Those of rows that end within a few vectors of `lanes`, part of the way through one, such as 7 x 7 maps."""
+    rows = [
+        axis.extent
+        for x in large(accesses(kernel.stores))
+        for axis in axes_of(x.index)
+        if 0 < pace(x.index, axis) <= SHORT
+    ]
+    sizes = find(Size, *(row for row in rows if hint(row) % lanes and hint(row) < _RAGGED_VECTORS * lanes))
+    return {size: size.hint for size in kernel.sizes if size in sizes and size.hint < _RAGGED_VECTORS * lanes}

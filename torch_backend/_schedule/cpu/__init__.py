@@ -13,15 +13,18 @@ from torch_backend._schedule.cpu.reduce import reduce
 from torch_backend._schedule.cpu.rows import Plan, outgrows_caches
 from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
-from torch_backend._symbolic.index import Axis, Extent, Size, product, total
+from torch_backend._symbolic.index import Axis, Extent, Size, hint, product, total
 from torch_backend._symbolic.node import axes_of
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 _TASKS_PER_CORE = 32  # Enough that uneven shares differ by a few percent.
+_SHRINKING = 8  # How much smaller than in tracing symbolic extents may be and still give as many.
 
 
 def schedule(kernel: Kernel, target: CpuTarget) -> Schedule:
-    nests = tuple(nest for requires, variant in variants(kernel) for nest in _nests(requires, variant, target))
+    nests = tuple(
+        nest for requires, variant in variants(kernel, target.lanes) for nest in _nests(requires, variant, target)
+    )
     return Schedule(kernel, nests, grain=2 * target.l1_bytes)
 
 
@@ -56,12 +59,14 @@ def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, .
     # Along an axis that chooses where to store, indices may repeat; the last must win, as in eager.
     serial = axes_of(*scattered_by(kernel.stores))
     shared: list[Axis] = []
-    tasks = 1
+    sure = likely = 1
+    enough = _TASKS_PER_CORE * target.cores
     for span in plan.loops:
-        if tasks >= _TASKS_PER_CORE * target.cores or span.axis in serial or span != Span.whole(span.axis):
+        if sure >= enough or likely >= _SHRINKING * enough or span.axis in serial or span != Span.whole(span.axis):
             break
         shared.append(span.axis)
-        tasks *= span.longest if isinstance(span.longest, int) else 1
+        sure *= span.longest if isinstance(span.longest, int) else 1
+        likely *= hint(span.longest)
     return tuple(shared)
 
 
