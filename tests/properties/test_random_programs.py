@@ -42,6 +42,13 @@ def test_past_the_caches(seeds, tiny_cache):
         check_static(batch, large=True)
 
 
+def test_tactics_meant_for_longer_loops(seeds, monkeypatch):
+    monkeypatch.setattr("torch_backend._schedule.cpu.long_rows._LEAST_BLOCKS", 0)
+    monkeypatch.setattr("torch_backend._schedule.cpu.rows._LONG_ROW", 2)
+    for batch in batches(seeds(60_000, 10, 300), 10):
+        check_static(batch)
+
+
 def test_symbolic(seeds):
     chosen = seeds(20_000, 6, 300)
     assert sum(check_symbolic(seed, large=seed % 6 == 0) for seed in chosen) > len(chosen)

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager
 from torch import randn
 
+from torch_backend._ir.expr import Load
 from torch_backend._ir.nest import Accumulate, Vectors, statements
+from torch_backend._symbolic.node import find
 from torch_backend._target import CpuTarget, target_for
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
@@ -242,6 +244,24 @@ def test_parts_of_a_cat_that_read_the_same_lines_go_side_by_side(dynamic):
     (code,) = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic).kernels
     rows = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Vectors)]
     assert rows and all(len(row.groups) == 4 for row in rows)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_totals_across_rows_take_several_terms_at_once(cpu_target, dynamic):
+    def fn(x):
+        return x.sum(0), x[1:].amax(0), x[2:].cumsum(0)
+
+    calls = [(torch.randint(-99, 99, (rows, 70)).float(),) for rows in (77, 76, 5, 35)]
+    record = agrees_on_calls(fn, calls if dynamic else calls[:2], dynamic=dynamic, tolerance=0)
+    for code in record.kernels:
+        rows = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Vectors)]
+        assert any(sum(load.buffer.length is None for load in find(Load, *sum(row.groups, ()))) >= 4 for row in rows)
+
+
+def test_short_ragged_rows_have_a_variant(cpu_target):
+    calls = [(randn(9, 20, side, side), randn(9, 20, 1, 1)) for side in (13, 30)]
+    (code,) = agrees_on_calls(lambda x, gate: F.pad(x, (1, 1)) * gate, calls, dynamic=True).kernels
+    assert [list(nest.requires.values()) for nest in code.schedule.nests] == [[13], []]
 
 
 def test_values_of_a_tiles_rows_are_computed_once():

@@ -9,22 +9,18 @@ Either way a row's stages follow each other while it is in cache.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from torch_backend._ir.expr import Buffer, Load, apply, identity
+from torch_backend._ir.expr import Buffer, Load
 from torch_backend._ir.kernel import Kernel, Stage, Store
 from torch_backend._ir.nest import Accumulate, Body, Span, Statement, nested
 from torch_backend._schedule.accesses import SHORT, accesses, footprint, large, pace
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.rows import Plan, blocked, row
-from torch_backend._schedule.cpu.tables import tabulated
+from torch_backend._schedule.cpu.totals import through_memory
 from torch_backend._schedule.merge import by_stride
 from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import find, rewrite, substitute
 from torch_backend._target import CpuTarget
-
-_RUN = 32  # Terms that are added up in float32.
 
 
 def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
@@ -113,14 +109,14 @@ def _along(stage: Stage, rows: Span | None, soon: Sequence[Load], target: CpuTar
         return _flattened(pointwise(outer + spans, stage.stores, target, threaded=False))
     scans = stage.scans and not rows  # In a block, totals have indices too.
     if scans and not _scans_in_vectors(stage):
-        return _through_memory(stage, None, target)
+        return through_memory(stage, None, target)
     body = nested(spans[:-1], row(spans[-1] if spans else None, stage.stores, soon))
     return nested(outer, (Accumulate(totals, rows.axis - rows.start if rows else 0, scans, body),))
 
 
 def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:
     if any(store.combine for store in stage.stores):
-        return _through_memory(stage, span, target)
+        return through_memory(stage, span, target)
     axes = by_stride([*stage.inner, span.axis], stage.stores)
     spans = [span if axis is span.axis else Span.whole(axis) for axis in axes]
     return _flattened(pointwise(spans, stage.stores, target, threaded=False))
@@ -142,42 +138,3 @@ def _widened(stage: Stage, span: Span, in_lanes: bool) -> Stage:
         )
 
     return rewrite(stage, widen)
-
-
-def _through_memory(stage: Stage, span: Span | None, target: CpuTarget) -> Body:
-    """Combine one step of the inner axes at a time into running totals, one for each index of `span`.
-
-    A float32 sum settles into float64 after each short run, so that its error does not grow with the length.
-    """
-    lane, lanes = (span.axis - span.start, span.longest) if span else (0, 1)
-    is_long = not all(isinstance(axis.extent, int) for axis in stage.inner) or points(stage.inner) > _RUN
-    starts, steps, settles, ends = [], [], [], []
-
-    def running(name: str, dtype: torch.dtype, op: str) -> Load:
-        starts.append(Store(Buffer(name, dtype, lanes), lane, identity(op, dtype), None))
-        return Load(starts[-1].buffer, lane)
-
-    for store in stage.stores:
-        if store.combine is None:
-            steps.append(store)
-            continue
-        dtype, is_scan = store.buffer.dtype, store.index != lane
-        single = dtype == torch.float32
-        total = running(f"{store.buffer.name}_so_far", torch.float64 if single and is_scan else dtype, store.combine)
-        value = apply(store.combine, total, store.value.to(total.dtype)).to(total.dtype)
-        steps.append(Store(total.buffer, lane, value, None))
-        if is_scan:
-            steps.append(Store(store.buffer, store.index, value.to(dtype), None))
-            continue
-        if single and is_long and store.combine == "add":
-            run, total = total, running(f"{store.buffer.name}_settled", torch.float64, "add")
-            settles += [Store(total.buffer, lane, total + run.to(torch.float64), None), starts[-2]]
-        ends.append(Store(store.buffer, store.index, total.to(dtype), None))
-
-    loops = [Span.whole(axis) for axis in stage.inner]
-    setup, stores = tabulated([*loops, span], steps, target) if span else ((), steps)
-    body = row(span, stores)
-    if settles:
-        blocks, run_of_steps = blocked(loops.pop(), _RUN)
-        loops, body = loops + blocks, nested([run_of_steps], body) + row(span, settles)
-    return setup + row(span, starts) + nested(loops, body) + (row(span, ends) if ends else ())
