@@ -290,3 +290,17 @@ def test_a_short_symbolic_reduction_is_unrolled_in_its_variant():
     calls = [(randn(40, width), randn(50, width)) for width in (3, 11)]
     (code,) = agrees_on_calls(lambda a, b: (a[:, None] - b).square().sum(-1).sqrt(), calls, dynamic=True).kernels
     assert [nest.tactic for nest in code.schedule.nests] == ["broadcast", "reduce"]
+
+
+def test_a_hoisted_index_from_memory_can_steer_a_masked_load(cpu_target):
+    def fn(x, edge, rows):
+        joined = torch.cat([edge, x, edge], 1)
+        return joined.repeat(1, 3).reshape(-1, 4).flip(0).index_select(0, rows)
+
+    def resized(x, edge):
+        joined = torch.cat([edge, x.tanh(), edge], 1)
+        y = F.interpolate(joined.reshape(7, 8).mT[None, None], size=(24, 24))
+        return torch.stack([y, y], -1)
+
+    agrees_with_eager(fn, randn(36, 31), randn(36, 1), torch.randint(800, (4,)))
+    agrees_with_eager(resized, randn(8, 1), randn(8, 3))

@@ -103,6 +103,8 @@ class Values:
         self.known, self.on, self.masked = saved
 
     def _varies(self, x: Ix) -> bool:
+        if isinstance(x, Sum):
+            return any(map(self._varies, x.children))
         # Under a mask the first lane may be unused, so an index read from memory cannot be taken from it.
         return not isinstance(x, int) and (self.axis in x.axes or (self.masked and x.reads and x not in self.known))
 

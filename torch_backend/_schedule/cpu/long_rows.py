@@ -49,7 +49,7 @@ def long_rows(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
 
     stage = substitute(rewrite(Stage((), tuple(stores)), tables.get), {down.axis: rows.start, across.axis: joined})
     span = Span(joined, 0, (rows.stop - rows.start) * length, joined.stop)
-    body = (row(rows, refills) if refills else ()) + row(span, stage.stores)
+    body = row(rows, refills) + row(span, stage.stores)
     setup = (Loop(Span.whole(line), row(across, fills)),)
     return Plan("broadcast", f"rows of {length} are joined, to fill vectors", setup, (*loops, *blocks), body)
 

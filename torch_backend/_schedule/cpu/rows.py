@@ -44,6 +44,8 @@ def blocked(span: Span, size: int) -> tuple[list[Span], Span]:
 
 def row(span: Span | None, stores: Sequence[Store], soon: Sequence[Load] = ()) -> Body:
     """The stores along `span`, or once if there is none. `soon` is prefetched along the way."""
+    if not stores:
+        return ()
     if span is None:
         return (Vectors(None, (), tuple((store,) for store in stores), {}),)
     return cut([span], stores, lambda spans, stores: _region(spans[0], stores, soon))

@@ -29,7 +29,7 @@ def tabulated(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget)
             reuse *= min(hint(span.longest), target.lanes)
         if reuse >= _LEAST_REUSE and hint(span.longest) <= target.table_length:
             stage, fills = _tabulate(stage, span, {other.axis for other in spans} - {span.axis})
-            setup += row(span, fills) if fills else ()  # type: ignore[assignment]
+            setup += row(span, fills)  # type: ignore[assignment]
     return setup, stage.stores
 
 

@@ -61,7 +61,7 @@ def through_memory(stage: Stage, span: Span | None, target: CpuTarget) -> Body:
         loops, body = loops + blocks, _steps(run_of_steps, span, stores) + row(span, settles)
     else:
         body = _steps(loops.pop(), span, stores) if loops else row(span, stores)
-    return setup + row(span, starts) + nested(loops, body) + (row(span, ends) if ends else ())
+    return setup + row(span, starts) + nested(loops, body) + row(span, ends)
 
 
 def _steps(steps: Span, span: Span | None, stores: Sequence[Store]) -> Body:
