@@ -92,6 +92,23 @@ def resize_nearest_mask_uint8(n):
     return lambda x: F.interpolate(x, size=(900, 1300), mode="nearest-exact"), (pixels(4 * n, 1, 320, 480),)
 
 
+def resize_haar_wavelet(n):
+    def fn(x):
+        a, b, c, d = (x[..., row::2, column::2] for column in (0, 1) for row in (0, 1))
+        return torch.cat((a + b + c + d, a - b + c - d, a + b - c - d, a - b - c + d), dim=1) / 2
+
+    return fn, (torch.randn(4 * n, 16, 160, 160),)
+
+
+def broadcast_24_channels_fp16(n):
+    x, scale, shift = channels_last(torch.randn(8 * n, 24, 112, 112)), torch.randn(24, 1, 1), torch.randn(24, 1, 1)
+    return lambda x, scale, shift: F.silu(x * scale + shift), (x.half(), scale.half(), shift.half())
+
+
+def broadcast_window_softmax(n):
+    return lambda scores, bias: (scores + bias).softmax(-1), (torch.randn(128 * n, 4, 49, 49), torch.randn(4, 49, 49))
+
+
 def broadcast_film_bf16(n):
     x, scale, shift = (torch.randn(4 * n, rows, 1152).bfloat16() for rows in (700, 1, 1))
     return lambda x, scale, shift: x * (1 + scale) + shift, (x, scale, shift)
@@ -168,6 +185,13 @@ def transpose_split_heads(n):
 
 def transpose_pixel_unshuffle_3(n):
     return lambda x: F.pixel_unshuffle(x, 3), (torch.randn(2 * n, 8, 363, 363),)
+
+
+def transpose_tokens_layer_norm(n):
+    def fn(x, weight, bias):
+        return F.layer_norm(x.flatten(2).transpose(1, 2), (128,), weight, bias)
+
+    return fn, (torch.randn(4 * n, 128, 56, 56), torch.randn(128), torch.randn(128))
 
 
 def transpose_symmetrize(n):

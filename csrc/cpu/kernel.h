@@ -2,6 +2,7 @@
 #pragma once
 #include "arithmetic.h"
 #include "convert.h"
+#include "interleave.h"
 #include "math.h"
 #include "memory.h"
 #include "packed.h"

@@ -1,0 +1,71 @@
+// Loads and stores of elements that lie a few apart, or backwards: whole registers move, and shuffles sort them.
+#pragma once
+#include "memory.h"
+
+#pragma GCC visibility push(hidden)
+namespace restride {
+
+// The first n lanes in the opposite order.
+template <class V> RS_INLINE V flipped(V v, All) { return reversed(v); }
+template <class V> RS_INLINE V flipped(V v, int n) { return permute(v, n - 1 - ramp()); }
+template <class H> RS_INLINE Pair<H> flipped(Pair<H> v, int n) {
+  using T = decltype(lane(v, 0));
+  return gather((const T*)&v + n - 1, ramp(), -1, n);
+}
+
+// Lane i starts with bytes 3i to 3i + 2.
+template <int... I> RS_INLINE I32 triples(I32 v, Seq<I...>) {
+  const auto blocks = (Raw<u8, RS_BYTES>)permute(v, ramp() / 4 * 3 + ramp() % 4);
+  return (I32)shuffle<(I / 16 * 16 + I % 16 / 4 * 3 + I % 4)...>(blocks, blocks);
+}
+
+template <int Stride, int Offset> struct WordOf {
+  static constexpr int at(int i, int) { return (i * Stride + Offset) / 4; }
+};
+
+// Lane i is p[i * K + Position]. The first `Count` of every K elements exist, so neighbours share the loads.
+template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> load_every(const T* p, On on) {
+  constexpr int SIZE = sizeof(T);
+  const int n = on;
+  if constexpr (SIZE == 1 && (K == 3 || K == -3) && RS_BYTES > 16) {  // A pixel to a lane, for all its channels at once.
+    const I32 pixels = triples(read_words(K < 0 ? p + (n - 1) * K : p, (n - 1) * 3 + Count), CountTo<RS_BYTES>{});
+    return unpack_low<T>((K < 0 ? flipped(pixels, on) : pixels) >> 8 * Position);
+  } else if constexpr (K < 0) {
+    return flipped(load_every<-K, Position, Count>(p + (n - 1) * K, on), on);
+  } else if constexpr (K == 1) {
+    return load(p, on);
+  } else if constexpr (SIZE >= 4) {
+    Vec<T> parts[K];
+    RS_UNROLL for (int k = 0; k < K; k++) parts[k] = load(p + k * W, clamp((n - 1) * K + Count - k * W, W));
+    return unzip<K, Position>(parts);
+  } else {  // Fetch the word that holds each element, and shift it down.
+    constexpr int PARTS = (K * SIZE + 3) / 4;
+    I32 parts[PARTS + 1] = {};
+    RS_UNROLL for (int k = 0; k < PARTS; k++)
+      parts[k] = read_words((const char*)p + k * RS_BYTES, clamp(((n - 1) * K + Count) * SIZE - k * RS_BYTES, RS_BYTES));
+    I32 words = collect<WordOf<K * SIZE, Position * SIZE>, PARTS>(parts);
+    return unpack_low<T>((I32)((U32)words >> (U32)((ramp() * K + Position) * SIZE % 4 * 8)));
+  }
+}
+
+// p[i * K + k] is lane i of parts[k].
+template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const Vec<T> (&parts)[K], int n) {
+  if constexpr (same<T, bf16> && K % 2 == 0) {  // Two neighbours share a word.
+    I32 words[K / 2];
+    RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | ((U32)parts[2 * k + 1] & 0xffff0000));
+    store_zipped((i32*)p, words, n);
+  } else if constexpr (sizeof(T) == 1 && (K == 2 || K == 4 || (K == 3 && RS_BYTES > 16))) {  // So do a pixel's channels.
+    I32 word{};
+    RS_UNROLL for (int k = 0; k < K; k++) word |= (parts[k] & (same<T, boolean> ? 1 : 0xff)) << 8 * k;
+    if constexpr (K == 3) write_part(p, part_of_lanes<3, 0>(word), 3 * n);
+    else store((typename IntOf<K>::type*)p, word, n);
+  } else if constexpr (K == 1) {
+    store(p, parts[0], n);
+  } else {
+    store(p + Part * W, zip<K, Part>(parts), clamp(n * K - Part * W, W));
+    if constexpr (Part + 1 < K) store_zipped<K, Part + 1>(p, parts, n);
+  }
+}
+
+}  // namespace restride
+#pragma GCC visibility pop
