@@ -77,23 +77,19 @@ RS_INLINE F32 v_exp(F32 x) {
 #endif
 }
 
-// x * p / q for an odd function that reaches 1 at `limit`.
-RS_INLINE F32 saturating(F32 x, F32 a, F32 p, F32 q, f32 limit) {
-  return v_copysign(a >= limit ? splat<f32>(1.f) : at_most(a * p / q, 1.f), x);
-}
-
+// The last step adds a small term to an exact one, so most results round as eager's do. Recurrences magnify the rest.
+// The polynomial and its range are those of Cephes' tanhf.
 RS_INLINE F32 v_tanh(F32 x) {
   F32 a = v_abs(x), z = a * a;
-  F32 p = polynomial(z, 1.3319069e-8f, 2.0583479e-5f, 3.4940343e-3f, 1.3379718e-1f, 1.f);
-  F32 q = polynomial(z, 7.7620183e-7f, 3.2830925e-4f, 2.5871072e-2f, 4.6713033e-1f, 1.f);
-  return saturating(x, a, p, q, 9.02f);
+  F32 p = polynomial(z, -5.70498872745e-3f, 2.06390887954e-2f, -5.37397155531e-2f, 1.33314422036e-1f, -3.33332819422e-1f);
+  return v_copysign(a < 0.625f ? mad(p * z, a, a) : 1.f - 2.f / (v_exp(at_most(a + a, 20.f)) + 1.f), x);
 }
 
 RS_INLINE F32 v_erf(F32 x) {
   F32 a = v_abs(x), z = a * a;
   F32 p = polynomial(z, 2.050085e-6f, 2.8488386e-4f, 3.7656538e-3f, 5.2748837e-2f, 1.9040728e-1f, 1.1283791f);
   F32 q = polynomial(z, 3.8091748e-5f, 1.162545e-3f, 1.4969289e-2f, 1.1410946e-1f, 5.020768e-1f, 1.f);
-  return saturating(x, a, p, q, 3.92f);
+  return v_copysign(a >= 3.92f ? splat<f32>(1.f) : at_most(a * p / q, 1.f), x);
 }
 
 }  // namespace restride
