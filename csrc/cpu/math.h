@@ -45,11 +45,11 @@ RS_MATH1(sinh, "-") RS_MATH1(cosh, "-") RS_MATH1(asinh, "-") RS_MATH1(acosh, "-"
 RS_MATH2(fmod, "-")
 
 // a * b + c, fused where that is free.
-RS_INLINE F32 mad(F32 a, F32 b, F32 c) { return RS_BYTES > 16 ? v_fma(a, b, c) : a * b + c; }
+template <class V> RS_INLINE V mad(V a, V b, V c) { return RS_BYTES > 16 ? v_fma(a, b, c) : v_add(v_mul(a, b), c); }
 
-template <class... Rest> RS_INLINE F32 polynomial(F32 x, f32 highest, Rest... rest) {
-  F32 sum = splat<f32>(highest);
-  ((sum = mad(sum, x, splat<f32>(rest))), ...);
+template <class T, class... Rest> RS_INLINE Vec<T> polynomial(Vec<T> x, T highest, Rest... rest) {
+  Vec<T> sum = splat<T>(highest);
+  ((sum = mad(sum, x, splat<T>(rest))), ...);
   return sum;
 }
 
@@ -77,12 +77,12 @@ RS_INLINE F32 v_exp(F32 x) {
 #endif
 }
 
-// The last step adds a small term to an exact one, so most results round as eager's do. Recurrences magnify the rest.
-// The polynomial and its range are those of Cephes' tanhf.
+// In float64, so that nearly every result rounds as eager's does. Recurrences magnify even the last bit.
 RS_INLINE F32 v_tanh(F32 x) {
-  F32 a = v_abs(x), z = a * a;
-  F32 p = polynomial(z, -5.70498872745e-3f, 2.06390887954e-2f, -5.37397155531e-2f, 1.33314422036e-1f, -3.33332819422e-1f);
-  return v_copysign(a < 0.625f ? mad(p * z, a, a) : 1.f - 2.f / (v_exp(at_most(a + a, 20.f)) + 1.f), x);
+  F64 a = convert<f64>(v_larger(splat<f32>(-9.25f), at_most(x, 9.25f))), z = v_mul(a, a);
+  F64 p = polynomial(z, 3.58134023870e-11, 1.09694958463e-7, 4.20173231910e-5, 4.41603478669e-3, 0.140917786435251, 1.);
+  F64 q = polynomial(z, 2.89607743448e-9, 2.57996531251e-6, 4.98924286536e-4, 2.91664086960e-2, 0.474251119408415, 1.);
+  return convert<f32>(v_div(v_mul(a, p), q));
 }
 
 RS_INLINE F32 v_erf(F32 x) {

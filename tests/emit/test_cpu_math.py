@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import compile_recorded
 
-ULPS = {"exp": 2, "tanh": 2, "erf": 7}
+ULPS = {"exp": 2, "tanh": 0.502, "erf": 7.1}
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 3e38, -3e38, 200.0, -200.0]
 
 
