@@ -7,7 +7,7 @@ from support import DEVICE, agrees_on_calls, agrees_with_eager
 from torch import randn
 
 from torch_backend._ir.expr import Load
-from torch_backend._ir.nest import Accumulate, Vectors, statements
+from torch_backend._ir.nest import Accumulate, Tiles, Vectors, statements
 from torch_backend._symbolic.node import find
 from torch_backend._target import CpuTarget, target_for
 
@@ -190,11 +190,47 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
     calls = [(randn(5, 301), randn(37, 48, 32)), (randn(2, 19), randn(3, 17, 18))]
     record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
     for code in record.kernels:
-        streams = cpu_target == "avx512" or code.schedule.tactic != "transpose"  # Where a tile's rows fill lines.
-        assert [bool(nest.streamed) for nest in code.schedule.nests] == [True] * streams + [False] * (
-            dynamic or not streams
-        )
+        assert [bool(nest.streamed) for nest in code.schedule.nests] == [True] + [False] * dynamic
     assert "RS_ALIGNED" in text_of(record)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rows_that_are_streamed_in_part_are_whole(cpu_target, tiny_cache, dtype):
+    calls = [(randn(67, width, dtype=dtype),) for width in (300, 9, 16, 23, 36, 100, 258)]
+    (code,) = agrees_on_calls(lambda x: F.pad(x, (3, 1)), calls, dynamic=True).kernels
+    assert "stream(" in code.source.text
+
+
+def is_staged(code):
+    tiles = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Tiles)]
+    return bool(tiles) and all(store.buffer.length for s in tiles for group in s.vectors.groups for store in group)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_narrow_squares_from_memory_are_staged(cpu_target, tiny_cache, dynamic):
+    calls = [of_each_type(2, 283, 275), of_each_type(3, 5, 400)]
+    for xs in zip(*calls[: 1 + dynamic], strict=True):
+        record = agrees_on_calls(lambda x: x.transpose(1, 2).contiguous(), [(x,) for x in xs], dynamic=dynamic)
+        assert is_staged(record.kernels[0]) == (cpu_target != "avx512" or xs[0].itemsize < 4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_staged_block_takes_several_inputs_and_the_regions_of_a_pad(cpu_target, tiny_cache, dynamic):
+    def fn(x, pixels, y):
+        return y + F.pad(x.t().flip(0) * pixels[..., 0].t() - pixels[..., 2].t(), (3, 2, 1, 0), value=-1.0)
+
+    def arguments(height, width):
+        return [randn(shape).half() for shape in ((height, width), (height, width, 3), (width + 1, height + 5))]
+
+    calls = [arguments(300, 270), arguments(9, 131)]
+    (code,) = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic).kernels
+    assert is_staged(code)
+
+
+@pytest.mark.parametrize("height, width, staged", [(1024, 1025, True), (1024, 600, False), (600, 1024, False)])
+def test_in_the_caches_a_block_is_staged_if_both_pitches_crowd(cpu_target, height, width, staged):
+    (code,) = agrees_with_eager(lambda x: x.t().contiguous(), randn(height, width).half()).kernels
+    assert is_staged(code) == staged
 
 
 @pytest.mark.parametrize("length", [9, 12, 25])

@@ -227,8 +227,9 @@ class _Printer:
                 line = f"scatter({pointer}, {names[0]}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, on)"
             elif store.value in tiled and store.value.dtype.itemsize < 4:
                 line = f"store_bits({pointer}, {tiled[store.value]}, {count})"
-            elif lanes and store.buffer in self.nest.streamed:
-                line = f"stream({pointer}, {names[0]}, on)"
+            elif lanes and (span := statement.span) and store.buffer in self.nest.streamed:
+                before, left = values.scalar(span.axis - span.start), values.scalar(span.stop - span.axis)
+                line = f"stream({pointer}, {names[0]}, on, {before}, {left})"
             else:
                 line = f"store({pointer}, {names[0]}, {count})"
             self.out.add(line + ";")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.nest import Body, Nest, Schedule, Span, Tiles, nested, statements
+from torch_backend._ir.nest import Nest, Schedule, Span, nested
 from torch_backend._schedule.accesses import bytes_moved, cost, large, scattered_by
 from torch_backend._schedule.cpu.parts import side_by_side
 from torch_backend._schedule.cpu.pointwise import pointwise
@@ -15,7 +15,7 @@ from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
 from torch_backend._symbolic.index import Axis, Extent, Size, hint, product, total
 from torch_backend._symbolic.node import axes_of
-from torch_backend._target import LINE_BYTES, CpuTarget
+from torch_backend._target import CpuTarget
 
 _TASKS_PER_CORE = 32  # Enough that uneven shares differ by a few percent.
 _SHRINKING = 8  # How much smaller than in tracing symbolic extents may be and still give as many.
@@ -39,19 +39,17 @@ def _nests(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> l
     shared = _shared_axes(plan, kernel, target)
     body = nested(plan.loops[len(shared) :], plan.body)
     plain = Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel))
-    if not outgrows_caches(kernel.stores, target) or not (streamed := _streamed(kernel, body, target)):
+    if not outgrows_caches(kernel.stores, target) or not (streamed := _streamed(kernel)):
         return [plain]
     excess = bytes_moved(kernel.stores) - target.last_cache_bytes
     streaming = replace(plain, streamed=streamed, excess=excess)
     return [streaming] if isinstance(excess, int) else [streaming, plain]
 
 
-def _streamed(kernel: Kernel, body: Body, target: CpuTarget) -> frozenset[Buffer]:
+def _streamed(kernel: Kernel) -> frozenset[Buffer]:
     """The large outputs whose vectors fill registers, and whose lines the kernel does not read anyway."""
-    is_tiled = any(isinstance(statement, Tiles) for statement in statements(body))
-    least = LINE_BYTES * 4 // target.vector_bytes if is_tiled else 4  # A line streamed in parts is slow.
     outputs = {store.buffer for store in large([store for store in kernel.stores if store.buffer.length is None])}
-    return frozenset(b for b in outputs - {load.buffer for load in kernel.loads} if b.dtype.itemsize >= least)
+    return frozenset(b for b in outputs - {load.buffer for load in kernel.loads} if b.dtype.itemsize >= 4)
 
 
 def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, ...]:
