@@ -309,6 +309,11 @@ def test_values_of_a_tiles_rows_are_computed_once():
     assert "sqrt" not in code.source.text.partition("shares.take")[2]
 
 
+def test_one_element_for_each_row_needs_no_table():
+    (code,) = agrees_with_eager(lambda x, y: x[:, :1] * y, randn(300, 7), randn(300, 64)).kernels
+    assert not code.schedule.nests[0].setup
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 def test_threads_share_every_row_once(threads):
     def fn(x):

@@ -25,15 +25,16 @@ def tabulated(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget)
     stage, setup = Stage((), tuple(stores)), ()
     for position, span in enumerate(spans):
         reuse = hint(product(outer.longest for outer in spans[:position]))
-        if position < len(spans) - 1:  # Merely hoisted, each value would take a whole vector.
+        if span is not spans[-1]:  # Merely hoisted, each value would take a whole vector.
             reuse *= min(hint(span.longest), target.lanes)
         if reuse >= _LEAST_REUSE and hint(span.longest) <= target.table_length:
-            stage, fills = _tabulate(stage, span, {other.axis for other in spans} - {span.axis})
+            stage, fills = _tabulate(stage, span, spans)
             setup += row(span, fills)  # type: ignore[assignment]
     return setup, stage.stores
 
 
-def _tabulate(stage: Stage, span: Span, others: set[Any]) -> tuple[Stage, list[Store]]:
+def _tabulate(stage: Stage, span: Span, spans: Sequence[Span]) -> tuple[Stage, list[Store]]:
+    others = {other.axis for other in spans} - {span.axis}
     always = set(unconditional(stage.stores))
     written = {store.buffer for store in stage.stores}
     tables: dict[Expr, Load] = {}
@@ -44,7 +45,9 @@ def _tabulate(stage: Stage, span: Span, others: set[Any]) -> tuple[Stage, list[S
         loads = find(Load, node)
         if not (node in always or is_pure(node)) or any(load.buffer in written for load in loads):
             return None
-        awkward = sum(pace(load.index, span.axis) not in (0, 1) for load in loads) + len(find(Iota, node))
+        awkward = len(find(Iota, node))
+        if span is spans[-1]:  # Along another axis, one element is loaded at a time, whatever the stride.
+            awkward += sum(pace(load.index, span.axis) not in (0, 1) for load in loads)
         awkward += sum(load.dtype.itemsize < 4 <= node.dtype.itemsize for load in loads)  # Widening takes time too.
         if cost(node) + _WORTH * awkward < _WORTH:
             return None
