@@ -9,8 +9,8 @@ namespace restride {
 template <class V> RS_INLINE V flipped(V v, All) { return reversed(v); }
 template <class V> RS_INLINE V flipped(V v, int n) { return permute(v, n - 1 - ramp()); }
 template <class H> RS_INLINE Pair<H> flipped(Pair<H> v, int n) {
-  using T = decltype(lane(v, 0));
-  return gather((const T*)&v + n - 1, ramp(), -1, n);
+  const I32 words = (2 * n - 1 - ramp()) ^ 1;  // Each element keeps the order of its two.
+  return {(H)permute((I32)v.lo, (I32)v.hi, words), (H)permute((I32)v.lo, (I32)v.hi, words - W)};
 }
 
 // Lane i starts with bytes 3i to 3i + 2.
