@@ -167,6 +167,21 @@ def test_narrow_elements_stay_packed(cpu_target, dynamic):
     assert text_of(record).count("RS_PACKED") == 4 and "RS_VECTORS" not in text_of(record)
 
 
+def test_a_narrow_operand_of_many_rows_is_not_widened_into_a_table():
+    x = torch.randint(256, (40, 100), dtype=torch.uint8)
+    assert "RS_VECTORS" not in text_of(agrees_with_eager(lambda x, bias: x + bias, x, x[0].clone()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_partial_vectors_of_wide_elements_are_reversed_in_registers(cpu_target, dynamic):
+    def fn(*xs):
+        return [x.flip(1) for x in xs]
+
+    rows = [torch.randint(-(2**62), 2**62, (3, width)) for width in range(17, 33)]
+    record = agrees_on_calls(fn, [(x,) for x in rows] if dynamic else [rows], dynamic=dynamic)
+    assert "load_every<-1" in text_of(record)
+
+
 @pytest.mark.parametrize("widths", [(3, 2), (1, 1)])
 def test_a_sum_is_scanned_in_vectors_across_the_regions_of_a_pad(cpu_target, widths):
     def fn(*xs):

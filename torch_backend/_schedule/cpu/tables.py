@@ -11,6 +11,7 @@ from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Expr, Iota, Load
 from torch_backend._ir.kernel import Stage, Store
 from torch_backend._ir.nest import Body, Span
 from torch_backend._schedule.accesses import cost, is_pure, pace, unconditional
+from torch_backend._schedule.cpu.packed import packed
 from torch_backend._schedule.cpu.rows import row
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.node import find, rewrite
@@ -27,6 +28,8 @@ def tabulated(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget)
         reuse = hint(product(outer.longest for outer in spans[:position]))
         if span is not spans[-1]:  # Merely hoisted, each value would take a whole vector.
             reuse *= min(hint(span.longest), target.lanes)
+        elif packed(span, stage.stores):  # A table holds widened values.
+            break
         if reuse >= _LEAST_REUSE and hint(span.longest) <= target.table_length:
             stage, fills = _tabulate(stage, span, spans)
             setup += row(span, fills)  # type: ignore[assignment]
