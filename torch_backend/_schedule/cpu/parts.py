@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch_backend._ir.expr import Cases, Load
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
 from torch_backend._schedule.accesses import SHORT, large, node_count, scattered_by
-from torch_backend._symbolic.index import Axis, Extent, divide_exactly, hint
+from torch_backend._symbolic.index import Axis, divide_exactly, hint, is_fixed
 from torch_backend._symbolic.node import find, substitute
 
 _MOST_PARTS = 4
@@ -23,7 +23,7 @@ def side_by_side(kernel: Kernel) -> Kernel:
         if axis is kernel.outer[-1] and hint(axis.extent) <= SHORT:  # The interleave tactic unrolls that.
             continue
         ends = [axis - case.condition for case in find(Cases, kernel) if case.condition.axes == {axis}]
-        length = min((end for end in ends if _is_extent(end)), key=hint, default=0)
+        length = min((end for end in ends if is_fixed(end)), key=hint, default=0)
         count = divide_exactly(axis.extent, length) if hint(length) > 0 else None
         if isinstance(count, int) and 1 < count <= _MOST_PARTS:
             within = Axis(f"{axis.name}p", 0, length)
@@ -32,10 +32,6 @@ def side_by_side(kernel: Kernel) -> Kernel:
                 axes = [within if other is axis else other for other in kernel.outer]
                 return pointwise_kernel(axes, [store for part in parts for store in part])
     return kernel
-
-
-def _is_extent(x: Extent) -> bool:
-    return isinstance(x, int) or x.fixed
 
 
 def _share_lines(first: Sequence[Store], second: Sequence[Store]) -> bool:
