@@ -12,7 +12,7 @@ template <class T> RS_INLINE i64 until_aligned(const T* p) { return -(u64)p % AL
 
 // Streams an aligned vector, if its run has the whole line: the run has `before` elements before p, and `left` from p on.
 // Anything else is an ordinary store. A line that gets both kinds takes many times as long.
-template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, i64 before, i64 left) {
+template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, i64 before = LINE, i64 left = LINE) {
 #if RS_BYTES > 16
   if constexpr (same<On, All>) {
     auto put = [](void* p, auto v) __attribute__((always_inline)) { asm("vmovntdq %1, %0" : "=m"(*(char(*)[RS_BYTES])p) : "v"(v)); };

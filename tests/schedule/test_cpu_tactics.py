@@ -213,7 +213,13 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
 def test_rows_that_are_streamed_in_part_are_whole(cpu_target, tiny_cache, dtype):
     calls = [(randn(67, width, dtype=dtype),) for width in (300, 9, 16, 23, 36, 100, 258)]
     (code,) = agrees_on_calls(lambda x: F.pad(x, (3, 1)), calls, dynamic=True).kernels
-    assert "stream(" in code.source.text
+    assert "stream(" in code.source.text and code.schedule.nests[0].ragged
+
+
+@pytest.mark.parametrize("widths, ragged", [((16, 32), False), ((3, 13), True), ((0, 2), True)])
+def test_an_output_is_ragged_unless_every_run_starts_a_vector(cpu_target, tiny_cache, widths, ragged):
+    (code,) = agrees_with_eager(lambda x: F.pad(x, widths), randn(67, 48)).kernels
+    assert bool(code.schedule.nests[0].ragged) == ragged
 
 
 def is_staged(code):

@@ -210,8 +210,10 @@ class _Printer:
     def _stores(self, values: Values, statement: Vectors, tiled: Mapping[Expr, str] = {}) -> None:
         """`tiled` has the bits of the loads that come from tiles."""
         for load in statement.prefetched:
+            if load.buffer in self.nest.streamed - self.nest.ragged:
+                continue
             place = values.address(load.buffer, load.index)[0]
-            unless = f"if (!is_aligned({place})) " if load.buffer in self.nest.streamed else ""
+            unless = f"if (!is_aligned({place})) " if load.buffer in self.nest.ragged else ""
             self.out.add(f"{unless}prefetch({place});")
         groups, on = statement.groups, values.on
         computed = [[values.stored(store.value) for store in group] for group in groups]
@@ -227,9 +229,11 @@ class _Printer:
                 line = f"scatter({pointer}, {names[0]}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, on)"
             elif store.value in tiled and store.value.dtype.itemsize < 4:
                 line = f"store_bits({pointer}, {tiled[store.value]}, {count})"
-            elif lanes and (span := statement.span) and store.buffer in self.nest.streamed:
+            elif lanes and (span := statement.span) and store.buffer in self.nest.ragged:
                 before, left = values.scalar(span.axis - span.start), values.scalar(span.stop - span.axis)
                 line = f"stream({pointer}, {names[0]}, on, {before}, {left})"
+            elif store.buffer in self.nest.streamed - self.nest.ragged:
+                line = f"stream({pointer}, {names[0]}, on)"
             else:
                 line = f"store({pointer}, {names[0]}, {count})"
             self.out.add(line + ";")

@@ -126,7 +126,8 @@ class Nest:
     """Each thread runs `setup`, then `body` for its share of the indices of `shared`.
 
     It applies when the sizes have the values in `requires`, and `excess >= 0`. `work` is the bytes moved, with
-    arithmetic counted as bytes too. Stores to `streamed` bypass the caches.
+    arithmetic counted as bytes too. Stores to `streamed` bypass the caches. Those of them that are `ragged` may
+    need ordinary stores too.
     """
 
     tactic: str
@@ -137,6 +138,7 @@ class Nest:
     body: Body
     work: Extent
     streamed: frozenset[Buffer] = frozenset()
+    ragged: frozenset[Buffer] = frozenset()
     excess: Extent = 0
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.nest import Nest, Schedule, Span, nested
-from torch_backend._schedule.accesses import bytes_moved, cost, large, scattered_by
+from torch_backend._schedule.accesses import bytes_moved, cost, scattered_by
 from torch_backend._schedule.cpu.parts import side_by_side
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.reduce import reduce
 from torch_backend._schedule.cpu.rows import Plan, outgrows_caches
+from torch_backend._schedule.cpu.streaming import ragged, streamed
 from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
 from torch_backend._symbolic.index import Axis, Extent, Size, hint, product, total
@@ -39,17 +39,11 @@ def _nests(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> l
     shared = _shared_axes(plan, kernel, target)
     body = nested(plan.loops[len(shared) :], plan.body)
     plain = Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel))
-    if not outgrows_caches(kernel.stores, target) or not (streamed := _streamed(kernel)):
+    if not outgrows_caches(kernel.stores, target) or not (outputs := streamed(kernel)):
         return [plain]
     excess = bytes_moved(kernel.stores) - target.last_cache_bytes
-    streaming = replace(plain, streamed=streamed, excess=excess)
+    streaming = replace(plain, streamed=outputs, ragged=ragged(body, target.lanes) & outputs, excess=excess)
     return [streaming] if isinstance(excess, int) else [streaming, plain]
-
-
-def _streamed(kernel: Kernel) -> frozenset[Buffer]:
-    """The large outputs whose vectors fill registers, and whose lines the kernel does not read anyway."""
-    outputs = {store.buffer for store in large([store for store in kernel.stores if store.buffer.length is None])}
-    return frozenset(b for b in outputs - {load.buffer for load in kernel.loads} if b.dtype.itemsize >= 4)
 
 
 def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, ...]:
