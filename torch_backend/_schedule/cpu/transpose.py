@@ -7,6 +7,7 @@ A square that is narrower than a cache line leaves lines half used on both sides
 next square, the block is staged: squares fill a local buffer along the input's rows, and the output's rows read that.
 """
 
+import math
 from collections.abc import Sequence
 
 from torch_backend._ir.expr import Buffer, Load
@@ -25,7 +26,6 @@ _LINES_AHEAD, _ROWS_AHEAD = 2, 4
 _SHORT_RUN_LINES = 8
 _MOST_UNROLLED_COST = 6
 _LONG_FOR_ITS_HEIGHT = 24
-_STAGED_WIDTH = 128
 
 
 def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
@@ -52,7 +52,7 @@ def transpose(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget,
     loops = [(nearness(span), span) for span in others if span is not down]
     loops += [(height, block) for block in down_blocks] + [(width * 1.001, block) for block in across_blocks]
     order = tuple(span for _, span in sorted(loops, key=lambda pair: -pair[0]))
-    around = order if from_memory else ()
+    around = order if from_memory and hint(down.longest) <= height else ()
     downwards = _follows_input(load, down, across, stores, from_memory)
 
     def region(spans: Sequence[Span], stores: Sequence[Store]) -> Body:
@@ -85,8 +85,9 @@ def _follows_input(load: Load, down: Span, across: Span, stores: Sequence[Store]
 
 def _block_shape(itemsize: int, from_memory: bool, staged: bool, target: CpuTarget) -> tuple[int, int]:
     """Rows and columns. Streamed stores want long rows, which suit only tiles that use up each line at once."""
-    if staged:
-        return max(2 * target.l1_bytes // (_STAGED_WIDTH * 4) // 64, 1) * 64, _STAGED_WIDTH
+    if staged:  # Square, and about twice the first cache in 32-bit elements.
+        side = max(math.isqrt(2 * target.l1_bytes // 4) // 64, 1) * 64
+        return side, side
     lines, share = (16, 4) if from_memory else (4, 16)
     width = lines * LINE_BYTES // min(max(itemsize, 2), 4)
     return max(target.l2_bytes // share // (lines * LINE_BYTES) // 64, 1) * 64, width
