@@ -31,7 +31,17 @@ def cpu_target(request, monkeypatch):
 
 
 @pytest.fixture
-def tiny_cache(monkeypatch):
+def describe_cpu(monkeypatch):
+    """A function that changes fields of the CPU's description."""
+
+    def describe(**fields):
+        usual = _target.cpu_target
+        monkeypatch.setattr(_target, "cpu_target", lambda name: dataclasses.replace(usual(name), **fields))
+
+    return describe
+
+
+@pytest.fixture
+def tiny_cache(describe_cpu):
     """Small tensors then take the paths of those that outgrow the caches."""
-    usual = _target.cpu_target
-    monkeypatch.setattr(_target, "cpu_target", lambda name: dataclasses.replace(usual(name), last_cache_bytes=4096))
+    describe_cpu(last_cache_bytes=4096)

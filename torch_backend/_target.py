@@ -26,6 +26,7 @@ class CpuTarget:
     l2_bytes: int
     last_cache_bytes: int
     cores: int
+    lookahead_bytes: int  # How far to prefetch ahead of a straight run, or 0 to leave it to the hardware.
 
     @property
     def lanes(self) -> int:
@@ -80,17 +81,24 @@ def cpu_target(name: str) -> CpuTarget:
     caches = _data_caches()
     l1, l2 = caches.get(1, 32 << 10), caches.get(2, 1 << 20)
     cores = os.cpu_count() or 1
-    return CpuTarget(name, *_VECTORS[name], l1, l2, min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE), cores)
+    last = min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE)
+    lookahead = PAGE_BYTES // 2 if _maker() == "GenuineIntel" else 0  # It is known to pay only there.
+    return CpuTarget(name, *_VECTORS[name], l1, l2, last, cores, lookahead)
 
 
 @functools.cache
 def blas_is_at_home() -> bool:
     """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
-    try:
-        foreign = "GenuineIntel" not in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return True
+    foreign = _maker() not in ("GenuineIntel", None)
     return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")
+
+
+def _maker() -> str | None:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line.split()[-1] for line in lines if line.startswith("vendor_id")), None)
+    except OSError:
+        return None
 
 
 def _data_caches() -> dict[int, int]:

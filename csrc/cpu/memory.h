@@ -105,6 +105,7 @@ template <class T> RS_INLINE void store(T* p, Vec<T> v, int n) {
 
 // The hardware follows only a few streams, and stores that miss wait for each other.
 RS_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+RS_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
 
 // Plain loops: the gather instructions are no faster on most processors.
 template <class T, class I> RS_OUTLINE void gather_lanes(T* to, const T* p, const I* offsets, i64 stride, u32 lanes) {

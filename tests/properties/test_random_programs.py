@@ -42,6 +42,12 @@ def test_past_the_caches(seeds, tiny_cache):
         check_static(batch, large=True)
 
 
+def test_looking_ahead(seeds, describe_cpu):
+    describe_cpu(l2_bytes=256, lookahead_bytes=16)
+    for batch in batches(seeds(70_000, 10, 300), 10):
+        check_static(batch)
+
+
 def test_tactics_meant_for_longer_loops(seeds, monkeypatch):
     monkeypatch.setattr("torch_backend._schedule.cpu.long_rows._LEAST_BLOCKS", 0)
     monkeypatch.setattr("torch_backend._schedule.cpu.rows._LONG_ROW", 2)

@@ -156,7 +156,12 @@ class _Printer:
                 first = self._index(substitute(store.index, {span.axis: span.start}))
                 loop = f"ALIGNED_{loop} {self.out.names[store.buffer]} + {first},"
             with self.out.block(f"RS_{loop}", ")"):
+                self._look_ahead(values, statement)
                 self._stores(values, statement)
+
+    def _look_ahead(self, values: Values, statement: Vectors | Packed) -> None:
+        for load in statement.upcoming:
+            self.out.add(f"prefetch_near({self.out.names[load.buffer]} + {values.scalar(load.index)});")
 
     def _tiles(self, statement: Tiles) -> None:
         out, values, rows, columns = self.out, Values(self.out), statement.rows, statement.vectors.span
@@ -194,6 +199,7 @@ class _Printer:
             fixed = (node for node in nodes if span.axis not in node.axes)
             names = {node: out.let("auto", f"repeated<{kind}>({values.value(node)})") for node in fixed}
             with out.block(f"RS_PACKED({kind}, {self._name(span.axis)}, {start}, {stop},", ")"):
+                self._look_ahead(values, statement)
                 for node in (node for node in nodes if node not in names):
                     if isinstance(node, Load):
                         pointer = f"({kind} const*){out.names[node.buffer]} + {values.scalar(node.index)}"

@@ -54,8 +54,8 @@ class Vectors:
 
     `hoisted` is evaluated first, and only if the span is not empty. The stores of a group are interleaved
     in memory. `unzipped` gives a strided load its position among neighbours that are read together, and their count.
-    `prefetched` are places that will be needed soon, and may be out of range. If it `aligns`, the first vector
-    is cut short so that the first store's later ones start on their own boundaries.
+    `prefetched` places are fetched into the second cache and `upcoming` ones into the first; both may be out of range.
+    If it `aligns`, the first vector is cut short so that the first store's later ones start on their own boundaries.
     """
 
     span: Span | None
@@ -64,6 +64,7 @@ class Vectors:
     unzipped: Mapping[Load, tuple[int, int]]
     prefetched: tuple[Load, ...] = ()
     aligns: bool = False
+    upcoming: tuple[Load, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Packed:
 
     span: Span
     store: Store
+    upcoming: tuple[Load, ...] = ()
 
     @property
     def nodes(self) -> list[Expr]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.nest import Nest, Schedule, Span, nested
 from torch_backend._schedule.accesses import bytes_moved, cost, scattered_by
+from torch_backend._schedule.cpu.lookahead import looking_ahead
 from torch_backend._schedule.cpu.parts import side_by_side
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.reduce import reduce
@@ -38,12 +39,12 @@ def _nests(requires: Mapping[Size, int], kernel: Kernel, target: CpuTarget) -> l
         plan = pointwise([Span.whole(axis) for axis in kernel.outer], kernel.stores, target, threaded=True)
     shared = _shared_axes(plan, kernel, target)
     body = nested(plan.loops[len(shared) :], plan.body)
-    plain = Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel))
-    if not outgrows_caches(kernel.stores, target) or not (outputs := streamed(kernel)):
-        return [plain]
-    excess = bytes_moved(kernel.stores) - target.last_cache_bytes
-    streaming = replace(plain, streamed=outputs, ragged=ragged(body, target.lanes) & outputs, excess=excess)
-    return [streaming] if isinstance(excess, int) else [streaming, plain]
+    nests = [Nest(plan.tactic, plan.reason, requires, plan.setup, shared, body, _work(kernel))]
+    if outgrows_caches(kernel.stores, target) and (outputs := streamed(kernel)):
+        excess = bytes_moved(kernel.stores) - target.last_cache_bytes
+        streaming = replace(nests[0], streamed=outputs, ragged=ragged(body, target.lanes) & outputs, excess=excess)
+        nests = [streaming] if isinstance(excess, int) else [streaming, *nests]
+    return [looking_ahead(nest, target) for nest in nests]
 
 
 def _shared_axes(plan: Plan, kernel: Kernel, target: CpuTarget) -> tuple[Axis, ...]:
