@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from torch_backend._target import target_for
+from torch_backend._target import cpu_info, target_for
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 FREE_OPS = {
@@ -133,9 +133,7 @@ def machine(device):
     if device == "cuda":
         name = torch.cuda.get_device_name()
     else:
-        info = Path("/proc/cpuinfo").read_text().splitlines() if os.path.exists("/proc/cpuinfo") else []
-        models = [line.partition(":")[2].strip() for line in info if line.startswith("model name")]
-        name = f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads"
+        name = f"{cpu_info('model name') or platform.machine()}, {torch.get_num_threads()} threads"
     return f"{name}, {target_for(torch.device(device)).name}, torch {torch.__version__}"
 
 

@@ -82,21 +82,22 @@ def cpu_target(name: str) -> CpuTarget:
     l1, l2 = caches.get(1, 32 << 10), caches.get(2, 1 << 20)
     cores = os.cpu_count() or 1
     last = min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE)
-    lookahead = PAGE_BYTES // 2 if _maker() == "GenuineIntel" else 0  # It is known to pay only there.
+    lookahead = PAGE_BYTES // 2 if cpu_info("vendor_id") == "GenuineIntel" else 0  # It is known to pay only there.
     return CpuTarget(name, *_VECTORS[name], l1, l2, last, cores, lookahead)
 
 
 @functools.cache
 def blas_is_at_home() -> bool:
     """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
-    foreign = _maker() not in ("GenuineIntel", None)
+    foreign = cpu_info("vendor_id") not in ("GenuineIntel", None)
     return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")
 
 
-def _maker() -> str | None:
+def cpu_info(*fields: str) -> str | None:
+    """What the system tells of the first processor, under the first of `fields` that it has."""
     try:
         with open("/proc/cpuinfo") as lines:
-            return next((line.split()[-1] for line in lines if line.startswith("vendor_id")), None)
+            return next((line.partition(":")[2].strip() for line in lines if line.startswith(fields)), None)
     except OSError:
         return None
 

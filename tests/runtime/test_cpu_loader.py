@@ -83,7 +83,7 @@ def test_machines_with_different_cpus_do_not_share_binaries():
 
 def test_native_flags_are_keyed_on_the_cpu(monkeypatch):
     before = [toolchain.identity(("g++", flag)) for flag in ("-march=native", "-mavx2")]
-    monkeypatch.setattr(toolchain, "_cpu_features", lambda: "another")
+    monkeypatch.setattr(toolchain, "cpu_info", lambda *fields: "another")
     assert toolchain.identity(("g++", "-march=native")) != before[0]
     assert toolchain.identity(("g++", "-mavx2")) == before[1]
 

@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch_backend._target import cpu_info
 from torch_backend.errors import BuildError
 
 _INSTALL_CXX = "install GCC or Clang (`apt install g++`, `dnf install gcc-c++`), or set CXX to a C++17 compiler"
@@ -52,7 +53,7 @@ def identity(command: Sequence[str]) -> str:
             status = os.stat(path)
             parts += [os.path.realpath(path), status.st_size, status.st_mtime_ns]
     if any(word.endswith("=native") for word in command):
-        parts.append(_cpu_features())
+        parts.append(cpu_info("flags", "Features") or platform.node())
     return ascii(parts)
 
 
@@ -78,11 +79,3 @@ def headers_digest() -> str:
 @functools.cache
 def _libc_version() -> tuple[str, str]:
     return platform.libc_ver()
-
-
-def _cpu_features() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
