@@ -2,9 +2,10 @@ import dataclasses
 
 import pytest
 import torch
+from support import DEVICE
 
 from torch_backend import _target
-from torch_backend._target import cpu_target_names
+from torch_backend._target import CpuTarget, cpu_target_names, target_for
 
 
 def pytest_addoption(parser):
@@ -28,6 +29,12 @@ def cpu_target(request, monkeypatch):
         pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param
+
+
+@pytest.fixture
+def only_on_the_cpu():
+    if not isinstance(target_for(torch.device(DEVICE)), CpuTarget):
+        pytest.skip("these are the CPU's tactics")
 
 
 @pytest.fixture

@@ -3,21 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, agrees_on_calls, agrees_with_eager
+from support import agrees_on_calls, agrees_with_eager
 from torch import randn
 
 from torch_backend._ir.expr import Load
 from torch_backend._ir.nest import Accumulate, Tiles, Vectors, statements
 from torch_backend._symbolic.node import find
-from torch_backend._target import CpuTarget, target_for
+from torch_backend._target import target_for
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
 
-
-@pytest.fixture(autouse=True)
-def only_on_the_cpu():
-    if not isinstance(target_for(torch.device(DEVICE)), CpuTarget):
-        pytest.skip("these are the CPU's tactics")
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
 
 
 def of_each_type(*shape):

@@ -3,19 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, agrees_on_calls, agrees_with_eager
+from support import agrees_on_calls, agrees_with_eager
 from torch import randn
 
 from torch_backend._ir.expr import Load
 from torch_backend._ir.nest import Packed, Vectors, statements
 from torch_backend._symbolic.node import find
-from torch_backend._target import CpuTarget, target_for
 
 
 @pytest.fixture(autouse=True)
-def small_cpu(describe_cpu):
-    if not isinstance(target_for(torch.device(DEVICE)), CpuTarget):
-        pytest.skip("only a CPU prefetches")
+def small_cpu(only_on_the_cpu, describe_cpu):
     describe_cpu(l2_bytes=1 << 16, lookahead_bytes=1024)
 
 
