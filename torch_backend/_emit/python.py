@@ -7,6 +7,7 @@ from typing import Any
 
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.program import Call, Launch, Memory, Opaque, Operand, Program
+from torch_backend._schedule.foreign import checks_for
 from torch_backend._schedule.memory import Lifetimes
 from torch_backend._symbolic.index import Div, Extent, Index, Pick, Size, Sum, hint, product
 
@@ -14,12 +15,16 @@ _LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The arguments' names, the assignments that find sizes from them, and those whose strides must be enforced."""
+class Interface:
+    """The arguments' names, the assignments that find sizes from them, and those that no guard has checked.
+
+    The outputs after the first `returned` are saved for the backward pass.
+    """
 
     names: Sequence[str]
     prologue: Sequence[tuple[str, str]]
     unchecked: Sequence[Memory]
+    returned: int
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,15 @@ class Script:
 
 
 def emit(
-    program: Program, inputs: Inputs, launchers: Mapping[int, Launcher], lifetimes: Lifetimes, watched: bool = False
+    program: Program, inputs: Interface, launchers: Mapping[int, Launcher], lifetimes: Lifetimes, watched: bool = False
 ) -> Script:
     """If `watched`, each launch runs inside the context manager `watch(n, locals())`, and each call right after it."""
-    printer = _Printer(program, lifetimes)
+    printer = _Printer(program, lifetimes, checks_for(program, inputs.unchecked))
     lines = printer.lines
     lines += [f"{', '.join(inputs.names)}, = args", "args.clear()"] if inputs.names else []
     lines += [f"{name} = {text}" for name, text in inputs.prologue]
     for memory in inputs.unchecked:
-        printer.enforce_strides(memory)
+        printer.check(memory, "A gradient or a saved tensor of the backward pass")
     for number, step in enumerate(program.steps):
         for buffer in lifetimes.born.get(number, ()):
             printer.allocate(program.memory[buffer])
@@ -63,13 +68,14 @@ def emit(
             lines.append(f"del {', '.join(lifetimes.dead[number])}")
     for buffer in lifetimes.born.get(len(program.steps), ()):
         printer.allocate(program.memory[buffer])
-    lines.append(f"return {printer.argument(tuple(program.outputs))}")
+    outputs = [printer.output(value, n >= inputs.returned) for n, value in enumerate(program.outputs)]
+    lines.append(f"return ({''.join(f'{output}, ' for output in outputs).rstrip()})")
     return Script("def run(args):\n" + "".join(f"    {line}\n" for line in lines), printer.constants)
 
 
 class _Printer:
-    def __init__(self, program: Program, lifetimes: Lifetimes) -> None:
-        self.program, self.lifetimes = program, lifetimes
+    def __init__(self, program: Program, lifetimes: Lifetimes, checks: Mapping[Buffer, str]) -> None:
+        self.program, self.lifetimes, self.checks = program, lifetimes, checks
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
         self.extents: dict[Index, str] = {}
@@ -119,6 +125,12 @@ class _Printer:
                 return f"({', '.join(map(self.argument, value))}{',' * (len(value) == 1)})"
         return repr(value) if value is None or type(value) in (int, bool) else self.constant(value)
 
+    def output(self, value: Any, is_saved: bool) -> str:
+        """A saved view shares its base's version counter, by which autograd notices a change before the backward."""
+        if is_saved and isinstance(value, Operand) and value.geometry:
+            return f"tracked_view({value.memory.buffer.name}, {', '.join(map(self.argument, value.geometry))})"
+        return self.argument(value)
+
     def allocate(self, memory: Memory) -> None:
         name, dtype = memory.buffer.name, memory.buffer.dtype
         geometry = f"{self.argument(memory.shape)}, {self.argument(memory.strides)}"
@@ -145,9 +157,10 @@ class _Printer:
         line = f"if status := kernel{number}({', '.join(words)}): fail{number}(status)"
         self.lines += [f"with watch({number}, locals()):", "    " + line] if watched else [line]
 
-    def enforce_strides(self, memory: Memory) -> None:
-        name, strides = memory.buffer.name, self.argument(memory.strides)
-        self.lines.append(f"if {name}.stride() != {strides}: {name} = restrided({name}, {strides})")
+    def check(self, memory: Memory, source: str) -> None:
+        name = memory.buffer.name
+        traced = map(self.argument, (memory.shape, memory.strides, memory.buffer.dtype, memory.device, source))
+        self.lines.append(f"{name} = {self.checks[memory.buffer]}({name}, {', '.join(traced)})")
 
     def call(self, call: Call) -> None:
         args = [*map(self.argument, call.args)]
@@ -162,10 +175,13 @@ class _Printer:
             self.lines.append(f"{target}({', '.join(args)}, out={call.results[0][1].buffer.name})")
             return
         self.lines.append(f"{call.name} = {target}({', '.join(args)})")
+        source = f"The result of {getattr(call.target, '_name', None) or getattr(call.target, '__name__', 'a call')}"
         self.lines += [f"{name} = {text}" for name, text in call.bindings]
+        for text, extent in call.assumptions:
+            traced = self.extent(extent)
+            self.lines.append(f"if {text} != {traced}: misjudged({text}, {traced}, {self.constant(source)})")
         for subscript, memory in call.results:
             self.lines += [f"{memory.buffer.name} = {call.name}{subscript}"] * bool(subscript)
-            if memory.shape:
-                self.enforce_strides(memory)
+            self.check(memory, source)
         if any(subscript for subscript, _ in call.results):
             self.lines.append(f"del {call.name}")

@@ -1,24 +1,39 @@
-"""Our side of AOTAutograd: what it learned of a graph, a few decompositions, and what to save for the backward pass."""
+"""Our side of AOTAutograd: how it traces, what it learned of a graph, and a few decompositions."""
 
-import dataclasses
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
-from torch._functorch import partitioners
-from torch.utils.checkpoint import CheckpointPolicy
+from torch._functorch import config
 
-from torch_backend._frontend.saved import mark_saved
-from torch_backend._lower.table import RULES, aten
+from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_mask, random_seed
-from torch_backend._ops.whole import circular_pad
 
 
 def traced_facts() -> Any:
     """What AOTAutograd found out about the inputs and outputs of the graph in tracing now, or None."""
     context = torch._guards.TracingContext.try_get()
     return None if context is None else context.fw_metadata
+
+
+@contextlib.contextmanager
+def tracing_as_eager_runs() -> Iterator[None]:
+    """Trace the backward pass outside autocast, and keep each op that gives a data-dependent size.
+
+    Once a check has equated such a size with another, nothing may use the op, yet its result must still be tested.
+    """
+    is_impure = fx.Node.is_impure
+
+    def is_kept(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+        sizes = node.meta.get("unbacked_bindings", ())
+        return any(size.is_integer for size in sizes) or is_impure(node, *args, **kwargs)
+
+    autocast = "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
+    with config.patch(backward_pass_autocast=autocast), patch.object(fx.Node, "is_impure", is_kept):
+        yield
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
@@ -82,45 +97,3 @@ DECOMPOSITIONS = {
     **{norm: _in_float32(norm) for norm in _NORMS},
     **{(op := getattr(aten, f"{name}_backward").default): _without_values(op) for name in _SHAPED_BY_OPERAND},
 }
-
-# Torch's partitioner expects ops to have been decomposed, so its lists lack these.
-_VIEWS = "transpose split_with_sizes unbind diagonal unfold _unsafe_view"
-_CHEAP = """
-    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d cat stack roll flip repeat tril pixel_shuffle pixel_unshuffle channel_shuffle slice_scatter
-    select_scatter copy fill ones_like new_ones new_full masked_fill floor_divide leaky_relu hardtanh hardsigmoid
-    hardswish elu _prelu_kernel _native_batch_norm_legit_no_training
-"""
-_OURS = (random_mask, circular_pad)
-
-
-def _with_our_ops(theirs: Any) -> Any:
-    views = [getattr(aten, name) for name in _VIEWS.split()]
-    cheap = [*views, *(getattr(aten, name) for name in _CHEAP.split()), *(op.overloadpacket for op in _OURS)]
-    fused = [getattr(op, "overloadpacket", op) for op in RULES]
-    return dataclasses.replace(
-        theirs,
-        view_ops={*theirs.view_ops, *views},
-        recomputable_ops={*theirs.recomputable_ops, *cheap},
-        fusible_ops={*theirs.fusible_ops, *cheap, *fused},
-    )
-
-
-def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Split a joint graph where the fewest bytes have to be saved, computing cheap values again in the backward."""
-    for serial, node in enumerate(joint.graph.find_nodes(op="call_function", target=random_seed)):
-        node.args = (node.args[0], serial)  # Or else two draws would be merged as a common subexpression.
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # Checkpointing then needs no generator state.
-    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
-        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")  # A saved view would fix a layout.
-    joint.graph.eliminate_dead_code()
-    # The partitioner takes no list of ops as an argument. Dynamo's lock lets one graph compile at a time.
-    default_list = partitioners.get_default_op_list
-    ours = _with_our_ops(default_list())
-    partitioners.get_default_op_list = lambda: ours
-    try:
-        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
-    finally:
-        partitioners.get_default_op_list = default_list
-    mark_saved(forward, backward, options["num_fwd_outputs"])
-    return forward, backward

@@ -65,11 +65,15 @@ class Builder:
 
         def unpack(example: Any, subscript: str, name: str, strides: Any) -> Any:
             if isinstance(example, list | tuple):
+                call.assumptions.append((f"len({call.name}{subscript})", len(example)))
                 each = zip(example, strides or [None] * len(example), strict=True)
                 return [unpack(e, f"{subscript}[{n}]", f"{name}_{n}", s) for n, (e, s) in enumerate(each)]
             if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
                 call.bindings += self.sizes.bind_tensor(example, call.name + subscript, as_traced=not strides)
-            call.bindings += self.sizes.bind(example, call.name + subscript)
+            binding = self.sizes.bind(example, call.name + subscript)
+            call.bindings += binding
+            if isinstance(example, torch.SymInt) and not binding:
+                call.assumptions.append((call.name + subscript, self.sizes.extent(example)))
             value = self.existing(example, name, strides)
             if isinstance(value, View):
                 call.results.append((subscript, self.homes[value]))

@@ -11,14 +11,21 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 import torch_backend._lower  # noqa: F401 - fills the rule table.
-from torch_backend._frontend.autograd import DECOMPOSITIONS, partition, traced_facts
+from torch_backend._frontend.aliases import ReturnedViews
+from torch_backend._frontend.autograd import DECOMPOSITIONS, traced_facts, tracing_as_eager_runs
 from torch_backend._frontend.compile import Compiled, compile_graph
 from torch_backend._frontend.direct import without_wrapper
+from torch_backend._frontend.modes import amend_autograd_function, unless_dual, unless_transformed
+from torch_backend._frontend.origins import lines_of
 from torch_backend._frontend.overlap import entangled, guarded
+from torch_backend._frontend.partition import partition
 from torch_backend._frontend.retarget import retarget
 from torch_backend._options import Options
 from torch_backend.errors import BuildError, FallbackError, Rejected, RestrideError, warn
 
+_OVERLAP = "an input that the graph changes shares memory with another input"
+_DUAL = "an input carries a forward-mode tangent"
+_TRANSFORMED = "its backward pass is given batched gradients or forward-mode tangents"
 _warned: set[str] = set()
 
 
@@ -43,8 +50,10 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
     mutated: set[int] = set()
     raised: list[Exception] = []
     direct: list[Callable[..., Any] | None] = []
+    trained: list[Any] = []
     orders: dict[str, tuple[int, ...]] = {}
     modes_are_off = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()  # Dynamo guards on both.
+    place = _place_of(module)
 
     def compiler(phase: str) -> Callable[..., Any]:
         def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
@@ -54,11 +63,11 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
                     if phase != "backward":
                         mutated.update(_mutated_inputs(len(inputs)))
                         if entangled(inputs, mutated):
-                            raise Rejected("an input that the graph changes shares memory with another input")
+                            raise Rejected(_OVERLAP)
                     compiled = compile_graph(graph, options, _frozen_inputs(options, phase), saved)
             except Exception as error:
                 try:
-                    _leave_to_eager(phase, graph, error, options, observe)
+                    _leave_to_eager(phase, graph, place, error, options, observe)
                 except Exception as refusal:
                     raised.append(refusal)
                     raise
@@ -70,6 +79,10 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
             calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which sees grad mode and autocast.
             if phase == "inference" and (modes_are_off or not calls_torch):
                 direct.append(without_wrapper(compiled, len(inputs)))
+            if phase == "forward":
+                trained.append(traced_facts())
+            if phase == "backward":
+                return unless_transformed(compiled.run, _announced(graph, place, _TRANSFORMED), graph.graph)
             return compiled.run
 
         return compile_aten
@@ -83,32 +96,54 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
         keep_inference_input_mutations=True,
     )
     try:
-        compiled = backend(retarget(module), inputs)
+        views = ReturnedViews(module)
+        with views.bases_returned(), tracing_as_eager_runs():
+            compiled = backend(retarget(module), inputs)
     except _Abandoned:
         return module.forward
     except Exception as error:
         if isinstance(error, RestartAnalysis) or error in raised:
             raise
         reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
-        _leave_to_eager("inference", module, reason, options, observe)
+        _leave_to_eager("inference", module, place, reason, options, observe)
         return module.forward
-    if direct and direct[0]:
-        return direct[0]
+    for facts in trained:
+        amend_autograd_function(facts)
+    compiled = views.linked(direct[0] if direct and direct[0] else compiled)
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    return guarded(compiled, module.forward, examples, mutated)
+    compiled = guarded(compiled, _announced(module, place, _OVERLAP), examples, mutated)
+    return unless_dual(compiled, _announced(module, place, _DUAL))
 
 
-def _leave_to_eager(phase: str, graph: fx.GraphModule, error: Exception, options: Options, observe: Observer) -> None:
+def _leave_to_eager(
+    phase: str, graph: fx.GraphModule, place: str, error: Exception, options: Options, observe: Observer
+) -> None:
     """Report why a graph is not compiled, or raise if the user must act: under `strict`, or for a bad setting."""
     reason = str(error).strip() or type(error).__name__
     if isinstance(error, Rejected):
         if options.strict:
             raise FallbackError(f"restride: strict is set, and a whole graph would run in eager: {reason}") from error
+        _warn_once(f"{place}: {reason}")
     elif options.strict or (isinstance(error, RestrideError) and not isinstance(error, BuildError)):
         raise error
     else:
         _warn_once(reason if isinstance(error, BuildError) else f"{type(error).__name__}: {reason} (a bug of ours)")
     observe(Outcome(phase, graph, None, reason))
+
+
+def _announced(graph: fx.GraphModule, place: str, reason: str) -> Callable[..., Any]:
+    """For the calls that a compiled graph cannot serve."""
+
+    def run(*args: Any) -> Any:
+        _warn_once(f"{place}: {reason}")
+        return graph.forward(*args)
+
+    return run
+
+
+def _place_of(module: fx.GraphModule) -> str:
+    lines = lines_of(module.graph.nodes)
+    return f"The graph at {lines[0].file}:{lines[0].number}" if lines else "A graph"
 
 
 def _warn_once(reason: str) -> None:

@@ -69,7 +69,7 @@ def compile_graph(
     given = [buffer for buffer in program.memory if buffer.name in named]
     lifetimes = plan_memory(program, given, translation.constants)
     launchers = {number: loaded.launcher for number, loaded in kernels.items()}
-    inputs = python.Inputs(translation.inputs, translation.prologue, translation.unchecked)
+    inputs = python.Interface(translation.inputs, translation.prologue, translation.unchecked, translation.returned)
     emit = functools.partial(python.emit, program, inputs, launchers, lifetimes)
     script = emit()
     log.stage("Python script", lambda: script.text)

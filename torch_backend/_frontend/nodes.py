@@ -1,7 +1,9 @@
 """What kind of op a node of an ATen graph is."""
 
+import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_backend._lower.table import aten
@@ -10,6 +12,7 @@ from torch_backend._ops.random import LIBRARY_OPS
 _NAMES = "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation".split()
 _PARTS = ("convolution", "attention")
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SEE_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 
 
@@ -20,6 +23,17 @@ def packet_of(node: fx.Node) -> Any:
 
 def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def owns_memory(node: fx.Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return source.op == "call_function" and not is_view(source)
+
+
+def reads_a_number(node: fx.Node) -> bool:
+    """Whether a node that gives an integer finds it in a tensor's data, as `item` does, rather than in sizes."""
+    takes_tensors = any(isinstance(arg.meta.get("val"), torch.Tensor) for arg in node.all_input_nodes)
+    return takes_tensors and packet_of(node) not in _SIZE_QUERIES
 
 
 def sees_storage(node: fx.Node) -> bool:

@@ -3,13 +3,12 @@
 The forward graph saves it as it lies, so that channels last carries over to the backward's convolutions.
 """
 
-import operator
 from collections.abc import Mapping
 
 from torch import fx
 
 from torch_backend._frontend.builder import Builder
-from torch_backend._frontend.nodes import is_view, sees_storage
+from torch_backend._frontend.nodes import owns_memory, sees_storage
 from torch_backend._ir.program import leaves
 from torch_backend._ir.view import Computed, Read, View
 from torch_backend._lower.table import aten
@@ -19,28 +18,30 @@ from torch_backend._symbolic.node import find
 
 # By the name of a saved tensor that does not have its traced strides: its dimensions, from the outermost.
 Orders = Mapping[str, tuple[int, ...]]
-_RETURNED = "restride_returned"
+_RETURNED, _ANY_LAYOUT = "restride_returned", "restride_any_layout"
 
 
 def mark_saved(forward: fx.GraphModule, backward: fx.GraphModule, returned: int) -> None:
     """The forward's outputs after the first `returned` go to the backward, under the same names."""
-    if not any(map(sees_storage, backward.graph.nodes)):
-        forward.graph.output_node().meta[_RETURNED] = returned
-    for node in backward.graph.find_nodes(op="call_function", target=aten.view.default):
-        node.target = aten.reshape.default  # Whoever else runs this graph, as compiled autograd does, needs that.
+    forward.graph.output_node().meta[_RETURNED] = returned
+    forward.graph.output_node().meta[_ANY_LAYOUT] = not any(map(sees_storage, backward.graph.nodes))
+    for node in backward.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # Whoever else runs this graph, as compiled autograd does, needs that.
     backward.recompile()
 
 
+def returned_count(output: fx.Node) -> int:
+    """How many outputs go to the caller. The rest are saved."""
+    return output.meta.get(_RETURNED, len(leaves(output.args)))
+
+
 def only_saved(output: fx.Node) -> list[fx.Node]:
-    """The outputs that the caller never sees, and that have memory of their own."""
-    results = leaves(output.args)
-    returned = results[: output.meta.get(_RETURNED)]
-    return [node for node in output.all_input_nodes if node not in returned and _owns_memory(node)]
-
-
-def _owns_memory(node: fx.Node) -> bool:
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return source.op == "call_function" and not is_view(source)
+    """The outputs that the caller never sees, and that have memory of their own in a layout of our choice."""
+    if not output.meta.get(_ANY_LAYOUT):
+        return []
+    returned = leaves(output.args)[: returned_count(output)]
+    return [node for node in output.all_input_nodes if node not in returned and owns_memory(node)]
 
 
 def natural_strides(builder: Builder) -> dict[View, Shape]:

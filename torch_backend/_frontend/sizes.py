@@ -46,7 +46,7 @@ class Sizes:
 
     def bind_tensor(self, tensor: torch.Tensor, name: str, as_traced: bool) -> list[tuple[str, str]]:
         """Its strides tell something only if it is laid out `as_traced`."""
-        parts = [(f"{name}.size({dim})", size) for dim, size in enumerate(tensor.shape)]
+        parts = [(f"size_of({name}, {dim})", size) for dim, size in enumerate(tensor.shape)]
         parts += [(f"{name}.stride({dim})", stride) for dim, stride in enumerate(tensor.stride()) if as_traced]
         return [binding for text, value in parts for binding in self.bind(value, text)]
 

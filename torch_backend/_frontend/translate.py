@@ -11,8 +11,15 @@ from torch import fx
 from torch_backend._frontend.builder import Builder, base_of, copy_of
 from torch_backend._frontend.library.forms import best_form
 from torch_backend._frontend.library.freezing import Freezer
-from torch_backend._frontend.nodes import is_library, is_view, packet_of, returns_fresh_memory, sees_storage
-from torch_backend._frontend.saved import Orders, natural_strides, only_saved
+from torch_backend._frontend.nodes import (
+    is_library,
+    is_view,
+    packet_of,
+    reads_a_number,
+    returns_fresh_memory,
+    sees_storage,
+)
+from torch_backend._frontend.saved import Orders, natural_strides, only_saved, returned_count
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
 from torch_backend._ir.program import Graph, Memory, Opaque, Operand, leaves
@@ -40,7 +47,8 @@ class Refusal:
 class Translation:
     """`inputs` name the arguments, `prologue` binds sizes, and `values` has what each node became.
 
-    `unchecked` are the inputs whose strides no guard has checked. `orders` are for the backward graph.
+    `unchecked` are the inputs that no guard has checked. The outputs after the first `returned` go to the backward
+    graph, and so do `orders`.
     """
 
     graph: Graph
@@ -50,6 +58,7 @@ class Translation:
     values: dict[fx.Node, Any]
     refusals: list[Refusal]
     unchecked: list[Memory]
+    returned: int
     orders: Orders
 
 
@@ -93,7 +102,7 @@ class _Translator:
         prologue = self._inputs(dict(zip(self.placeholders, inputs, strict=True)), saved or {})
         homes = self.builder.homes
         # A hook on saved tensors may hand them back in any layout.
-        unchecked = [] if saved is None else [home for home in homes.values() if home.shape]
+        unchecked = [] if saved is None else [*homes.values()]
         for node in self.nodes[:-1]:
             if node.op == "get_attr":
                 name = self.builder.name("attribute")
@@ -105,7 +114,10 @@ class _Translator:
         outputs = [moved.get(result) or self._for_eager(result) for result in leaves(self.nodes[-1].args)]
         graph = Graph(self.builder.items, homes, self._write_backs(), outputs)
         orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
-        return Translation(graph, inputs, prologue, self.constants, self.values, self.refusals, unchecked, orders)
+        returned = returned_count(self.nodes[-1])
+        return Translation(
+            graph, inputs, prologue, self.constants, self.values, self.refusals, unchecked, returned, orders
+        )
 
     def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[tuple[str, str]]:
         """Returns the assignments that give sizes their values."""
@@ -150,7 +162,7 @@ class _Translator:
         if self.freezer.holds(node) and not is_view(node):
             return self.freezer.once(lambda value: value, node, example=example)
         try:
-            if isinstance(example, torch.SymInt):
+            if isinstance(example, torch.SymInt) and not reads_a_number(node):
                 return self.builder.sizes.extent(example)
             return self._lowered(node, example)
         except Rejected as refusal:
@@ -162,7 +174,8 @@ class _Translator:
         if value is not None:
             return self._from_library(node, example, value)
         args, kwargs = self._for_eager(node.args), self._for_eager(node.kwargs)
-        return self.builder.call(node.target, args, kwargs, example, may_alias=not returns_fresh_memory(node.target))
+        may_alias = not returns_fresh_memory(node.target)
+        return self.builder.call(node.target, args, kwargs, example, may_alias=may_alias, as_in_eager=True)
 
     def _from_library(self, node: fx.Node, example: Any, value: Any) -> Any:
         """A result stays as the library laid it out, unless an output needs eager's strides."""

@@ -58,9 +58,10 @@ class Opaque:
 class Call:
     """`name = target(*args, **kwargs)`, where arguments may hold operands, opaque values and extents.
 
-    `results` are the tensors in the value, each with the subscript that reaches it; their strides are enforced.
-    `bindings` assign further variables. With `into`, the one result is allocated by us and passed as `out=`.
-    A `pure` call is dropped if nothing uses its value.
+    `results` are the tensors in the value, each with the subscript that reaches it. `bindings` assign further
+    variables, and `assumptions` are integers in the value with what tracing took them for.
+    With `into`, the one result is allocated by us and passed as `out=`. A `pure` call is dropped if nothing uses its
+    value. A call `as_in_eager` has the op and the operands' layouts that eager has, so its result is eager's.
     """
 
     name: str
@@ -69,6 +70,8 @@ class Call:
     kwargs: Mapping[str, Any]
     results: list[tuple[str, Memory]] = field(default_factory=list)
     bindings: list[tuple[str, str]] = field(default_factory=list)
+    assumptions: list[tuple[str, Extent]] = field(default_factory=list)
+    as_in_eager: bool = False
     may_alias: bool = True
     into: bool = False
     pure: bool = False

@@ -33,7 +33,7 @@ def is_drawn(word: Any, probability: float) -> Any:
     return word <= count - 1 - 2**31 if count else word < -(2**31)
 
 
-def _seed(device: torch.device, serial: int = 0) -> Tensor:
+def _seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
@@ -43,15 +43,13 @@ def _mask(seed: Tensor, size: Sequence[int], probability: float) -> Tensor:
 
 
 _library = torch.library.Library("restride", "FRAGMENT")
-_library.define("random_seed(Device device, int serial=0) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+_library.define("random_seed(Device device) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.define("random_mask(Tensor seed, SymInt[] size, float probability) -> Tensor")
 _library.impl("random_seed", _seed, "CompositeExplicitAutograd")
 _library.impl("random_mask", _mask, "CompositeExplicitAutograd")
 random_seed = torch.ops.restride.random_seed.default
 random_mask = torch.ops.restride.random_mask.default
-torch.library.register_fake(
-    random_seed, lambda device, serial=0: torch.empty(2, dtype=torch.int32, device=device), lib=_library
-)
+torch.library.register_fake(random_seed, lambda device: torch.empty(2, dtype=torch.int32, device=device), lib=_library)
 torch.library.register_fake(random_mask, lambda seed, size, _: seed.new_empty(size, dtype=torch.bool), lib=_library)
 
 LIBRARY_OPS = {random_seed}

@@ -7,22 +7,15 @@ from typing import Any
 import torch
 
 from torch_backend._ir.expr import Failure
-from torch_backend._runtime import allocation
-from torch_backend._symbolic.layout import same_strides
+from torch_backend._runtime import allocation, conform
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A tensor from eager in the layout that kernels expect, which is not always the one it has."""
-    if tensor.numel() == 0 or same_strides(tensor.shape, tensor.stride(), strides):
-        return tensor
-    result = empty_on(tensor.shape, strides, tensor.dtype, tensor.device)
-    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
-    result[first].copy_(tensor[first])
-    return result
+def tracked_view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
 def bounds(tensor: torch.Tensor) -> tuple[int, int]:
@@ -51,6 +44,11 @@ NAMES: dict[str, Any] = {
     "recycled": allocation.recycled,
     "empty_on": empty_on,
     "view": allocation.view,
-    "restrided": restrided,
+    "tracked_view": tracked_view,
+    "size_of": conform.size_of,
+    "misjudged": conform.misjudged,
+    "as_traced": conform.as_traced,
+    "of_traced_shape": conform.of_traced_shape,
+    "with_traced_strides": conform.with_traced_strides,
     "bounds": bounds,
 }
