@@ -45,6 +45,7 @@ def forget():
     """Remember as little as a new process does."""
     cpu._functions.clear()
     cache._unsaved.clear()
+    cache._swept.clear()
 
 
 def script(path, body):

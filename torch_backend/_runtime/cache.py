@@ -1,7 +1,7 @@
 """The disk cache: keys to binaries.
 
 A binary is stored once, under its own SHA-256, and each key is a small file that names it. So kernels that were built
-together share a file, and damage of any kind reads as a miss. Files appear by rename, so processes need no locks.
+together share a file, and damage of any kind reads as a miss. Files appear by rename, so readers need no locks.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch_backend._runtime import scratch
 from torch_backend._runtime.settings import positive_number
 from torch_backend.errors import warn
 
@@ -22,6 +23,7 @@ _LEDGER = "restride.usage"  # One byte for each block stored, so that a store ne
 _OURS = re.compile(r"[0-9a-f]{64}\.(key|bin)(\.\w+\.partial)?")  # The folder may hold the user's files too.
 _unsaved: dict[tuple[Path, str], bytes] = {}  # Stands in for a folder that cannot be used.
 _warned: set[Path] = set()
+_swept: set[Path] = set()  # Once a process, since the folder may be slow to list.
 
 
 def make_key(*parts: str) -> str:
@@ -64,6 +66,9 @@ class Cache:
         name = _name_of(binary)
         try:
             self.prepare()
+            if self.folder not in _swept:
+                _swept.add(self.folder)
+                scratch.sweep(self.folder)
             self._write(name, binary)
             for key in keys:
                 self._write(f"{key}.key", name.encode())
@@ -91,9 +96,11 @@ class Cache:
         return sum(path.suffix == ".key" for _, _, path in files), sum(size for _, size, _ in files)
 
     def clear(self) -> None:
-        """Remove our files and no others. Raises OSError if one cannot be removed."""
+        """Remove our files and no others, with what killed builds left. Raises OSError if an entry stays."""
         for _, _, path in self._files():
             path.unlink(missing_ok=True)
+        scratch.sweep(self.folder)
+        scratch.sweep()
         (self.folder / _LEDGER).unlink(missing_ok=True)
 
     def _check_private(self) -> None:
@@ -107,14 +114,10 @@ class Cache:
             return file.read()
 
     def _write(self, name: str, data: bytes) -> None:
-        descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self.folder)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
+        with scratch.file(f"{name}.", ".partial", self.folder) as (file, partial):
+            file.write(data)
+            file.flush()
             os.replace(partial, self.folder / name)
-        except BaseException:
-            Path(partial).unlink(missing_ok=True)
-            raise
 
     def _charge(self, blocks: int) -> int:
         """Add to the ledger, and return its total."""

@@ -2,10 +2,10 @@
 
 import ctypes
 import hashlib
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from torch_backend._runtime import scratch
 from torch_backend._runtime.cache import Cache
 from torch_backend.errors import BuildError
 
@@ -54,7 +54,7 @@ def open_library(binary: bytes) -> ctypes.CDLL:
 
 def _open_copy(binary: bytes, digest: str, folder: Path | None) -> ctypes.CDLL:
     # dlopen takes a path that it has seen before for the same library, so the name must follow the content.
-    with tempfile.NamedTemporaryFile(prefix=f"restride-{digest[:24]}-", suffix=".so", dir=folder) as file:
+    with scratch.file(f"restride-{digest[:24]}-", ".so", folder) as (file, path):
         file.write(binary)
         file.flush()
-        return ctypes.CDLL(file.name)
+        return ctypes.CDLL(str(path))

@@ -1,4 +1,4 @@
-"""Compile texts side by side in one ninja run, which leaves no process or file behind however it ends."""
+"""Compile texts side by side in one ninja run, which leaves no process or file behind when it fails or hangs."""
 
 import contextlib
 import ctypes
@@ -6,13 +6,12 @@ import os
 import shlex
 import signal
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from torch_backend._runtime import toolchain
+from torch_backend._runtime import scratch, toolchain
 from torch_backend._runtime.settings import positive_number
 from torch_backend.errors import BuildError
 
@@ -27,8 +26,7 @@ def compile_texts(command: Sequence[str], texts: Sequence[str], suffix: str, lib
     lines = ["rule compile", f"  command = {_quoted(command)} $in -o $out {_quoted(libraries)}"]
     lines += [f"build {number}.out: compile {number}{suffix}" for number in range(len(texts))]
     try:
-        with tempfile.TemporaryDirectory(prefix="restride-", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
+        with scratch.build_folder() as folder:
             (folder / "build.ninja").write_bytes(os.fsencode("\n".join(lines) + "\n"))
             for number, text in enumerate(texts):
                 (folder / f"{number}{suffix}").write_text(text, encoding="utf-8")
