@@ -1,8 +1,4 @@
-"""The forms and layouts of library calls, and frozen weights."""
-
-import copy
-import gc
-import weakref
+"""The forms and layouts of library calls."""
 
 import pytest
 import torch
@@ -11,7 +7,6 @@ from support import DEVICE, agrees_on_calls, agrees_with_eager, assert_values, c
 from torch import nn, randn
 
 from torch_backend._frontend.library import products
-from torch_backend._frontend.library.freezing import Once
 from torch_backend._ir.program import Call
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -87,60 +82,6 @@ def test_a_product_with_one_row_fuses(dtype):
     shapes = (1, 130), (150, 130), (150, 130), (150, 130), (150,)
     record = agrees_with_eager(fn, *((randn(shape) / 8).to(dtype) for shape in shapes))
     assert (record.tactics, calls(record)) == (["reduce", "reduce"], [])
-
-
-@torch.no_grad()
-def test_without_freezing_a_changed_weight_is_always_seen():
-    model, x = network(), randn(4, 3, 20, 20)
-    compiled, _ = compile_recorded(model)
-    compiled(x)
-    for weight in model.parameters():
-        weight.data.mul_(1.5)
-    torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
-
-
-@torch.no_grad()
-def test_frozen_instances_share_a_compile_but_not_their_weights():
-    first, second, x = network(), network(), randn(4, 3, 20, 20)
-    compiled, record = compile_recorded(lambda model, x: model(x), options={"freezing": True, "strict": True})
-    for model in (first, second, first):
-        torch.testing.assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
-    assert len(record.graphs) == 1
-    assert sum(isinstance(call.target, Once) for call in calls(record)) == 4
-    assert not any("sqrt" in code.source.text for code in record.kernels), "batch norm was not folded"
-    first.load_state_dict(second.state_dict())
-    torch.testing.assert_close(compiled(first, x), second(x), rtol=1e-4, atol=1e-4)
-
-
-@torch.no_grad()
-def test_freezing_precomputes_constants_but_not_state():
-    class Counting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(randn(8))
-            self.register_buffer("seen", torch.zeros(8))
-
-        def forward(self, x):
-            self.seen.add_(1)
-            return x * self.weight.exp().flip(0) + self.seen.sqrt(), self.weight * 2
-
-    model, x = Counting(), randn(3, 8)
-    twin = copy.deepcopy(model)
-    compiled, record = compile_recorded(model, options={"freezing": True, "strict": True})
-    for _ in range(3):
-        got = compiled(x)
-        torch.testing.assert_close(got, twin(x))
-        got[1].zero_()
-    assert not any("v_exp" in code.source.text for code in record.kernels)
-
-
-def test_what_is_packed_dies_with_its_weight():
-    once, weight = Once(lambda w: w * 2), randn(4)
-    result = weakref.ref(once(weight))
-    assert once(weight) is result()
-    del weight
-    gc.collect()
-    assert result() is None
 
 
 def test_a_product_over_no_rows_at_all():

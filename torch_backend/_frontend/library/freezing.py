@@ -1,10 +1,9 @@
 """`options={"freezing": True}`: what depends on weights alone is computed once.
 
 Weights reach us as graph inputs, and two instances of one class share a compile, so each result is
-kept by the identity of the weights that it came from, and for only as long as they live.
+kept by the weights that it came from (`once.py`).
 """
 
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,24 +11,8 @@ import torch
 from torch import fx
 
 from torch_backend._frontend.builder import Builder
+from torch_backend._frontend.library.once import Once
 from torch_backend._lower.table import aten
-
-
-class Once:
-    """`compute` of some tensors, done again only for other tensors or after a change that torch has counted."""
-
-    def __init__(self, compute: Callable[..., Any]) -> None:
-        self._compute = compute
-        self._results: dict[tuple[int, ...], tuple[list[int], Any, list[Any]]] = {}
-
-    def __call__(self, *weights: torch.Tensor) -> Any:
-        key, versions = tuple(map(id, weights)), [0 if w.is_inference() else w._version for w in weights]
-        entry = self._results.get(key)
-        if entry is None or entry[0] != versions:
-            results = self._results
-            watchers = [weakref.ref(weight, lambda _: results.pop(key, None)) for weight in weights]
-            entry = results[key] = versions, self._compute(*(weight.detach() for weight in weights)), watchers
-        return entry[1]
 
 
 class Freezer:
@@ -46,7 +29,7 @@ class Freezer:
         self._builder, self._values = builder, values
         self.absorbed: set[fx.Node] = set()
         changed = {node.args[0] for node in nodes if node.target is aten.copy_.default}
-        self._constant = {node: None for node in weights if node not in changed and _is_static(node)}
+        self._constant = {node: None for node in weights if node not in changed and _can_be_watched(node)}
         for node in nodes if weights else ():
             inputs = node.all_input_nodes
             if inputs and all(map(self.holds, inputs)) and node not in escaping and _is_worth_keeping(node):
@@ -85,6 +68,11 @@ def _is_static(node: fx.Node) -> bool:
     ):
         return False
     return all(isinstance(n, int) for n in (*example.shape, *example.stride()))
+
+
+def _can_be_watched(weight: fx.Node) -> bool:
+    """A vector may be a running statistic, whose changes only its contents show. On a GPU, a look would synchronize."""
+    return _is_static(weight) and (weight.meta["val"].device.type == "cpu" or weight.meta["val"].dim() > 1)
 
 
 def _is_worth_keeping(node: fx.Node) -> bool:

@@ -1,0 +1,122 @@
+"""Keep a result for as long as the weights that it came from live, and have not changed.
+
+Torch's version counter misses fused optimizers, batch norm's statistics, and writes through `.data` or numpy. So
+optimizer steps are counted too, and on the CPU the weights' contents are compared.
+"""
+
+import ctypes
+import functools
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_map_only
+
+_WHOLE_BYTES = 32 << 10  # Up to here, comparing all of a weight takes about as long as comparing a sample.
+_SAMPLES = 128
+_ALIASES = 8  # Models that may share one set of weights' memory without undoing each other's result.
+_steps: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
+
+
+class _Contents:
+    """A copy of a CPU tensor's bits, or of a sample. It does not keep the tensor's memory alive."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+        length = span * weight.itemsize if weight.numel() else 0
+        self._memory = memoryview((ctypes.c_char * length).from_address(weight.data_ptr())).cast("B")
+        # Statistics are vectors, and an inference tensor has no version counter at all.
+        if length > _WHOLE_BYTES and weight.dim() > 1 and not weight.is_inference():
+            step = span // _SAMPLES
+            while math.gcd(step, span) > 1:  # Or every sample might fall in one column.
+                step -= 1
+            word: Any = {1: "B", 2: "H", 4: "I"}.get(weight.itemsize, "Q")
+            self._memory = self._memory.cast(word)[::step]
+        self._copy = bytearray(self._memory)
+
+    def changed(self) -> bool:
+        return self._copy != (self._memory if self._memory.contiguous else self._memory.tobytes())
+
+
+@dataclass
+class _Entry:
+    """`versions` has an item for each list of tensors that was seen on this memory, since each counts for itself."""
+
+    result: Any
+    state: list[tuple[int, int | None]]
+    versions: deque[list[tuple[int, int]]]
+    contents: list[_Contents]
+    watchers: list[Any]
+
+
+class Once:
+    """`compute` of some tensors, done again only for other tensors or after a change.
+
+    Results are kept by storage. A reference to a tensor, even a weak one, would make `swap_tensors` refuse it.
+    """
+
+    def __init__(self, compute: Callable[..., Any]) -> None:
+        self._compute = compute
+        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        _watch_optimizers()
+
+    def __call__(self, *weights: torch.Tensor) -> Any:
+        places, state, versions = [], [], []
+        for weight in weights:
+            storage, counted = weight.untyped_storage(), not weight.is_inference()
+            if not (counted or weight.is_cpu):  # Nothing would tell of a change.
+                return self._compute(*weights)
+            places.append((id(storage), weight.storage_offset()))
+            state.append((weight.data_ptr(), _steps.get(storage)))
+            versions.append((id(weight), weight._version if counted else 0))
+        key, entries = tuple(places), self._entries
+        entry = entries.get(key)
+        # `state` comes first: the contents may be read only while the addresses are the same.
+        if entry and entry.state == state and versions in entry.versions:
+            if not any(map(_Contents.changed, entry.contents)):
+                return entry.result
+        seen = deque([*(entry.versions if entry else ()), versions], _ALIASES)
+        contents = [_Contents(weight) for weight in weights if weight.is_cpu]
+        watchers = [weakref.ref(weight.untyped_storage(), lambda _: entries.pop(key, None)) for weight in weights]
+        result = _apart_from(weights, self._compute(*(weight.detach() for weight in weights)))
+        entries[key] = _Entry(result, state, seen, contents, watchers)
+        return result
+
+
+def _apart_from(weights: Sequence[torch.Tensor], result: Any) -> Any:
+    """A result that shared a weight's storage would keep it alive, and so itself."""
+    storages = {weight.untyped_storage() for weight in weights}
+
+    def apart(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if tensor.layout == torch.strided and tensor.untyped_storage() in storages else tensor
+
+    return tree_map_only(torch.Tensor, apart, result)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    count_untraced = torch.compiler.disable(_count_step)
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # A traced step bumps version counters. Dynamo never traces a fused one, so that graph is broken already.
+        if not torch.compiler.is_dynamo_compiling() or any(group.get("fused") for group in optimizer.param_groups):
+            for group in optimizer.param_groups:
+                count_untraced([p for p in group["params"] if p.requires_grad or p.grad is not None])
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def _count_step(parameters: Iterable[Any]) -> None:
+    for parameter in parameters:
+        if is_traceable_wrapper_subclass(parameter):  # Such as a DTensor, whose inner tensors are what graphs get.
+            inner = (getattr(parameter, name) for name in parameter.__tensor_flatten__()[0])
+            _count_step(value for value in inner if isinstance(value, torch.Tensor))
+        elif not torch.nn.parameter.is_lazy(parameter) and torch._C._has_storage(parameter):
+            storage = parameter.untyped_storage()
+            _steps[storage] = _steps.get(storage, 0) + 1
