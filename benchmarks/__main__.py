@@ -11,8 +11,11 @@ import tempfile
 os.environ.setdefault("OMP_PROC_BIND", "true")
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
 
+import torch  # noqa: E402
+
 from benchmarks import common, generate, kernels, models, startup, sweep  # noqa: E402
 from torch_backend._runtime import ninja  # noqa: E402
+from torch_backend._target import usable_cores  # noqa: E402
 
 BENCHMARKS = {"kernels": kernels, "sweep": sweep, "startup": startup, "models": models, "generate": generate}
 HEADLINES = {
@@ -81,7 +84,10 @@ def main():
     options, rest = parse()
     if options.command == "all":
         return run_all(options, rest)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(len(ninja.cores())))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(usable_cores()))
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():  # Torch ignores a quota.
+        os.environ["OMP_NUM_THREADS"] = str(usable_cores())  # For the processes that time a first call.
+        torch.set_num_threads(usable_cores())
     if not options.stock_malloc:
         common.keep_freed_memory()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

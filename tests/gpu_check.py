@@ -33,6 +33,12 @@ def environment(folder):
     return os.environ | ours
 
 
+def usable_cores(env):
+    """Asked in another process, since OpenMP may bind one that imports torch, and its children, to one core."""
+    code = "from torch_backend._target import usable_cores; print(usable_cores())"
+    return int(subprocess.check_output([sys.executable, "-c", code], env=env))
+
+
 def checks():
     """Each test file has its own process, since a fault on the device spoils all that follows it there."""
     quick = {"RESTRIDE_CUDA_COMPILER": os.environ.get("RESTRIDE_CUDA_COMPILER", "nvrtc"), "OMP_NUM_THREADS": "1"}
@@ -76,7 +82,7 @@ def main():
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         env = environment(Path(folder))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 14)) as pool:
+        with ThreadPoolExecutor(min(usable_cores(env), 14)) as pool:
             jobs = [
                 (name, command, env | more, out, start + TEST_SECONDS) for name, (command, more) in checks().items()
             ]

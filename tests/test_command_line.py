@@ -58,6 +58,14 @@ def test_doctor_runs_its_kernel_despite_an_open_cache(folder):
     assert list(found) == ["cache"] and "chmod go-w" in found["cache"]
 
 
+@pytest.mark.parametrize("threads", [2, 64])
+def test_doctor_tells_of_more_threads_than_cores(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(_doctor, "usable_cores", lambda: 2)
+    finding = next(_doctor.examine())
+    assert finding.ok and ("OMP_NUM_THREADS=2" in finding.text) == (threads > 2)
+
+
 def test_cache_size_and_clear(folder, capsys):
     assert main(["cache"]) == 0 and main(["cache", "clear"]) == 0 and not folder.exists()
     Cache().store([make_key("a"), make_key("b")], bytes(1 << 20))

@@ -16,7 +16,7 @@ from torch_backend._emit.source import Source
 from torch_backend._runtime import cpu, ninja, toolchain
 from torch_backend._runtime.cache import Cache
 from torch_backend._runtime.cuda.compilers import compiler_name
-from torch_backend._target import CpuTarget, cpu_target, target_for
+from torch_backend._target import CpuTarget, cpu_target, target_for, usable_cores
 from torch_backend.errors import Rejected, RestrideError
 
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 14)
@@ -69,7 +69,9 @@ def _torch() -> str:
     if not _OLDEST_TORCH <= tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST_TORCH:
         oldest, newest = (".".join(map(str, version)) for version in (_OLDEST_TORCH, _NEWEST_TORCH))
         raise RestrideError(f"{torch.__version__} is not supported: install a torch from {oldest} to {newest}")
-    return f"{torch.__version__}, {torch.get_num_threads()} threads"
+    threads, cores = torch.get_num_threads(), usable_cores()
+    advice = f", more than the affinity or quota can run: set OMP_NUM_THREADS={cores}" if threads > cores else ""
+    return f"{torch.__version__}, {threads} threads{advice}"
 
 
 def _entry_point() -> str:

@@ -1,7 +1,12 @@
 """What kernels are compiled for: a CPU's vector width and caches, or a GPU's architecture."""
 
+import contextlib
+import ctypes
 import functools
+import itertools
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +20,7 @@ _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx51
 _VECTORS = {"generic": (16, ()), "avx2": (32, _AVX2_FLAGS), "avx512": (64, _AVX512_FLAGS)}  # Weakest first.
 _MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ def cpu_target_names() -> tuple[str, ...]:
 def cpu_target(name: str) -> CpuTarget:
     caches = _data_caches()
     l1, l2 = caches.get(1, 32 << 10), caches.get(2, 1 << 20)
-    cores = os.cpu_count() or 1
+    cores = usable_cores()
     last = min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE)
     lookahead = PAGE_BYTES // 2 if cpu_info("vendor_id") == "GenuineIntel" else 0  # It is known to pay only there.
     return CpuTarget(name, *_VECTORS[name], l1, l2, last, cores, lookahead)
@@ -91,6 +97,43 @@ def blas_is_at_home() -> bool:
     """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
     foreign = cpu_info("vendor_id") not in ("GenuineIntel", None)
     return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy, under its CPU affinity and its container's quota."""
+    return min([len(allowed_cores()), *_quotas()])
+
+
+def allowed_cores() -> set[int]:
+    """The process's CPU affinity. Under OMP_PROC_BIND a thread has only one core, but OpenMP knows the rest."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    found = os.sched_getaffinity(0) | os.sched_getaffinity(os.getpid())
+    for openmp in (ctypes.CDLL(torch._C.__file__), ctypes.pythonapi):  # Torch's own, and one in LD_PRELOAD.
+        for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
+            members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+            openmp.omp_get_place_proc_ids(place, members)
+            found.update(members)
+    return found
+
+
+def _quotas() -> Iterator[int]:
+    """The CPU limits of this process's cgroups and their ancestors, rounded up to whole cores."""
+    try:
+        lines = os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # Version 1, or 2.
+        group = Path(path.lstrip("/"))
+        # A container may have its own group mounted as the root, and then the longer paths do not exist.
+        for mount, folder in itertools.product({controllers, controllers and "cpu"}, (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No limit reads "max", or -1.
+                quota, period = map(int, " ".join((_CGROUPS / mount / folder / f).read_text() for f in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def cpu_info(*fields: str) -> str | None:

@@ -4,7 +4,7 @@
 
 extern "C" {
 void* dlsym(void*, const char*);
-// The loader sets both: a handle through which torch's symbols are found, and whether the pool is unusable.
+// The loader sets both: a handle through which torch's symbols are found, and whether to stay out of its pool.
 __attribute__((visibility("default"))) void* restride_torch;
 __attribute__((visibility("default"))) int restride_serial;
 }

@@ -87,9 +87,12 @@ def test_a_full_or_read_only_cache_is_still_read(code, monkeypatch):
     def refuse(*args):
         raise OSError(code, os.strerror(code))
 
+    def mkstemp(suffix, prefix, parent, real=tempfile.mkstemp):
+        return (refuse if parent == default_folder() else real)(suffix, prefix, parent)
+
     Cache().store([make_key("old")], b"old")
     monkeypatch.setattr(os, "utime", refuse)
-    monkeypatch.setattr(*((os, "replace") if code == errno.ENOSPC else (tempfile, "mkstemp")), refuse)
+    monkeypatch.setattr(*((os, "replace", refuse) if code == errno.ENOSPC else (tempfile, "mkstemp", mkstemp)))
     warns_once_and_works(os.strerror(code))
     assert Cache().fetch(make_key("old")) == b"old"
     assert not list(default_folder().glob("*.partial"))

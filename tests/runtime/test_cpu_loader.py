@@ -14,9 +14,9 @@ import torch
 from build_support import GENERIC, add_to_100, call, folder, forget, kernel, record_processes, script  # noqa: F401
 
 from torch_backend._emit.source import Source
-from torch_backend._runtime import cpu, ninja, toolchain
+from torch_backend._runtime import build, cpu, ninja, toolchain
 from torch_backend._runtime.cache import default_folder
-from torch_backend._target import cpu_target, cpu_target_names
+from torch_backend._target import allowed_cores, cpu_target, cpu_target_names, usable_cores
 
 PARALLEL = kernel(
     """auto mark = +[](long long begin, long long end, void* out) { while (begin < end) ((char*)out)[begin++] = 1; };
@@ -43,7 +43,7 @@ def exit_codes(*workers):
 
 
 def test_a_graph_takes_one_ninja_run_and_a_file_for_each_core(monkeypatch):
-    monkeypatch.setattr(ninja, "cores", lambda: {0, 1})
+    monkeypatch.setattr(build, "usable_cores", lambda: 2)
     started = record_processes(monkeypatch)
     assert add_to_100(1, 2, 3, 2, 4, 5) == [101, 102, 103, 102, 104, 105]
     assert len(started) == 1
@@ -152,7 +152,7 @@ def test_a_forked_child_stays_out_of_the_thread_pool():
         assert exit_codes(worker) == [0]
     finally:
         torch.set_num_threads(threads)
-    assert call(*cpu.load([kernel("return restride_serial;")], GENERIC)) == 0
+    assert call(*cpu.load([kernel("return restride_serial;")], GENERIC)) == (usable_cores() == 1)
 
 
 def test_a_spawned_process_finds_the_cache_and_gives_compilers_every_core(tmp_path, monkeypatch):
@@ -164,4 +164,4 @@ def test_a_spawned_process_finds_the_cache_and_gives_compilers_every_core(tmp_pa
     env = os.environ | {"OMP_PROC_BIND": "true", "PYTHONPATH": os.pathsep.join(sys.path)}
     with ninja.unbound():
         assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "[101, 102] False\n"
-    assert (tmp_path / "cores").read_text().split() == [str(len(ninja.cores()))] * 2
+    assert (tmp_path / "cores").read_text().split() == [str(len(allowed_cores()))] * 2

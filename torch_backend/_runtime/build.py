@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch_backend._emit.source import Source
 from torch_backend._runtime import ninja, toolchain
 from torch_backend._runtime.cache import Cache, make_key
+from torch_backend._target import usable_cores
 
 Loaded = TypeVar("Loaded")
 _BATCH_CHARACTERS = 256 << 10  # Keeps a compiler's time and memory bounded, however large the graph.
@@ -43,7 +44,7 @@ def build(recipe: Recipe, sources: Sequence[Source], load: Callable[[bytes, str]
 def _batches(sources: Sequence[Source]) -> list[list[Source]]:
     """About one file a core, of even length: a compiler's start and the headers cost more than a small kernel."""
     total = sum(len(source.text) for source in sources)
-    count = min(len(sources), max(len(ninja.cores()), -(-total // _BATCH_CHARACTERS)))
+    count = min(len(sources), max(usable_cores(), -(-total // _BATCH_CHARACTERS)))
     batches: list[list[Source]] = [[] for _ in range(count)]
     lengths = [0] * count
     for source in sorted(sources, key=lambda source: -len(source.text)):

@@ -13,7 +13,7 @@ from torch_backend._runtime import toolchain
 from torch_backend._runtime.build import Recipe, build
 from torch_backend._runtime.cache import default_folder
 from torch_backend._runtime.library import Function, builtin, open_library
-from torch_backend._target import CpuTarget
+from torch_backend._target import CpuTarget, usable_cores
 from torch_backend.errors import BuildError
 
 _FLAGS = (
@@ -35,6 +35,7 @@ def load(sources: Sequence[Source], target: CpuTarget) -> list[Function]:
     if missing := [source for source in sources if (folder, how, source) not in _functions]:
         for source, function in zip(missing, build(how, missing, _entry_point), strict=True):
             _functions[folder, how, source] = function
+    _choose_threads()
     return [_functions[folder, how, source] for source in sources]
 
 
@@ -50,12 +51,17 @@ def _entry_point(binary: bytes, name: str) -> Function:
     try:
         if library._handle not in _serial_flags:
             ctypes.c_void_p.in_dll(library, "restride_torch").value = ctypes.CDLL(torch._C.__file__)._handle
-            serial = ctypes.c_int.in_dll(library, "restride_serial")
-            serial.value = _forked
-            _serial_flags[library._handle] = serial
+            _serial_flags[library._handle] = ctypes.c_int.in_dll(library, "restride_serial")
         return builtin(library, name)
     except (AttributeError, ValueError) as error:
         raise BuildError(f"a kernel's symbols are not exported ({error}): check the flags in CXX") from error
+
+
+def _choose_threads() -> None:
+    """Kernels use all of torch's pool, or none. It wakes as a whole, so threads left idle would spin away a quota."""
+    alone = _forked or usable_cores() == 1
+    for serial in list(_serial_flags.values()):
+        serial.value = alone
 
 
 def _started_by_fork() -> bool:
@@ -70,8 +76,7 @@ def _leave_thread_pool() -> None:
     """A forked child inherits OpenMP's pool without its threads, and would wait for them for ever."""
     global _forked
     _forked = True
-    for serial in _serial_flags.values():
-        serial.value = 1
+    _choose_threads()
 
 
 _forked = _started_by_fork()

@@ -1,7 +1,6 @@
 """Compile texts side by side in one ninja run, which leaves no process or file behind when it fails or hangs."""
 
 import contextlib
-import ctypes
 import os
 import shlex
 import signal
@@ -9,10 +8,9 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
 from torch_backend._runtime import scratch, toolchain
 from torch_backend._runtime.settings import positive_number
+from torch_backend._target import allowed_cores, usable_cores
 from torch_backend.errors import BuildError
 
 _DEFAULT_TIMEOUT = 300
@@ -39,19 +37,6 @@ def compile_texts(command: Sequence[str], texts: Sequence[str], suffix: str, lib
         raise BuildError(f"cannot build kernels ({error}): set TMPDIR to a writable folder with free space") from error
 
 
-def cores() -> set[int]:
-    """The cores that compilers may use. Under OMP_PROC_BIND this thread has only one, but OpenMP knows the rest."""
-    if not hasattr(os, "sched_getaffinity"):
-        return set(range(os.cpu_count() or 1))
-    found = os.sched_getaffinity(0)
-    openmp = ctypes.CDLL(torch._C.__file__)
-    for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
-        members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
-        openmp.omp_get_place_proc_ids(place, members)
-        found.update(members)
-    return found
-
-
 def _quoted(words: Sequence[str]) -> str:
     """Words as inert text, first for the shell and then for ninja."""
     if any(set(word) & {"\n", "\r"} for word in words):
@@ -60,7 +45,7 @@ def _quoted(words: Sequence[str]) -> str:
 
 
 def _run(folder: Path, files: int, compiler: str) -> None:
-    ninja, jobs = toolchain.ninja_program(), len(cores())
+    ninja, jobs = toolchain.ninja_program(), usable_cores()
     patience = positive_number("RESTRIDE_BUILD_TIMEOUT", _DEFAULT_TIMEOUT)
     seconds = min(patience * -(-files // jobs), _LONGEST_WAIT)
     if (ninja, compiler, patience) in _hangs:
@@ -109,7 +94,7 @@ def unbound() -> Iterator[None]:
     bound = os.sched_getaffinity(0)
     try:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, cores())
+            os.sched_setaffinity(0, allowed_cores())
         yield
     finally:
         with contextlib.suppress(OSError):
