@@ -117,3 +117,24 @@ def test_a_region_with_autocast_off_has_a_full_precision_backward():
     direction = torch.randn(16, 16)
     assert_values(got, expected)
     assert_values(*(torch.autograd.grad(exact, (a, b), direction) for exact, _ in (got, expected)))
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+        lambda x: F.interpolate(x, size=(3, 9), mode="bicubic", align_corners=True),
+        lambda x: F.interpolate(x, scale_factor=2),
+        lambda x: F.pad(x, (2, 1, -1, 3), mode="circular"),
+    ],
+)
+def test_a_second_backward_inside_the_graph(resize):
+    def fn(x):
+        (slope,) = torch.autograd.grad(resize(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    x = torch.randn(1, 2, 4, 5, requires_grad=True)
+    compiled, record = compile_recorded(fn, options={"strict": True}, fullgraph=True)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert_values(compiled(x), fn(x))
+    assert record.kernels

@@ -83,7 +83,10 @@ def test_custom_op_that_mutates():
 
 def test_graph_that_aot_autograd_cannot_trace():
     """The op has no derivative, which eager would mind only in a backward pass."""
-    record = same_as_eager(lambda x: torch.igamma(x.exp(), x.exp()), torch.randn(5, requires_grad=True))
+    compiled, record = compile_recorded(lambda x: torch.igamma(x.exp(), x.exp()))
+    x = torch.randn(5, requires_grad=True)
+    with pytest.warns(UserWarning, match="running in eager"):
+        assert_values(compiled(x), torch.igamma(x.exp(), x.exp()))
     ((what, reason),) = record.fallbacks
     assert what == "graph" and "AOTAutograd cannot trace it" in reason
 
@@ -281,3 +284,27 @@ def test_library_calls_see_the_modes_of_their_own_line(around, inside):
         got, expected = compiled(*args), fn(*args)
     torch.testing.assert_close(got, expected)
     assert got.requires_grad == expected.requires_grad
+
+
+def _loop_with_gradient(x):
+    return torch._higher_order_ops.while_loop(lambda n, x: n < 3, lambda n, x: (n + 1, x.sin()), (torch.tensor(0), x))[
+        1
+    ]
+
+
+def _data_doubled(x):
+    x.data *= 2
+    return x + 1
+
+
+@pytest.mark.parametrize("fn", [_loop_with_gradient, _data_doubled])
+def test_a_whole_graph_in_eager_says_so_once(fn, monkeypatch):
+    monkeypatch.setattr(capture, "_warned", set())
+    compiled, record = compile_recorded(fn)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (4, 4, 5):
+            compiled(torch.randn(2, length, requires_grad=True))
+    said = [str(warning.message) for warning in caught if "restride" in str(warning.message)]
+    reasons = {outcome.reason for outcome in record.outcomes if not outcome.compiled}
+    assert len(said) == len(reasons) and all("test_capture.py" in text for text in said) and said

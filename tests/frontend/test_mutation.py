@@ -1,11 +1,14 @@
 """Graphs that change their inputs, and inputs that share memory."""
 
+import io
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 
-from torch_backend._frontend import overlap
+from torch_backend._frontend import capture, overlap
 from torch_backend._symbolic.layout import points
 
 OWN_TARGET = {
@@ -117,6 +120,15 @@ def aliasings():
 @pytest.mark.parametrize("first", [0, 1, 2])
 def test_inputs_that_alias_on_some_calls(first, dynamic):
     agrees_on_calls(add_then_read, aliasings()[first:], dynamic=dynamic, fused=False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("first", [0, 1])
+def test_overlap_is_logged_once(first, dynamic, monkeypatch):
+    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(logging.getLogger("restride"), "handlers", [logging.StreamHandler(text := io.StringIO())])
+    agrees_on_calls(add_then_read, aliasings()[first:], dynamic=dynamic, fused=False)
+    assert text.getvalue().count("shares memory with another input") == 1
 
 
 def test_overlap_through_different_storages():

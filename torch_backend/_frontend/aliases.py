@@ -63,7 +63,7 @@ class ReturnedViews:
             outputs = [*compiled(*args)]
             for position, source, detached in links:
                 x, base = outputs[position], outputs[source]
-                if base is not None and torch._C._is_alias_of(x, base):
+                if base is not None and torch._C._is_alias_of(x, base):  # type: ignore[attr-defined]
                     view = base.as_strided(x.shape, x.stride(), x.storage_offset())
                     outputs[position] = view.detach() if detached else view
                     if marks := x.__dict__:  # Which dimensions the next graph should take as symbolic.

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, fx
 from torch._functorch import config
+from torch._inductor.fx_passes import dedupe_symint_uses
 
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_mask, random_seed
@@ -25,15 +26,20 @@ def tracing_as_eager_runs() -> Iterator[None]:
 
     Once a check has equated such a size with another, nothing may use the op, yet its result must still be tested.
     """
-    is_impure = fx.Node.is_impure
-
-    def is_kept(node: fx.Node, *args: Any, **kwargs: Any) -> bool:
-        sizes = node.meta.get("unbacked_bindings", ())
-        return any(size.is_integer for size in sizes) or is_impure(node, *args, **kwargs)
-
+    is_impure, merge_sizes = fx.Node.is_impure, dedupe_symint_uses.dedupe_symints
     autocast = "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
-    with config.patch(backward_pass_autocast=autocast), patch.object(fx.Node, "is_impure", is_kept):
+    with (
+        config.patch(backward_pass_autocast=autocast),
+        patch.object(fx.Node, "is_impure", lambda node, *a, **k: _gives_a_size(node) or is_impure(node, *a, **k)),
+        patch.object(
+            dedupe_symint_uses, "dedupe_symints", lambda g: any(map(_gives_a_size, g.nodes)) or merge_sizes(g)
+        ),
+    ):
         yield
+
+
+def _gives_a_size(node: fx.Node) -> bool:
+    return any(symbol.is_integer for symbol in node.meta.get("unbacked_bindings", ()))
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:

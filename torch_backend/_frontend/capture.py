@@ -1,5 +1,6 @@
 """From Dynamo's graph to a callable, through AOTAutograd, with a way back to eager at every step."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from torch_backend._frontend.aliases import ReturnedViews
 from torch_backend._frontend.autograd import DECOMPOSITIONS, traced_facts, tracing_as_eager_runs
 from torch_backend._frontend.compile import Compiled, compile_graph
 from torch_backend._frontend.direct import without_wrapper
+from torch_backend._frontend.log import logger
 from torch_backend._frontend.modes import amend_autograd_function, unless_dual, unless_transformed
 from torch_backend._frontend.origins import lines_of
 from torch_backend._frontend.overlap import entangled, guarded
@@ -54,6 +56,7 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
     orders: dict[str, tuple[int, ...]] = {}
     modes_are_off = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()  # Dynamo guards on both.
     place = _place_of(module)
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 
     def compiler(phase: str) -> Callable[..., Any]:
         def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
@@ -91,7 +94,7 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
-        partition_fn=partition,
+        partition_fn=functools.partial(partition, examples),
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
@@ -105,12 +108,13 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
         if isinstance(error, RestartAnalysis) or error in raised:
             raise
         reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
+        if entangled(inputs, _changed_in_tracing(examples)):  # With symbolic sizes, it fails before we can refuse.
+            reason = Rejected(_OVERLAP)
         _leave_to_eager("inference", module, place, reason, options, observe)
         return module.forward
     for facts in trained:
         amend_autograd_function(facts)
     compiled = views.linked(direct[0] if direct and direct[0] else compiled)
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     compiled = guarded(compiled, _announced(module, place, _OVERLAP), examples, mutated)
     return unless_dual(compiled, _announced(module, place, _DUAL))
 
@@ -123,7 +127,7 @@ def _leave_to_eager(
     if isinstance(error, Rejected):
         if options.strict:
             raise FallbackError(f"restride: strict is set, and a whole graph would run in eager: {reason}") from error
-        _warn_once(f"{place}: {reason}")
+        _warn_once(reason, place)
     elif options.strict or (isinstance(error, RestrideError) and not isinstance(error, BuildError)):
         raise error
     else:
@@ -135,7 +139,7 @@ def _announced(graph: fx.GraphModule, place: str, reason: str) -> Callable[..., 
     """For the calls that a compiled graph cannot serve."""
 
     def run(*args: Any) -> Any:
-        _warn_once(f"{place}: {reason}")
+        _warn_once(reason, place)
         return graph.forward(*args)
 
     return run
@@ -143,13 +147,16 @@ def _announced(graph: fx.GraphModule, place: str, reason: str) -> Callable[..., 
 
 def _place_of(module: fx.GraphModule) -> str:
     lines = lines_of(module.graph.nodes)
-    return f"The graph at {lines[0].file}:{lines[0].number}" if lines else "A graph"
+    return f"The graph at {lines[0].file}:{lines[0].number}: " if lines else ""
 
 
-def _warn_once(reason: str) -> None:
-    if reason not in _warned:
-        _warned.add(reason)
-        warn(f"running in eager. {reason}")
+def _warn_once(reason: str, place: str = "") -> None:
+    if (message := f"running in eager. {place}{reason}") not in _warned:
+        _warned.add(message)
+        if reason == _OVERLAP:  # Such inputs are supported, and must still work where warnings are errors.
+            logger.warning("restride: %s", message)
+        else:
+            warn(message)
 
 
 def _boxed(graph: fx.GraphModule) -> Callable[..., Any]:
@@ -166,6 +173,10 @@ def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:
     if not options.freezing or phase != "inference" or facts is None:
         return frozenset()
     return frozenset(facts.static_input_indices)
+
+
+def _changed_in_tracing(examples: Sequence[Any]) -> list[int]:
+    return [n for n, x in enumerate(examples) if isinstance(x, torch.Tensor) and not x.is_inference() and x._version]
 
 
 def _mutated_inputs(count: int) -> Iterable[int]:

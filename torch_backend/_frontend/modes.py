@@ -75,7 +75,7 @@ def _amend(function: Any) -> None:
 
 def _failing_in_backward(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The same tensors, from one autograd node that depends on them all and raises when it is reached."""
-    results = torch._C._functions.DelayedError(_NO_SECOND_BACKWARD, len(tensors))(*tensors)
+    results: Any = torch._C._functions.DelayedError(_NO_SECOND_BACKWARD, len(tensors))(*tensors)
     return results if len(tensors) > 1 else [results]
 
 

@@ -1,14 +1,15 @@
-"""Split a joint graph into a forward and a backward graph, which computes cheap values again rather than saving them."""
+"""Split a joint graph into a forward and a backward, which computes cheap values again rather than saving them."""
 
 import dataclasses
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._functorch import compile_utils, partitioners
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -30,8 +31,10 @@ _CHEAP = """
 _OURS = (random_mask, circular_pad)
 
 
-def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The cut is where the fewest bytes have to be saved. `inputs` are the forward's, and the tangents."""
+def partition(
+    examples: Sequence[Any], joint: fx.GraphModule, inputs: Any, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The cut is where the fewest bytes have to be saved. `examples` are the inputs of Dynamo's graph."""
     for node in joint.graph.find_nodes(op="call_function", target=random_seed):
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # Checkpointing then needs no generator state.
     for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
@@ -51,7 +54,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
         patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *draws]),  # Never a common subexpression.
     ):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
-    _copy_what_may_change(forward, options["num_fwd_outputs"], inputs[0], saved_by_eager)
+    _copy_what_may_change(forward, options["num_fwd_outputs"], examples, saved_by_eager)
     mark_saved(forward, backward, options["num_fwd_outputs"])
     return forward, backward
 
@@ -104,7 +107,7 @@ def _storages(nodes: Iterable[Any]) -> set[StorageWeakRef]:
 
 
 def _copy_what_may_change(
-    forward: fx.GraphModule, count: int, primals: Any, saved_by_eager: set[StorageWeakRef]
+    forward: fx.GraphModule, count: int, examples: Sequence[Any], saved_by_eager: set[StorageWeakRef]
 ) -> None:
     """Save a copy of an input or output that the program is free to change before the backward pass.
 
@@ -114,7 +117,7 @@ def _copy_what_may_change(
     graph, output = forward.graph, forward.graph.output_node()
     inputs, results = graph.find_nodes(op="placeholder"), leaves(output.args)
     returned = [node for node in results[:count] if isinstance(node, fx.Node)]
-    parameters = [n for n, x in zip(inputs, primals, strict=False) if getattr(x, "requires_grad", False) and x.is_leaf]
+    parameters = [node for node in inputs if _is_parameter(node, examples)]
     changed = [node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
     # An output that is only a view gets a version counter of its own, so a change to it would go unnoticed.
     versioned = _storages([*inputs, *filter(owns_memory, returned)])
@@ -127,3 +130,11 @@ def _copy_what_may_change(
             copy.meta = node.meta | {"val": node.meta["val"].clone()}
     output.args = (tuple(results),)
     forward.recompile()
+
+
+def _is_parameter(node: fx.Node, examples: Sequence[Any]) -> bool:
+    origin: Any = node.meta.get("desc")
+    while hasattr(origin, "base"):  # A part of a tensor subclass.
+        origin = origin.base
+    x = examples[origin.idx] if isinstance(origin, PlainAOTInput) else None
+    return isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf

@@ -285,10 +285,13 @@ class _Translator:
         """AOTAutograd ends a graph with one `copy_` for each input that it changes."""
         target, source = (self.values[arg] for arg in node.args[:2])  # type: ignore[index]
         builder = self.builder
-        if not (isinstance(target, View) and isinstance(source, View) and target in builder.homes):
+        if isinstance(target, Opaque) or target.dtype not in NAMES:  # No kernel reads it, so eager may change it now.
+            builder.call(node.target, self._for_eager(node.args), {}, None)
+            return target
+        if not (isinstance(source, View) and target in builder.homes):
             raise Rejected("it changes an input of a kind that is not supported")
         home = builder.homes[target]
-        if target.dtype not in NAMES or source.dtype != target.dtype or builder.examples[source].device != home.device:
+        if source.dtype != target.dtype or builder.examples[source].device != home.device:
             raise Rejected("it changes an input of a type that is not supported")
         target_for(home.device)
         strides = (

@@ -3,6 +3,7 @@
 Each runs as eager's single op when it is not fused, and reports eager's strides in tracing.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,19 @@ def _upsample(
     return lambda *first: getattr(torch.ops.aten, name + suffix).default(*first, *rest)
 
 
+def _adjoint(forward: Any, backward: Any, settings: Callable[..., Sequence[Any]]) -> None:
+    """Make two linear ops each other's derivative. `settings` finds the arguments of one from those of the other."""
+
+    def remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.settings = settings(*inputs)
+
+    def derivative(op: Any, ctx: Any, grad: Tensor) -> Any:
+        return op(grad, *ctx.settings), *[None] * len(ctx.settings)
+
+    for op, other in ((forward, backward), (backward, forward)):
+        torch.library.register_autograd(op, functools.partial(derivative, other), setup_context=remember, lib=_library)
+
+
 def _interpolate(x: Tensor, size: Sequence[int], *how: Any) -> Tensor:
     return _upsample("", len(size), *how)(x, size)
 
@@ -63,18 +77,7 @@ def _resized_back(
 
 interpolate = _define("interpolate", f"Tensor x, {_RESIZE}", _interpolate, _resized)
 interpolate_backward = _define("interpolate_backward", f"Tensor grad, {_RESIZE}", _interpolate_backward, _resized_back)
-
-
-def _remember_resize(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.arguments = inputs[0].shape[2:], *inputs[2:]
-
-
-torch.library.register_autograd(
-    interpolate,
-    lambda ctx, grad: (interpolate_backward(grad, *ctx.arguments), *[None] * len(ctx.arguments)),
-    setup_context=_remember_resize,
-    lib=_library,
-)
+_adjoint(interpolate, interpolate_backward, lambda x, size, *rest: (x.shape[2:], *rest))
 
 
 def _grown(x: Tensor, widths: Sequence[int]) -> Tensor:
@@ -108,9 +111,4 @@ circular_pad_backward = _define(
     _circular_pad_backward,
     lambda grad, widths: _grown(grad, [-width for width in widths]),
 )
-torch.library.register_autograd(
-    circular_pad,
-    lambda ctx, grad: (circular_pad_backward(grad, ctx.widths), None),
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "widths", inputs[1]),
-    lib=_library,
-)
+_adjoint(circular_pad, circular_pad_backward, lambda x, widths: (widths,))
