@@ -17,11 +17,17 @@ from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
+from torch_backend._frontend.metadata import follow_eager
 from torch_backend._ops import whole
 
 
 def retarget(gm: GraphModule) -> GraphModule:
-    """A copy of `gm` with the calls swapped, or `gm` itself if there are none. `gm` is never changed."""
+    """A copy of `gm` with the calls swapped, or `gm` itself if there are none. `gm` is never changed.
+
+    Single ATen ops that trace with a false dtype or order of dimensions are put right in the fake mode instead.
+    """
+    if (context := torch._guards.TracingContext.try_get()) and context.fake_mode:
+        follow_eager(context.fake_mode)
     nodes = [node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
     # torch.func's transforms have no rules for our ops, and a failure inside one leaves its state broken.
     if not any(map(_replacement, nodes)) or any(map(_is_functorch, nodes)):

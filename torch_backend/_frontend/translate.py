@@ -12,6 +12,7 @@ from torch_backend._frontend.builder import Builder, base_of, copy_of
 from torch_backend._frontend.library.forms import best_form
 from torch_backend._frontend.library.freezing import Freezer
 from torch_backend._frontend.nodes import is_library, is_view, packet_of, returns_fresh_memory, sees_storage
+from torch_backend._frontend.refusals import check_dtypes
 from torch_backend._frontend.saved import Orders, natural_strides, only_saved
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
@@ -190,7 +191,9 @@ class _Translator:
             return None if example is None else Spec(self.builder.sizes.shape(example.shape), example.dtype, device)
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
-        return self._results(node, example, rule(spec(example), *args, **kwargs))
+        view = rule(spec(example), *args, **kwargs)
+        check_dtypes(node)
+        return self._results(node, example, view)
 
     def _admit(self, node: fx.Node, tensor: torch.Tensor) -> None:
         if tensor.dtype not in NAMES:

@@ -25,9 +25,10 @@ def _loss(out: Spec, reduction: int, formula: Formula, x: View, target: View, *w
     require_floats(out)
     if x.shape != target.shape:
         raise Rejected("the input and the target have different shapes", "broadcast them first")
+    common = torch.promote_types(out.dtype, target.dtype)  # Some losses round a wider result to the input's type.
     if reduction == NONE:
-        return elementwise(out, formula, x, target, *weights)
-    rows = Rows(x, None, opmath(out.dtype))
+        return elementwise(out, formula, x, target, *weights, dtype=common)
+    rows = Rows(x, None, opmath(common))
     return rows.result(out, (rows.mean if reduction == MEAN else rows.sum)(formula, x, target, *weights))
 
 

@@ -18,7 +18,7 @@ from torch_backend._frontend.library.site import Site
 from torch_backend._ir.program import Opaque, leaves
 from torch_backend._ir.view import View
 from torch_backend._lower.table import aten
-from torch_backend._symbolic.index import Size
+from torch_backend._symbolic.index import Size, hint
 from torch_backend._symbolic.node import find
 
 _FORMS: dict[Any, Any] = {
@@ -36,6 +36,25 @@ def _may_be_empty(arg: Any) -> bool:
     return isinstance(arg, View) and (0 in arg.shape or any(not size.least for size in find(Size, *arg.shape)))
 
 
+def _is_valid(node: fx.Node, args: Any) -> bool:
+    """Tracing lets through some calls that eager refuses. A form that takes the call apart would compute them."""
+    if len({arg.dtype for arg in args if isinstance(arg, View)}) > 1:
+        return False
+    if node.target is aten.addmm.default:
+        bias, a, b = args
+        return bias.rank <= 2 and all(n in (1, m) for n, m in zip(bias.shape[::-1], (b.shape[1], a.shape[0])))
+    if node.target is aten.convolution.default:
+        x, weight, bias, stride, padding, dilation, transposed, _, groups = args
+        channels = weight.shape[1] * groups if transposed else weight.shape[0]
+        return (
+            (bias is None or bias.shape == (channels,))
+            and (transposed or x.shape[1] == weight.shape[1] * groups)
+            and all(hint(n) >= 0 for n in padding)
+            and all(hint(n) > 0 for n in (*stride, *dilation))
+        )
+    return True
+
+
 def best_form(
     node: fx.Node, values: Mapping[fx.Node, Any], builder: Builder, freezer: Freezer, escaping: Collection[fx.Node]
 ) -> Any:
@@ -48,5 +67,7 @@ def best_form(
     if any(isinstance(leaf, Opaque) for leaf in leaves(args)) or example.dtype not in _TYPES:
         return None
     if example.device.type not in ("cpu", "cuda") or any(_may_be_empty(arg) for arg in args):
+        return None
+    if not _is_valid(node, args):
         return None
     return form(Site(node, builder, freezer, escaping, example.device), *args)
