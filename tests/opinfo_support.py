@@ -71,6 +71,17 @@ class Call:
         return f"{self.name}{tree_map_only(torch.Tensor, brief, (self.args, self.kwargs))}"
 
 
+def _cancels(info, sample):
+    """Normalizing rows of one element has a gradient of 0, as the difference of two large terms.
+
+    For p = 0.5 one has a reciprocal root, which in bfloat16 eager rounds once in whole vectors and twice in what is
+    left over. test_reduction_rules.py compares this gradient on whole vectors.
+    """
+    if info.name != "nn.functional.normalize" or sample.input.dtype != torch.bfloat16:
+        return False
+    return sample.kwargs.get("p") == 0.5 and sample.input.shape[sample.kwargs["dim"]] == 1
+
+
 def calls_of(info, dtype, gradients, count=None):
     """`count` samples, or all. Half of them, chosen by the op's name, are made non-contiguous."""
     chooser = random.Random(f"{info.full_name} {dtype}")
@@ -79,6 +90,8 @@ def calls_of(info, dtype, gradients, count=None):
     for sample in chooser.sample(samples, min(count or len(samples), len(samples))):
         if chooser.random() < 0.5 and "as_strided" not in info.name:
             sample = sample.noncontiguous()
+        if _cancels(info, sample):
+            sample.input = sample.input.detach()
         call = Call(info.full_name, info.op, (sample.input, *sample.args), sample.kwargs)
         dtypes = [x.dtype if isinstance(x, torch.Tensor) else x for x in tree_leaves((call.args, call.kwargs))]
         if all(x in NAMES for x in dtypes if isinstance(x, torch.dtype)) and complex not in map(type, dtypes):

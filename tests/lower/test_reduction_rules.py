@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agrees_with_eager
+from support import DEVICE, agrees_with_eager
 from torch import nn
 
 ROWS = torch.tensor(
@@ -112,3 +112,33 @@ def test_half_values_with_float32_parameters_keep_float32_statistics(norm):
     exact = torch.autograd.grad(norm(x.float()), [x, norm.weight], tangent.float())
     torch.testing.assert_close(ours[0], exact[0], rtol=2e-2, atol=2e-2)
     torch.testing.assert_close(ours[1], exact[1], rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_spread_of_tiny_and_huge_values(dtype):
+    def fn(x, scale):
+        spreads = x.std(-1), x.std(), *torch.std_mean(x, 0)
+        return [y / scale for y in spreads], x.var(-1).isinf(), torch.var_mean(x, 0, correction=0)[0] == 0
+
+    for scale in (1e-30, 1e-22, 4e18, 1e25, 1e37):
+        assert_fused(fn, (torch.randn(6, 50) * scale).to(dtype), torch.tensor(scale))
+
+
+def test_a_variance_that_overflows_is_infinite():
+    assert_fused(lambda x: (x.var(-1), x.std()), torch.randn(4, 50, dtype=torch.float64) * 1e200)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e18, 1e30])
+def test_norms_of_tiny_and_huge_values(scale):
+    def fn(x, mean, variance):
+        by_row = F.layer_norm(x, [40]), F.rms_norm(x, [40]), F.group_norm(x, 2), F.normalize(x, dim=-1)
+        by_channel = F.batch_norm(x, mean, variance, training=True), F.instance_norm(x)
+        return by_row, by_channel, x.norm(dim=0) / scale, x.norm(3, dim=-1) / scale
+
+    assert_fused(fn, torch.randn(3, 4, 40) * scale, torch.zeros(4), torch.ones(4))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="this is the rounding of eager's CPU kernels")
+def test_a_gradient_that_cancels_is_rounded_as_in_eager():
+    x = (torch.rand(1, 1024) * 2 - 1).bfloat16().requires_grad_()
+    agrees_with_eager(lambda x: F.normalize(x, p=0.5, dim=0), x, tolerance=0)

@@ -4,14 +4,15 @@ Each is `(x - mean) * rstd * weight + bias`, where rstd is 1 / sqrt(variance + e
 the rows that the statistics are taken over, and in the dimensions that the weight varies along.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.expr import Expr, const, where
 from torch_backend._ir.view import View, computed
-from torch_backend._lower.elementwise import fma, require_floats, sqrt
+from torch_backend._lower.elementwise import fma, is_inf, require_floats, sqrt
 from torch_backend._lower.rows import Rows, same
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Extent
@@ -36,6 +37,14 @@ def _standard(x: Expr, mean: Expr | None, rstd: Expr) -> Expr:
 
 def _rstd(rows: Rows, squares: View, eps: float) -> View:
     return rows.per_row(lambda squares: 1 / sqrt(squares / rows.count + eps), squares)
+
+
+def _merged_rstd(rows: Rows, mean: View, squares: View, eps: float) -> View:
+    """Eager merges the moments of parts of a row, which gives NaN rather than 0 once a mean's square overflows."""
+    spoiled = rows.per_row(
+        lambda mean, total: where(is_inf(total) & is_inf(mean * mean), math.nan, total), mean, squares
+    )
+    return _rstd(rows, spoiled, eps)
 
 
 def _normalized(out: Spec, rows: Rows, x: View, mean: Maybe, rstd: View, weight: Maybe, bias: Maybe) -> View:
@@ -88,7 +97,7 @@ def _check_types(x: View, *parameters: Maybe) -> None:
 def layer_norm(outs: Any, x: View, shape: Sequence[Extent], weight: Maybe, bias: Maybe, eps: float) -> Results:
     rows = _last_rows(x, shape, weight, bias)
     mean, squares = rows.moments(x)
-    rstd = _rstd(rows, squares, eps)
+    rstd = _rstd(rows, squares, eps) if x.dtype.itemsize == 2 else _merged_rstd(rows, mean, squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, weight, bias)
     return result, rows.result(outs[1], mean), rows.result(outs[2], rstd)
 
@@ -149,7 +158,7 @@ def group_norm(
     groups = _Groups(x, count)
     rows, x = groups.rows, groups.split(x)
     mean, squares = rows.moments(x)
-    rstd = _rstd(rows, squares, eps)
+    rstd = _merged_rstd(rows, mean, squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, groups.parameter(weight), groups.parameter(bias))
     return groups.joined(outs[0], result), rows.result(outs[1], mean), rows.result(outs[2], rstd)
 

@@ -127,7 +127,9 @@ def aminmax(outs: tuple[Spec, Spec], x: View, dim: int | None = None, keepdim: b
 def _spread(root: bool, with_mean: bool) -> Rule:
     def rule(out: Any, x: View, dims: Dims = None, correction: "Scalar | None" = None, keepdim: bool = False) -> Any:
         require_floats(x)
-        rows = _rows(x, dims)
+        # Eager's CPU kernel works in float64, where no square overflows or vanishes. Nor do float16's in float32.
+        on_cpu = (out[0] if with_mean else out).device.type == "cpu"
+        rows = _rows(x, dims, torch.float64 if on_cpu and x.dtype != torch.float16 else None)
         mean, squares = rows.moments(x)
         freedom = greatest(rows.count - element(1 if correction is None else correction, (), rows.dtype), 0)
         spread = rows.per_row(lambda squares: sqrt(squares / freedom) if root else squares / freedom, squares)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_backend._ir.expr import Expr, iota
+from torch_backend._ir.expr import Expr, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
-from torch_backend._lower.elementwise import Formula, element, opmath
+from torch_backend._lower.elementwise import Formula, element, is_inf, opmath
 from torch_backend._lower.logic import clamped
 from torch_backend._lower.table import Spec, dim_of
 from torch_backend._symbolic.index import product
@@ -73,7 +73,11 @@ class Rows:
         squares = self.sum(lambda x, rough: (x - rough) * (x - rough), x, rough)
         share = 1 / self.count
         mean = self.per_row(lambda rough, drift: rough + drift * share, rough, drift)
-        return mean, self.per_row(lambda total, drift: clamped(total - drift * share * drift, 0, None), squares, drift)
+
+        def corrected(total: Expr, drift: Expr) -> Expr:  # The correction may have overflowed along with the total.
+            return where(is_inf(total), total, clamped(total - drift * share * drift, 0, None))
+
+        return mean, self.per_row(corrected, squares, drift)
 
     def _others(self) -> list[int]:
         return [dim for dim in range(len(self.shape)) if dim not in self.dims]
