@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layout_support import channels_last, fuses
-from support import agrees_with_eager
+from support import agrees_with_eager, assert_values, compile_recorded
 
+from torch_backend._lower import sampling
 from torch_backend._ops import whole
 
 MODES = [("nearest", None), ("nearest-exact", None), ("bilinear", False), ("bilinear", True), ("bicubic", False)]
@@ -97,3 +98,34 @@ def test_a_resize_fuses_with_its_neighbours():
 
     report = agrees_with_eager(fn, torch.randint(256, (1, 30, 40, 3), dtype=torch.uint8), torch.randn(1, 3, 12, 17))
     assert (len(report.kernels), report.fallbacks) == (1, [])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "inputs", "outputs"),
+    [
+        ("linear", [5], [5]),
+        ("bilinear", [5, 6], [5, 6]),
+        ("bilinear", [5, 6], [5, 9]),
+        ("trilinear", [4, 5, 6], [4, 5, 6]),
+        ("bicubic", [7, 8], [7, 8]),
+    ],
+)
+def test_an_infinity_goes_through_an_unchanged_extent_as_in_eager(mode, inputs, outputs, dynamic):
+    x, weights = torch.randn(2, 2, *inputs), torch.randn(2, 2, *outputs)
+    x[(0, 0, *[2] * len(inputs))] = weights[(1, 1, *[2] * len(inputs))] = math.inf
+    x.requires_grad_()
+    agrees_with_eager(lambda x, w, size: F.interpolate(x, size, mode=mode) * w, x, weights, outputs, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_where_eager_copies_an_unchanged_image_infinities_stay(monkeypatch, mode, dynamic):
+    monkeypatch.setattr(sampling, "cpu_copies_unchanged", lambda *_: True)  # As on CUDA.
+    resize, record = compile_recorded(lambda x, size: F.interpolate(x, size, mode=mode), dynamic)
+    x = torch.randn(2, 3, 5, 6)
+    assert_values(resize(x.clone().requires_grad_(), [7, 9]), F.interpolate(x, [7, 9], mode=mode))
+    x[0, 0, 2, 2] = math.inf
+    y = resize(x.requires_grad_(), [5, 6])
+    assert torch.equal(y, x) and torch.equal(torch.autograd.grad(y, x, x)[0], x)
+    assert not record.fallbacks

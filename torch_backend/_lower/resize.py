@@ -10,12 +10,13 @@ import torch
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, const
 from torch_backend._ir.view import Indices, Reader, View, computed, reduction
-from torch_backend._lower.sampling import Sampling, samplings
+from torch_backend._lower.sampling import Sampling, samplings, shortcut
 from torch_backend._lower.table import Spec, lowers, with_item
 from torch_backend._lower.taps import combined, provided
 from torch_backend._ops import whole
-from torch_backend._symbolic.index import hint
+from torch_backend._symbolic.index import Ix, hint
 from torch_backend._symbolic.layout import Shape
+from torch_backend._symbolic.ranges import decide
 from torch_backend.errors import Rejected
 
 _MOST_NESTED_TAPS = 4
@@ -54,7 +55,13 @@ def interpolate(
         read = _blended(read, dim, dims[dim - 2])
         if dim > 2 and out.device.type == "cpu":  # Fusion may store it, to share it between rows. A GPU has no need.
             read = computed((*x.shape[:dim], *out.shape[dim:]), wide(out.dtype), read).__getitem__
-    return computed(out.shape, out.dtype, read)
+    return _unless_copied(out, x, read, shortcut(out, x.shape, mode, backward=False))
+
+
+def _unless_copied(out: Spec, x: View, read: Reader, copied: Sequence[Ix]) -> View:
+    if False in map(decide, copied):
+        return computed(out.shape, out.dtype, read)
+    return computed(out.shape, out.dtype, lambda i: provided(copied, x[i], read(i).to(out.dtype)))
 
 
 def _blended(read: Reader, dim: int, sampling: Sampling) -> Reader:
@@ -79,9 +86,11 @@ def interpolate_backward(
 ) -> View:
     _check(out, grad, mode, antialias, huge)
     dims = samplings(out, out.shape, grad.shape, scales, mode, align_corners, channels_last, backward=True)
+    total = grad
     for dim, sampling in enumerate(dims, 2):  # The last one goes last: it is the dearest, and has least to do by then.
-        grad = _gathered(grad, dim, sampling, out.dtype if dim == grad.rank - 1 else wide(out.dtype))
-    return grad
+        total = _gathered(total, dim, sampling, out.dtype if dim == grad.rank - 1 else wide(out.dtype))
+    copied = shortcut(out, grad.shape, mode, backward=True)
+    return total if False in map(decide, copied) else _unless_copied(out, grad, total.__getitem__, copied)
 
 
 def _gathered(grad: View, dim: int, sampling: Sampling, dtype: torch.dtype) -> View:
@@ -89,6 +98,8 @@ def _gathered(grad: View, dim: int, sampling: Sampling, dtype: torch.dtype) -> V
     zero = const(0, wide(dtype))
 
     def at(i: Indices) -> Expr:
+        if sampling.is_identity:
+            return sampling.spoiled(grad[i].to(zero.dtype))
         count, reader = sampling.readers(i[dim])
 
         def share(n: Indices) -> Expr:
@@ -100,6 +111,6 @@ def _gathered(grad: View, dim: int, sampling: Sampling, dtype: torch.dtype) -> V
 
         # Taps with constant weights look cheap enough to inline into the next pass, where the two counts multiply.
         looped = sampling.exact_step is not None and dim < grad.rank - 1 and hint(count) > _MOST_NESTED_TAPS
-        return (reduction if looped else combined)("add", [count], share)
+        return sampling.spoiled((reduction if looped else combined)("add", [count], share))
 
     return computed(with_item(grad.shape, dim, sampling.inputs), dtype, at)

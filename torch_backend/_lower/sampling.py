@@ -20,7 +20,7 @@ from torch_backend._ir.expr import Expr, apply, cases, const, where
 from torch_backend._lower.positions import as_int32, between, rising_lookup
 from torch_backend._lower.table import Spec
 from torch_backend._lower.taps import Condition, in_range, provided
-from torch_backend._ops.whole import HUGE
+from torch_backend._ops.whole import HUGE, cpu_copies_unchanged
 from torch_backend._symbolic.index import Extent, Ix, divide_exactly, hint
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative, pick
@@ -64,6 +64,15 @@ class Sampling:
     @property
     def _is_nearest(self) -> bool:
         return self.mode.startswith("nearest")
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether a linear resize is known to take each element twice, with the weights 1 and 0."""
+        return self.mode.endswith("linear") and all(map(nonnegative, self.copies))
+
+    def spoiled(self, x: Expr) -> Expr:
+        """What the weight of 0 does to the gradient `x`, if this turns out to be an identity."""
+        return _when(self.copies, x + x * 0, x) if self.on_cpu and self.mode.endswith("linear") else x
 
     @property
     def _centre(self) -> Fraction:
@@ -130,7 +139,7 @@ class Sampling:
 
     def reads(self, o: Ix) -> list[tuple[Ix, Expr]]:
         """The elements that output `o` of a linear or cubic resize blends, with their weights."""
-        if self.mode != "bicubic" and all(map(nonnegative, self.copies)):
+        if self.is_identity:
             return [(o, const(1, self.dtype)), (o, const(0, self.dtype))]  # Eager makes NaN of inf here too.
         if self.mode != "bicubic" and (step := self.exact_step) is not None:
             # Many phases, or short rows with cuts at both ends, cost the CPU more than tables do.
@@ -207,6 +216,15 @@ class Sampling:
         if isinstance(inputs, int) and isinstance(outputs, int):
             return math.ceil(Fraction(width * outputs, max(inputs, 1)) + Fraction(2 * (outputs + 1), _SLACK))
         return ceil_divide(width * outputs, maximum(inputs, 1)) + 2 * self.outputs // _SLACK + 1
+
+
+def shortcut(out: Spec, x: Shape, mode: str, backward: bool) -> list[Ix]:
+    """The conditions under which eager copies its operand, of shape `x`, rather than blending it."""
+    if mode.startswith("nearest") or (
+        out.device.type == "cpu" and not cpu_copies_unchanged(mode, len(x) - 2, backward)
+    ):
+        return [-1]
+    return _all_zero(*(n - m for n, m in zip(x[2:], out.shape[2:], strict=True)))
 
 
 def samplings(

@@ -3,6 +3,8 @@
 Each runs as eager's single op when it is not fused, and reports eager's strides in tracing.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +49,14 @@ def _interpolate(x: Tensor, size: Sequence[int], *how: Any) -> Tensor:
 
 def _interpolate_backward(grad: Tensor, size: Sequence[int], *how: Any) -> Tensor:
     return _upsample("_backward", len(size), *how)(grad, grad.shape[2:], [*grad.shape[:2], *size])
+
+
+@functools.cache
+def cpu_copies_unchanged(mode: str, rank: int, backward: bool) -> bool:
+    """Whether a resize to the same size is a copy. If not, its weights of 0 make NaN of an infinity."""
+    x = torch.full((1, 1, *[2] * rank), math.inf, dtype=torch.float32, device="cpu")
+    op = _interpolate_backward if backward else _interpolate
+    return bool(op(x, x.shape[2:], None, mode, False, False).isinf().all())
 
 
 def _resized(x: Tensor, size: Sequence[int], *how: Any) -> Tensor:
