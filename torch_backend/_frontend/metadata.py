@@ -19,12 +19,16 @@ _EXTENT = 3
 # Besides the pointwise ops. Each must take any extents for which equal ones stay equal, and 1 stays 1.
 _ON_ANY_DEVICE = """
     floor_divide heaviside ldexp special_xlog1py huber_loss soft_margin_loss smooth_l1_loss mse_loss
-    binary_cross_entropy_with_logits native_dropout_backward
+    binary_cross_entropy_with_logits native_dropout_backward huber_loss_backward soft_margin_loss_backward
+    smooth_l1_loss_backward mse_loss_backward elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward leaky_relu_backward mish_backward softplus_backward softshrink_backward _prelu_kernel
+    _prelu_kernel_backward index_fill
 """.split()
 _ON_THE_CPU = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     native_batch_norm_backward binary_cross_entropy nll_loss_forward nll_loss2d_forward _softmax_backward_data
-    _log_softmax_backward_data
+    _log_softmax_backward_data binary_cross_entropy_backward log_sigmoid_forward log_sigmoid_backward
+    native_layer_norm_backward
 """.split()
 
 
@@ -64,19 +68,19 @@ def _as_in_eager(op: Any, arguments: dict[str, Any], traced: Any) -> Any:
     devices = ("cpu",) if op._opname in _ON_THE_CPU else ("cpu", "cuda")
     if traced is NotImplemented or not all(_is_plain(x) and x.device.type in devices for x in tensors):
         return traced
-    real = run(op, {name: _shrunk(value) for name, value in arguments.items()})
+    real = run(op, {n: _shape(x) if n == "normalized_shape" else _shrunk(x) for n, x in arguments.items()})
     if isinstance(real, str):
         return traced
     results = [_like(model, x) if model and x is not None else x for model, x in zip(real, results, strict=True)]
-    return type(traced)(results) if isinstance(traced, tuple | list) else results[0]
+    return tuple(results) if isinstance(traced, tuple | list) else results[0]
 
 
 def _is_plain(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested and x.dim() <= MOST_RANK
 
 
-def _shape(x: Tensor) -> tuple[int, ...]:
-    return tuple(min(traced_value(size, _EXTENT), _EXTENT) for size in x.shape)
+def _shape(sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(min(traced_value(size, _EXTENT), _EXTENT) for size in sizes)
 
 
 def _sizes_and_strides(x: Tensor) -> tuple[list[int], list[int]]:
@@ -99,7 +103,7 @@ def _shrunk(x: Any) -> Any:
         small.setdefault(stride, max(max(small.values()) + 1, 0 if stride < span else small_span + (stride > span)))
         if stride and size > 1:
             span, small_span = stride * size, small[stride] * min(size, _EXTENT)
-    return Miniature(_shape(x), x.dtype, _CPU, tuple(small[stride] for stride in strides))
+    return Miniature(_shape(x.shape), x.dtype, _CPU, tuple(small[stride] for stride in strides))
 
 
 def _order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -108,7 +112,7 @@ def _order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 def _like(model: Miniature, x: Tensor) -> Tensor:
-    if model.shape != _shape(x) or model.strides is None:
+    if model.shape != _shape(x.shape) or model.strides is None:
         return x
     sizes, strides = _sizes_and_strides(x)
     order = _order(model.shape, model.strides)

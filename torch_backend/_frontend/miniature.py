@@ -1,6 +1,8 @@
 """Asking eager about an op at compile time, by running it on tensors of a few elements."""
 
 import functools
+import math
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,7 +46,8 @@ def _run(op: Any, arguments: tuple[tuple[str, Any], ...], *key: Any) -> list[Min
             return [real(item, fill) for item in value] if isinstance(value, tuple) else value
         if value.strides is None:
             return torch.full(value.shape, fill, dtype=value.dtype, device=value.device)
-        span = 1 + sum(size * stride for size, stride in zip(value.shape, value.strides, strict=True))
+        # Some kernels take an operand for contiguous without looking.
+        span = math.prod(value.shape) + sum(map(operator.mul, value.shape, value.strides))
         return torch.full([span], fill, dtype=value.dtype, device=value.device).as_strided(value.shape, value.strides)
 
     with (

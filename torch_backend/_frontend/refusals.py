@@ -64,6 +64,6 @@ def _shrunk(op: Any, arguments: dict[str, Any], extent: int, usual: bool) -> dic
             return tuple(shrunk(name, item) for item in value)
         if name in integers and isinstance(value, int | torch.SymInt) and "dim" not in name:
             return _WINDOW.get(name, max(-extent, min(traced_value(value, extent), extent)))
-        return stand_in(value)
+        return 0 if name == "correction" else stand_in(value)  # Or else a short row draws a warning.
 
     return {name: shrunk(name, value) for name, value in arguments.items()}

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import guard_or_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true, sym_eq
 
 from torch_backend._frontend.metadata import follow_eager
 from torch_backend._ops import whole
@@ -59,6 +59,8 @@ def _is_functorch(node: Node) -> bool:
 
 def _replacement(node: Node) -> Callable[..., Tensor] | None:
     if node.op not in ("call_function", "call_method") or node.target not in _REPLACEMENTS:
+        return None
+    if node.target is F.linear and _has_usual_bias(node):
         return None
     result = node.meta.get("example_value")
     plain = isinstance(result, torch._subclasses.FakeTensor) and result.layout == torch.strided  # Not a subclass.
@@ -142,6 +144,22 @@ def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return result.contiguous() if input.is_cpu and not result.requires_grad else result
 
 
+def _has_usual_bias(node: Node) -> bool:
+    given = dict(zip(("input", "weight", "bias"), node.args), **node.kwargs)
+    weight, bias = (getattr(given.get(name), "meta", {}).get("example_value") for name in ("weight", "bias"))
+    if weight is None or bias is None:
+        return True
+    return bias.dtype == weight.dtype and statically_known_true(sym_eq(tuple(bias.shape), tuple(weight.shape[:-1])))
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Where eager adds the bias in place, tracing does not, and so lets it widen the product's shape or type."""
+    result = F.linear(input, weight, bias)
+    fits = sym_eq(tuple(result.shape), (*input.shape[:-1], *weight.shape[:-1]))
+    torch._check(fits, lambda: "the bias of linear is wider than its product")
+    return result if torch.is_autocast_enabled(input.device.type) else result.to(weight.dtype)
+
+
 def _keeping_format(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For an op whose CPU kernel keeps channels last."""
     return _in_format(suggest_memory_format(x), op, x) if x.is_cpu else op(x)
@@ -173,6 +191,7 @@ _RESIZES: dict[Any, dict[str, Any]] = {  # With the arguments of `interpolate` t
 }
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys(_RESIZES, _interpolate),
+    F.linear: _linear,
     F.pad: _pad,
     torch._C._nn.pad: _pad,
     torch.roll: _roll,

@@ -8,6 +8,7 @@ from torch_backend._ir.expr import Expr, Operand, cases, const, where
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.elementwise import (
     Scalar,
+    as_type,
     elementwise,
     erf,
     exp,
@@ -216,7 +217,7 @@ def glu(out: Spec, x: View, dim: int = -1) -> View:
 @lowers(aten.glu_backward.default)
 def glu_backward(out: Spec, grad: View, x: View, dim: int) -> View:
     dim = dim_of(dim, x.rank)
-    half = grad.shape[dim]
+    half, grad, x = grad.shape[dim], as_type(grad, out.dtype), as_type(x, out.dtype)
 
     def at(i: Indices) -> Expr:
         j = with_item(i, dim, pick(i[dim] - half, i[dim] - half, i[dim], half))
