@@ -19,6 +19,7 @@ from torch_backend._frontend.nodes import (
     returns_fresh_memory,
     sees_storage,
 )
+from torch_backend._frontend.refusals import check_dtypes
 from torch_backend._frontend.saved import Orders, natural_strides, only_saved, returned_count
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
@@ -203,7 +204,9 @@ class _Translator:
             return None if example is None else Spec(self.builder.sizes.shape(example.shape), example.dtype, device)
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
-        return self._results(node, example, rule(spec(example), *args, **kwargs))
+        view = rule(spec(example), *args, **kwargs)
+        check_dtypes(node)
+        return self._results(node, example, view)
 
     def _admit(self, node: fx.Node, tensor: torch.Tensor) -> None:
         if tensor.dtype not in NAMES:
