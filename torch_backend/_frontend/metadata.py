@@ -96,7 +96,7 @@ def _sizes_and_strides(x: Tensor) -> tuple[list[int], list[int]]:
 def _shrunk(x: Any) -> Any:
     """Keeps what eager goes by: the order of the strides, which are 0 or equal, and which leave a gap."""
     if not isinstance(x, Tensor):
-        return tuple(map(stand_in, x)) if isinstance(x, list | tuple) else stand_in(x)
+        return tuple(map(_shrunk, x)) if isinstance(x, list | tuple) else stand_in(x)
     sizes, strides = _sizes_and_strides(x)
     small, span, small_span = {0: 0}, 1, 1
     for stride, size in sorted(zip(strides, sizes, strict=True)):

@@ -8,7 +8,6 @@ from torch_backend._ir.expr import Expr, Operand, cases, const, where
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.elementwise import (
     Scalar,
-    as_type,
     elementwise,
     erf,
     exp,
@@ -217,7 +216,10 @@ def glu(out: Spec, x: View, dim: int = -1) -> View:
 @lowers(aten.glu_backward.default)
 def glu_backward(out: Spec, grad: View, x: View, dim: int) -> View:
     dim = dim_of(dim, x.rank)
-    half, grad, x = grad.shape[dim], as_type(grad, out.dtype), as_type(x, out.dtype)
+    half = grad.shape[dim]
+    require_floats(x)
+    if grad.dtype != x.dtype:
+        raise Rejected("the gradient and the input have different types")
 
     def at(i: Indices) -> Expr:
         j = with_item(i, dim, pick(i[dim] - half, i[dim] - half, i[dim], half))
