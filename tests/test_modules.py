@@ -36,6 +36,8 @@ def samples_of(name, training, count):
     samples = [sample for sample in samples if not _is_packed(sample.forward_input)]
     for sample in random.Random(f"{name} {training}").sample(samples, min(count, len(samples))):
         module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+        if getattr(module, "_random_samples", None) is not None:  # The samples make these in another type.
+            module._random_samples = module._random_samples.float()
         yield (
             _without_dropout(module).to(DEVICE).train(training),
             sample.forward_input.args,

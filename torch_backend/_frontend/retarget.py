@@ -144,6 +144,12 @@ def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return result.contiguous() if input.is_cpu and not result.requires_grad else result
 
 
+def _multilabel_margin_loss(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Tracing gives a sample without a batch dimension one."""
+    result = F.multilabel_margin_loss(input, *args, **kwargs)
+    return result.squeeze().clone() if input.dim() < 2 else result
+
+
 def _has_usual_bias(node: Node) -> bool:
     given = dict(zip(("input", "weight", "bias"), node.args), **node.kwargs)
     weight, bias = (getattr(given.get(name), "meta", {}).get("example_value") for name in ("weight", "bias"))
@@ -192,6 +198,7 @@ _RESIZES: dict[Any, dict[str, Any]] = {  # With the arguments of `interpolate` t
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys(_RESIZES, _interpolate),
     F.linear: _linear,
+    F.multilabel_margin_loss: _multilabel_margin_loss,
     F.pad: _pad,
     torch._C._nn.pad: _pad,
     torch.roll: _roll,
