@@ -13,7 +13,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from benchmarks import common
-from torch_backend._timing import compile_apart, first_call
+from torch_backend._inspect.timing import compile_apart, first_call
 
 TEXT = (
     "A tensor is a function from an index to a value. Transposing, slicing or reshaping one only changes the index, "

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import common
 from benchmarks.workloads import SETS
-from torch_backend._timing import compile_apart, first_call, race
+from torch_backend._inspect.timing import compile_apart, first_call, race
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -8,7 +8,7 @@ import torch
 
 import torch_backend
 from benchmarks import common
-from torch_backend._benchmark import benchmark
+from torch_backend._inspect.benchmark import benchmark
 
 
 def add_arguments(parser):

@@ -46,7 +46,7 @@ SIZES = {many_ops: (500, 5000), wide_cat: (100, 1000), pads_and_rolls: (10, 100,
 
 
 def _measure(make: Callable[[int], Workload], count: int) -> str:
-    from torch_backend._frontend import capture
+    from torch_backend._capture import capture
 
     compile_graph, spent = capture.compile_graph, []
 

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 
 from benchmarks import common, kernels
 from benchmarks.workloads import main
+from torch_backend._inspect.timing import compile_apart, first_call, race
 from torch_backend._runtime.ninja import unbound
-from torch_backend._timing import compile_apart, first_call, race
 
 
 def add_arguments(parser):

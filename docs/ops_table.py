@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from torch_backend._lower.indexing import accumulating
+from torch_backend._lower.rules.indexing import accumulating
 from torch_backend._lower.table import RULES
 
 PAGE = Path(__file__).with_name("ops.md")

@@ -8,7 +8,7 @@ import torch
 from support import compile_recorded, duplicate, layout, tensors_in
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import torch_backend._lower
+import torch_backend._lower.rules
 from torch_backend._ir.dtypes import NAMES
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

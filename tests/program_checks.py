@@ -14,9 +14,9 @@ from support import agrees_on_calls, assert_values, duplicate
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import eval_guards, fx_placeholder_vals
 
-from torch_backend._frontend import retarget
-from torch_backend._frontend.autograd import DECOMPOSITIONS
-from torch_backend._frontend.compile import compile_graph
+from torch_backend._capture import retarget
+from torch_backend._capture.autograd import DECOMPOSITIONS
+from torch_backend._compile import compile_graph
 from torch_backend._ops import whole
 from torch_backend._options import Options
 from torch_backend._runtime import helpers

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_backend._frontend.capture import capture
+from torch_backend._capture.capture import capture
 from torch_backend._options import parse
 
 DEVICE = os.environ.get("RESTRIDE_TEST_DEVICE", "cpu")

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_backend import _doctor
 from torch_backend.__main__ import main
+from torch_backend._inspect import doctor
 from torch_backend._runtime.cache import Cache, make_key
 
 
@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def problems():
-    return {finding.subject: finding.text for finding in _doctor.examine() if not finding.ok}
+    return {finding.subject: finding.text for finding in doctor.examine() if not finding.ok}
 
 
 def test_doctor_passes_here_and_builds_a_kernel(capsys):
@@ -61,8 +61,8 @@ def test_doctor_runs_its_kernel_despite_an_open_cache(folder):
 @pytest.mark.parametrize("threads", [2, 64])
 def test_doctor_tells_of_more_threads_than_cores(threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(_doctor, "usable_cores", lambda: 2)
-    finding = next(_doctor.examine())
+    monkeypatch.setattr(doctor, "usable_cores", lambda: 2)
+    finding = next(doctor.examine())
     assert finding.ok and ("OMP_NUM_THREADS=2" in finding.text) == (threads > 2)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_backend._frontend import capture
+from torch_backend._capture import capture
 
 ROOT = Path(__file__).resolve().parents[1]
 FENCE = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)

@@ -14,17 +14,20 @@ LAYERS = [
     {"ops"},
     {"symbolic"},
     {"ir"},
-    {"lower"},
     {"schedule"},
+    {"graph"},
+    {"lower"},
     {"emit"},
     {"runtime"},
-    {"frontend"},
+    {"observe"},
+    {"compile"},
+    {"capture"},
 ]
 MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 
 
 def layer(name):
-    """What LAYERS does not name (the report, the backend, the command line) comes last."""
+    """What LAYERS does not name (the tools, the backend, the command line) comes last."""
     return next((number for number, names in enumerate(LAYERS) if name.removeprefix("_") in names), len(LAYERS))
 
 

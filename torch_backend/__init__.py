@@ -4,12 +4,12 @@ import importlib
 from typing import Any
 
 __all__ = ["benchmark", "errors", "explain", "ops"]
-_HOMES = {"benchmark": "_benchmark", "explain": "_report"}
+_MODULES = {"benchmark": "_inspect.benchmark", "explain": "_inspect.explain"}
 
 
 def __getattr__(name: str) -> Any:
     """Nothing is imported before it is used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+    module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
+    return getattr(module, name) if name in _MODULES else module

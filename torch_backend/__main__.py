@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_backend._doctor import describe_cache, examine
+from torch_backend._inspect.doctor import describe_cache, examine
 from torch_backend._runtime.cache import Cache
 from torch_backend.errors import RestrideError
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from torch_backend._frontend.capture import capture
+from torch_backend._capture.capture import capture
 from torch_backend._options import parse
 
 

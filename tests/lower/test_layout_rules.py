@@ -7,7 +7,7 @@ from layout_support import channels_last, fuses
 from support import agrees_with_eager
 
 from torch_backend._ir.view import View
-from torch_backend._lower.views import reshaped
+from torch_backend._lower.rules.views import reshaped
 from torch_backend._symbolic.index import Size
 from torch_backend._symbolic.layout import indices_over
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import agrees_with_eager
 
 from torch_backend._ir.view import View
-from torch_backend._lower.elementwise import common_type
+from torch_backend._lower.formulas.elementwise import common_type
 
 SPECIAL = torch.tensor([0.0, -0.0, 0.1, -0.5, 1, -1, 2.5, 3, -3, 7, -30, 100, math.inf, -math.inf, math.nan])
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from layout_support import channels_last, fuses
 from support import agrees_with_eager, assert_values, compile_recorded
 
-from torch_backend._lower import sampling
+from torch_backend._lower.formulas import sampling
 from torch_backend._ops import whole
 
 MODES = [("nearest", None), ("nearest-exact", None), ("bilinear", False), ("bilinear", True), ("bicubic", False)]

@@ -11,14 +11,14 @@ from program_checks import assert_agree, traced
 from random_programs import generate
 from support import duplicate
 
-from torch_backend._frontend.translate import translate
+from torch_backend._graph import long_reductions
+from torch_backend._graph.fuse import fuse
 from torch_backend._ir.expr import Buffer, Reduce, cases, iota
 from torch_backend._ir.interpreter import evaluate, interpret, to_array
 from torch_backend._ir.kernel import Store, pointwise_kernel
 from torch_backend._ir.nest import Branch, Loop, Span
-from torch_backend._schedule import long_reductions
+from torch_backend._lower.translate import translate
 from torch_backend._schedule.cut import cut
-from torch_backend._schedule.fuse import fuse
 from torch_backend._schedule.merge import merged, ordered
 from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants

@@ -14,8 +14,8 @@ from cuda_support import data, permutation, require_nvcc
 from support import Record
 from torch._subclasses import FakeTensorMode
 
+from torch_backend._capture.capture import capture
 from torch_backend._emit.cuda import emit
-from torch_backend._frontend.capture import capture
 from torch_backend._options import parse
 from torch_backend._runtime import cuda, toolchain
 from torch_backend._runtime.cuda import compilers, driver, emulator

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any
 
+from torch_backend._graph.checks import checks_for
+from torch_backend._graph.memory import Lifetimes
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.program import Call, Launch, Memory, Opaque, Operand, Program
-from torch_backend._schedule.foreign import checks_for
-from torch_backend._schedule.memory import Lifetimes
 from torch_backend._symbolic.index import Div, Extent, Index, Pick, Size, Sum, hint, product
 
 _LARGE_BYTES = 1 << 20

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_backend._ops.checks import require
+from torch_backend._ops.failures import require
 
 LEAST_SHIFT, GREATEST_SHIFT = 2, 62
 BAD_SHIFT = "the shift must be between 2 and 62, but is {}"

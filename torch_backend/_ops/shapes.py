@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_backend._ops.checks import require
+from torch_backend._ops.failures import require
 
 MISMATCH = "the shapes do not broadcast: axis {} has extents {} and {}"
 NEGATIVE = "the shapes do not broadcast: axis {} has the negative extent {}"

@@ -1,0 +1,204 @@
+"""Swap the calls in Dynamo's graph that AOTAutograd would break up, or trace with strides that are not eager's.
+
+y = F.interpolate(x, scale_factor=2.0)  =>  y = restride.interpolate(x, [2 * h, 2 * w], [2.0, 2.0], "nearest", ...)
+y = x.roll(1, 2)                        =>  y = x.roll(1, 2).contiguous(memory_format=<what eager returns>)
+
+The replacements are Python functions, which AOTAutograd traces through.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true, sym_eq
+
+from torch_backend._capture.metadata import follow_eager
+from torch_backend._ops import whole
+
+
+def retarget(gm: GraphModule) -> GraphModule:
+    """A copy of `gm` with the calls swapped, or `gm` itself if there are none. `gm` is never changed.
+
+    Single ATen ops that trace with a false dtype or order of dimensions are put right in the fake mode instead.
+    """
+    if (context := torch._guards.TracingContext.try_get()) and context.fake_mode:
+        follow_eager(context.fake_mode)
+    nodes = [node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
+    # torch.func's transforms have no rules for our ops, and a failure inside one leaves its state broken.
+    if not any(map(_replacement, nodes)) or any(map(_is_functorch, nodes)):
+        return gm
+    return _swapped(gm)
+
+
+def _swapped(gm: GraphModule) -> GraphModule:
+    result = GraphModule(gm, copy.deepcopy(gm.graph))
+    # Dynamo leaves notes for AOTAutograd on the module and its nodes, such as where each input came from.
+    for old, new in zip((gm, *gm.graph.nodes), (result, *result.graph.nodes), strict=True):
+        vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
+    result.meta.update(gm.meta)
+    for name, child in list(result.named_children()):
+        if isinstance(child, GraphModule):  # The body of a checkpoint, a cond or an autograd.Function.
+            setattr(result, name, _swapped(child))
+    for node in result.graph.nodes:
+        if replacement := _replacement(node):
+            if replacement is _interpolate:
+                node.kwargs = {**node.kwargs, **_RESIZES[node.target], "dtype": node.meta["example_value"].dtype}
+            node.op, node.target = "call_function", replacement
+    result.recompile()
+    return result
+
+
+def _is_functorch(node: Node) -> bool:
+    return node.op == "call_function" and "functorch" in (getattr(node.target, "__module__", None) or "")
+
+
+def _replacement(node: Node) -> Callable[..., Tensor] | None:
+    if node.op not in ("call_function", "call_method") or node.target not in _REPLACEMENTS:
+        return None
+    if node.target is F.linear and _has_usual_bias(node):
+        return None
+    result = node.meta.get("example_value")
+    plain = isinstance(result, torch._subclasses.FakeTensor) and result.layout == torch.strided  # Not a subclass.
+    return _REPLACEMENTS[node.target] if plain else None
+
+
+def _interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Dynamo has already checked the arguments. `dtype` is the result's, which autocast may have widened."""
+    rank = input.dim() - 2
+    if mode not in whole.MODES:
+        return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    scales = None if scale_factor is None else list(map(float, _numbers(scale_factor, rank)))
+    sizes = _numbers(size, rank) if scales is None else list(map(_scaled, input.shape[2:], scales))
+    scales = None if recompute_scale_factor else scales
+    layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank) if mode.startswith("nearest") else None
+    channels_last = layout is not None and input.is_contiguous(memory_format=layout) and bool(input.shape[1] > 3)
+    huge = any(guard_or_true(extent >= whole.HUGE) for extent in (*input.shape[2:], *sizes))
+    return whole.interpolate(input.to(dtype), sizes, scales, mode, bool(align_corners), antialias, channels_last, huge)
+
+
+def _numbers(argument: Any, count: int = 1) -> list[Any]:
+    """One number stands for `count` of them. Numpy's scalars arrive as tensors."""
+    items = argument if isinstance(argument, Sequence) else [argument] * count
+    return [item.item() if isinstance(item, Tensor) else item for item in items]
+
+
+def _scaled(extent: int, scale: float) -> int:
+    numerator, denominator = scale.as_integer_ratio()
+    if numerator < 2**16:  # Eager's float64 product is then exact, and a symbolic extent stays an integer formula.
+        return extent * numerator // denominator
+    return torch.sym_int(extent * scale)
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    if mode == "circular" and _wraps_once(input.shape, widths := _numbers(pad)):
+        return whole.circular_pad(input, widths)
+    if mode in ("reflect", "replicate"):
+        return _keeping_format(lambda x: torch._C._nn.pad(x, pad, mode, value), input)
+    return torch._C._nn.pad(input, pad, mode, value)
+
+
+def _wraps_once(shape: Sequence[int], widths: Sequence[int]) -> bool:
+    """Eager checks this before it crops, and so lets a margin be wider than what is left to fill it."""
+    pairs = zip(reversed(shape), widths[::2], widths[1::2], strict=False)
+    return all((a >= 0 and b >= 0) or (n + a + b >= 0 and max(a, b) <= n + min(a, b)) for n, a, b in pairs)
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """On the CPU this is a cat of two slices, which keeps channels last unless one of them is empty."""
+    dims = () if dims is None else dims
+    amounts, axes = _numbers(shifts), _numbers(dims)
+    memory_format = suggest_memory_format(input) if input.is_cpu and axes else torch.contiguous_format
+    if memory_format != torch.contiguous_format and any(
+        amount % input.shape[axis] == 0 for amount, axis in zip(amounts, axes, strict=True)
+    ):
+        memory_format = torch.contiguous_format
+    return _in_format(memory_format, lambda x: torch.roll(x, shifts, dims), input)
+
+
+def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _keeping_format(lambda x: F.group_norm(x, *args, **kwargs), input)
+
+
+def _channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    return _keeping_format(lambda x: torch.channel_shuffle(x, groups), input)
+
+
+def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With no gradient to find, the CPU has a kernel of its own for this, which tracing never takes."""
+    result = F.max_pool1d(input, *args, **kwargs)
+    return result.contiguous() if input.is_cpu and not result.requires_grad else result
+
+
+def _has_usual_bias(node: Node) -> bool:
+    given = dict(zip(("input", "weight", "bias"), node.args), **node.kwargs)
+    weight, bias = (getattr(given.get(name), "meta", {}).get("example_value") for name in ("weight", "bias"))
+    if weight is None or bias is None:
+        return True
+    return bias.dtype == weight.dtype and statically_known_true(sym_eq(tuple(bias.shape), tuple(weight.shape[:-1])))
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Where eager adds the bias in place, tracing does not, and so lets it widen the product's shape or type."""
+    result = F.linear(input, weight, bias)
+    fits = sym_eq(tuple(result.shape), (*input.shape[:-1], *weight.shape[:-1]))
+    torch._check(fits, lambda: "the bias of linear is wider than its product")
+    return result if torch.is_autocast_enabled(input.device.type) else result.to(weight.dtype)
+
+
+def _keeping_format(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For an op whose CPU kernel keeps channels last."""
+    return _in_format(suggest_memory_format(x), op, x) if x.is_cpu else op(x)
+
+
+def _in_format(memory_format: torch.memory_format, op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`op(x)` with its result and its gradient in `memory_format`. The copies fuse, and so cost nothing."""
+    if x.requires_grad and memory_format != torch.contiguous_format:
+        x = _GradientFormat.apply(x, memory_format)
+    return op(x).contiguous(memory_format=memory_format)
+
+
+class _GradientFormat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, memory_format: torch.memory_format) -> Tensor:
+        ctx.memory_format = memory_format
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.contiguous(memory_format=ctx.memory_format), None
+
+
+_RESIZES: dict[Any, dict[str, Any]] = {  # With the arguments of `interpolate` that each implies.
+    F.interpolate: {},
+    F.upsample: {},
+    F.upsample_nearest: {},
+    F.upsample_bilinear: {"mode": "bilinear", "align_corners": True},
+}
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys(_RESIZES, _interpolate),
+    F.linear: _linear,
+    F.pad: _pad,
+    torch._C._nn.pad: _pad,
+    torch.roll: _roll,
+    "roll": _roll,
+    F.group_norm: _group_norm,
+    torch.channel_shuffle: _channel_shuffle,
+    torch.native_channel_shuffle: _channel_shuffle,
+    F.max_pool1d: _max_pool1d,
+    torch.max_pool1d: _max_pool1d,
+}

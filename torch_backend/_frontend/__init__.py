@@ -1,1 +1,0 @@
-"""Private: FX graphs in, callables out."""

@@ -1,0 +1,1 @@
+"""Passes over a whole graph: fusion, in-place updates, checks of eager results, and memory planning."""

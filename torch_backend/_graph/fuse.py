@@ -1,0 +1,230 @@
+"""Greedy fusion: decide, for each view, whether its readers compute it or load it.
+
+Views are visited from the last to the first, so by a view's turn every index at which some kernel
+reads it is known. It is inlined unless that repeats more work than memory would cost. A view that must
+be stored becomes one more output of its first reader or of a sibling, or else starts a kernel.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torch_backend._graph.costs import Rates, Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
+from torch_backend._graph.group import Group
+from torch_backend._graph.in_place import in_place
+from torch_backend._graph.long_reductions import share_long_reductions
+from torch_backend._ir.expr import Buffer
+from torch_backend._ir.program import Call, Graph, Launch, Memory, Opaque, Program, buffers_in, leaves
+from torch_backend._ir.view import Assembled, Computed, Read, Stored, View
+from torch_backend._symbolic.index import Axis, Extent
+from torch_backend._symbolic.layout import only_axes, points, stride_order
+from torch_backend._symbolic.node import find
+from torch_backend._target import Target
+
+# Past these a view goes to memory, which keeps compile time linear in the size of the graph.
+_MOST_NODES = 600
+_MOST_DEPTH = 100
+_MOST_INDEX_DEPTH = 24
+_MOST_REPEATED_OPS = 256
+_MOST_USES = 64
+_SIBLINGS = 8  # How many of the following kernels are searched for one.
+
+
+def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
+    fusion = _Fusion(graph, target_for)
+    steps = _needed(fusion.steps(), graph)
+    memory = {home.buffer: home for home in (*fusion.homes.values(), *graph.homes.values())}
+    program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
+
+    def shared(launch: Launch) -> Iterator[Launch]:
+        def allocate(length: Extent, dtype: torch.dtype) -> Buffer:
+            buffer = Buffer(f"partial{len(memory)}", dtype, None)
+            memory[buffer] = Memory(buffer, (length,), (1,), launch.device)
+            return buffer
+
+        *early, last = share_long_reductions(launch.kernel, target_for(launch.device), allocate)
+        yield from (Launch(kernel, launch.device, launch.views, {}) for kernel in early)
+        yield Launch(last, launch.device, launch.views, launch.stored)
+
+    steps = [new for step in program.steps for new in (shared(step) if isinstance(step, Launch) else [step])]
+    return Program(steps, memory, program.outputs)
+
+
+def _needed(steps: list[Launch | Call], graph: Graph) -> list[Launch | Call]:
+    """Without the pure calls that nothing turned out to use."""
+    read = [leaf for step in steps if isinstance(step, Call) for leaf in step.inputs] + leaves(graph.outputs)
+    used = {leaf.name for leaf in read if isinstance(leaf, Opaque)} | {buffer.name for buffer in buffers_in(read)}
+    used |= {buffer.name for step in steps if isinstance(step, Launch) for buffer in step.kernel.buffers}
+    return [step for step in steps if isinstance(step, Launch) or not step.pure or step.name in used]
+
+
+def _reads(view: View) -> list[Read]:
+    if isinstance(view, Assembled):
+        parts = [(part.source[part.source.own_indices], *part.place(part.source.own_indices)) for part in view.parts]
+        return find(Read, *(node for part in parts for node in part))
+    return find(Read, view.element) if isinstance(view, Computed) else []
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
+        self.graph = graph
+        self.rates = functools.cache(lambda device: Rates.of(target_for(device)))
+        self.homes = dict(graph.homes)
+        self.order: list[View | Call] = []
+        self.summaries: dict[View, Summary] = {}
+        self.readers: dict[View, list[Group]] = {}
+        self.read_before: set[View] = set()
+        self.groups: list[Group] = []
+        self.first_call: dict[Buffer, int] = {}
+        for item in graph.items:
+            if isinstance(item, View):
+                self._list(item)
+            else:
+                for buffer in buffers_in(item.inputs):
+                    self.first_call.setdefault(buffer, len(self.order))
+                self.order.append(item)
+
+    def _list(self, view: View) -> None:
+        """Put `view` in the order, after the views inside its rule."""
+        if view in self.summaries:
+            return
+        reads = _reads(view)
+        for read in reads:
+            self._list(read.view)
+        summary = summarize(view, reads, self.homes.get(view), self.summaries)
+        self.summaries[view] = as_stored(view, summary) if view in self.homes else summary
+        self.order.append(view)
+        if view in self.homes and isinstance(view, Computed) and isinstance(view.element, Read):
+            self._hand_over(view, view.element)
+        self.read_before.update(read.view for read in reads)
+
+    def _hand_over(self, view: View, read: Read) -> None:
+        """A result that only renames a row's statistic, as a norm's mean does, gives that its memory and is free."""
+        source, summary, home = read.view, self.summaries[read.view], self.homes[view]
+        if source in self.homes or source not in self.read_before or not (summary.reduces or summary.after_reduction):
+            return
+        indices = [index for index in read.indices if index != 0]
+        if (
+            indices == list(only_axes(view.own_indices))
+            and source.numel == view.numel
+            and view not in self.graph.write_backs
+        ):
+            strides = dict(zip(view.own_indices, home.strides, strict=True))
+            self.homes[source] = replace(
+                self.homes.pop(view), shape=source.shape, strides=tuple(strides.get(i, 1) for i in read.indices)
+            )
+            self.summaries[source] = replace(summary, strides=self.homes[source].strides)
+
+    def steps(self) -> list[Launch | Call]:
+        for position, item in reversed(list(enumerate(self.order))):
+            if isinstance(item, View) and not isinstance(item, Stored) and (item in self.readers or item in self.homes):
+                self._place(item, position)
+        placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, Call)]
+        placed += [(group.position, group.launch(self.homes.__getitem__)) for group in self.groups]
+        return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
+
+    def _place(self, view: View, position: int) -> None:
+        readers = sorted(self.readers.get(view, ()), key=lambda group: group.position)
+        if 0 in view.shape:  # Nothing reads or writes an element of it.
+            self._home(view, readers)
+        elif isinstance(view, Assembled):
+            self._assemble(view, position, self._home(view, readers))
+        else:
+            deadline = (
+                self.first_call.get(self.homes[view].buffer, len(self.order)) if view in self.homes else len(self.order)
+            )
+            ride = self._ride(view, readers[0]) if readers and readers[0].position < deadline else None
+            if view not in self.homes and self._should_inline(view, readers, ride is not None):
+                for group in readers:
+                    self._inline(view, group)
+            elif ride is not None:
+                readers[0].write(view, self._home(view, readers), ride.indices, ride)
+                self._inline(view, readers[0])
+            else:
+                self._start(view, position, min([deadline, *(group.position for group in readers)]), readers)
+
+    def _home(self, view: View, readers: list[Group]) -> Memory:
+        if view not in self.homes:
+            buffer = Buffer(f"shared{len(self.homes)}", view.dtype, None)
+            self.homes[view] = Memory(buffer, view.shape, self.summaries[view].strides, readers[0].device)
+        return self.homes[view]
+
+    def _fits(self, view: View, group: Group) -> bool:
+        uses, summary = group.uses[view], self.summaries[view]
+        if group.size > _MOST_NODES or len(uses) > _MOST_USES or (len(uses) - 1) * summary.ops > _MOST_REPEATED_OPS:
+            return False
+        if any(use.depth > _MOST_DEPTH or read.depth > _MOST_INDEX_DEPTH for read, use in uses.items()):
+            return False
+        if not summary.reduces:
+            return True
+        (read, use), *others = uses.items()
+        return not others and not use.guarded and group.can_reduce(read)
+
+    def _should_inline(self, view: View, readers: list[Group], rides_along: bool) -> bool:
+        summary = self.summaries[view]
+        if not all(self._fits(view, group) for group in readers):
+            return False
+        if summary.reduces:
+            return len(readers) == 1
+        (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
+        if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
+            return True  # Storing a row's statistic would part the reduction from the row.
+        rates = self.rates(readers[0].device)
+        counts = [
+            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, rates)
+            for g in readers
+        ]
+        uses = ((group, read) for group in readers if group.row is None for read in group.uses[view])
+        crossed = bool(summary.taps) and any(crosses(group.axes, read, summary) for group, read in uses)
+        return not cheaper_in_memory(view, summary, counts, crossed, rides_along, rates)
+
+    def _ride(self, view: View, group: Group) -> Read | None:
+        """The read at which `group` could store the view as well as use it."""
+        if len(self.readers[view]) == 1 and view not in self.homes:
+            return None
+        direct = [(read, use) for read, use in group.uses[view].items() if read.axes <= set(group.axes)]
+        if len(direct) != 1 or direct[0][1].guarded or not self._fits(view, group):
+            return None
+        return direct[0][0] if group.covers(direct[0][0], self.summaries[view]) else None
+
+    def _inline(self, view: View, group: Group) -> None:
+        for read in list(group.uses[view]):
+            self._register(group, group.inline(read))
+
+    def _register(self, group: Group, views: list[View]) -> None:
+        for view in views:
+            self.readers.setdefault(view, []).append(group)
+
+    def _start(self, view: View, position: int, deadline: int, readers: list[Group]) -> None:
+        home, own = self._home(view, readers), view.own_indices
+        read = Read(view, own)
+        axes = only_axes([own[dim] for dim in stride_order(home.strides)])
+        sealed = view in self.graph.write_backs
+        group = None if sealed else self._sibling(read, axes, home.device, deadline)
+        if group is None:
+            group = Group(position, axes, home.device, sealed)
+            self.groups.append(group)
+        group.write(view, home, own, read)
+        self._inline(view, group)
+
+    def _sibling(self, read: Read, axes: tuple[Axis, ...], device: torch.device, deadline: int) -> Group | None:
+        """A kernel over the same axes and inputs, which runs before anything needs this view."""
+        summary = self.summaries[read.view]
+        for group in reversed(self.groups[-_SIBLINGS:]):
+            if group.sealed or group.position >= deadline or (group.axes, group.device) != (axes, device):
+                continue
+            related = any(summary.sources & self.summaries[other].sources for other in group.stored)
+            if related and group.size < _MOST_NODES // 2 and (not summary.reduces or group.can_reduce(read)):
+                return group
+        return None
+
+    def _assemble(self, view: Assembled, position: int, home: Memory) -> None:
+        for part in view.parts:
+            if 0 not in part.source.shape:
+                own = part.source.own_indices
+                group = Group(position, only_axes(own), home.device, sealed=True)
+                self.groups.append(group)
+                self._register(group, group.write(view, home, tuple(part.place(own)), part.source[own]))

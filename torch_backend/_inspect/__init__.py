@@ -1,0 +1,1 @@
+"""Tools that drive the compiler: `explain`, `benchmark` and the doctor."""

@@ -1,0 +1,1 @@
+"""What `explain` has to say, and its forms: text, tables and a picture."""

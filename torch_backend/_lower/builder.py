@@ -1,0 +1,141 @@
+"""Collects the views and eager calls of one graph, and gives a view memory when eager needs to see it."""
+
+from typing import Any
+
+import torch
+
+from torch_backend._ir.expr import Buffer
+from torch_backend._ir.program import Call, Memory, Opaque, Operand
+from torch_backend._ir.view import Computed, Read, Reindexed, Stored, View
+from torch_backend._lower.sizes import Sizes
+from torch_backend._symbolic.index import dot
+from torch_backend._symbolic.layout import Shape, dense_strides, is_dense, linear_form, same_strides, stride_order
+from torch_backend.errors import Rejected
+
+
+def base_of(view: View) -> View:
+    while isinstance(view, Reindexed):
+        view = view.source
+    return view
+
+
+def copy_of(view: View) -> Computed:
+    return Computed(view.shape, view.dtype, view.__getitem__)
+
+
+class Builder:
+    """`examples` has the fake tensor that each view of an FX node was traced as."""
+
+    def __init__(self) -> None:
+        self.sizes = Sizes()
+        self.items: list[View | Call] = []
+        self.homes: dict[View, Memory] = {}
+        self.examples: dict[View, torch.Tensor] = {}
+        self._copies: dict[tuple[View, Shape], View] = {}
+        self._count = 0
+
+    def name(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def existing(self, example: Any, name: str, strides: Shape | None = None) -> Any:
+        """What stands for a value that Python holds in `name`."""
+        if not isinstance(example, torch.Tensor):
+            return Opaque(name)
+        if example.layout != torch.strided or example.is_nested or example.is_quantized or example.is_mkldnn:
+            return Opaque(name, "only dense tensors are supported")
+        if example.is_neg() or example.is_conj() or example._is_zerotensor():
+            return Opaque(name, "a negated or conjugated view is resolved by eager")
+        if type(example).__name__ not in ("FakeTensor", "Tensor", "Parameter"):
+            return Opaque(name, f"the tensor subclass {type(example).__name__} is not supported")
+        try:
+            shape, strides = self.sizes.shape(example.shape), strides or self.sizes.shape(example.stride())
+        except Rejected as refusal:
+            return Opaque(name, str(refusal))
+        view = Stored(shape, example.dtype)
+        self.homes[view] = Memory(Buffer(name, view.dtype, None), shape, strides, example.device)
+        self.examples[view] = example
+        self.items.append(view)
+        return view
+
+    def call(self, target: Any, args: Any, kwargs: Any, example: Any, strides: Any = None, **traits: Any) -> Any:
+        """Add an eager call. Returns its value, shaped like `example`; `strides`, shaped alike, override the traced."""
+        call = Call(self.name("t"), target, tuple(args), kwargs, **traits)
+        self.items.append(call)
+
+        def unpack(example: Any, subscript: str, name: str, strides: Any) -> Any:
+            if isinstance(example, list | tuple):
+                call.assumptions.append((f"len({call.name}{subscript})", len(example)))
+                each = zip(example, strides or [None] * len(example), strict=True)
+                return [unpack(e, f"{subscript}[{n}]", f"{name}_{n}", s) for n, (e, s) in enumerate(each)]
+            if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
+                call.bindings += self.sizes.bind_tensor(example, call.name + subscript, as_traced=not strides)
+            binding = self.sizes.bind(example, call.name + subscript)
+            call.bindings += binding
+            if isinstance(example, torch.SymInt) and not binding:
+                call.assumptions.append((call.name + subscript, self.sizes.extent(example)))
+            value = self.existing(example, name, strides)
+            if isinstance(value, View):
+                call.results.append((subscript, self.homes[value]))
+            elif subscript:
+                call.bindings.append((name, call.name + subscript))
+            return self.sizes.extent(example) if isinstance(example, torch.SymInt) else value
+
+        return unpack(example, "", call.name, strides)
+
+    def house(self, view: View, strides: Shape, device: torch.device) -> Memory:
+        """The view's memory, with these strides unless it has some already."""
+        if view not in self.homes:
+            self.homes[view] = Memory(Buffer(self.name("b"), view.dtype, None), view.shape, strides, device)
+        return self.homes[view]
+
+    def as_traced(self, view: View) -> Operand:
+        """The view with the strides that eager gives it, sharing memory with its base as in eager."""
+        example, base = self.examples[view], base_of(view)
+        strides, base_strides = self.sizes.shape(example.stride()), self.sizes.shape(self.examples[base].stride())
+        if not isinstance(base, Stored) and any(
+            s == 0 and n != 1 for n, s in zip(base.shape, base_strides, strict=True)
+        ):
+            self.house(base, dense_strides(base.shape), example.device)  # Traced as expanded, which eager's is not.
+            return self.where_it_lies(view) or self.laid_out(view, dense_strides(view.shape))
+        if base not in self.homes or same_strides(base.shape, self.homes[base].strides, base_strides):
+            memory = self.house(base, base_strides, example.device)
+            if view is base:
+                return memory.seen_as(view.shape, strides, 0)
+            offset = self.sizes.extent(example.storage_offset() - self.examples[base].storage_offset())
+            return Operand(memory, (view.shape, strides, offset))
+        return self.laid_out(
+            view, strides if is_dense(view.shape, strides) else dense_strides(view.shape, stride_order(strides))
+        )
+
+    def where_it_lies(self, view: View) -> Operand | None:
+        """The view as strides over its base, if that has memory and strides can express it."""
+        read = view[view.own_indices]
+        assert isinstance(read, Read)
+        memory = self.homes.get(read.view)
+        form = memory and linear_form(dot(read.indices, memory.strides), view.own_indices)
+        return memory.seen_as(view.shape, *form) if memory and form else None
+
+    def laid_out(self, view: View, strides: Shape) -> Operand:
+        """The view with the given dense strides: where it lies, or its base placed to suit, or else a copy."""
+        device, base = self.examples[view].device, base_of(view)
+        found = self.where_it_lies(view)
+        if found is None and base not in self.homes and base.numel == view.numel:
+            self._place_to_suit(view, strides, device)
+            found = self.where_it_lies(view)
+        if found and same_strides(view.shape, found.strides, strides):
+            return found.memory.seen_as(view.shape, strides, found.offset)
+        if (view, strides) not in self._copies:
+            self.items.append(self._copies.setdefault((view, strides), copy_of(view)))
+        return Operand(self.house(self._copies[view, strides], strides, device))
+
+    def _place_to_suit(self, view: View, strides: Shape, device: torch.device) -> None:
+        """House the base in an order, if there is one, in which `view` has `strides`."""
+        read: Any = view[view.own_indices]
+        base, wanted = read.view, dot(view.own_indices, strides)
+        steps = {index: stride for index, stride in zip(view.own_indices, strides, strict=True) if index != 0}
+        permuted = [steps.get(index, 1) for index in read.indices]
+        for order in (stride_order(permuted), range(base.rank)):
+            if dot(read.indices, dense_strides(base.shape, order)) == wanted:
+                self.house(base, strides if base is view else dense_strides(base.shape, order), device)
+                return

@@ -1,0 +1,1 @@
+"""What several rules share: type promotion, row statistics, windows and sampling positions."""

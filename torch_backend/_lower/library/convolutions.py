@@ -1,0 +1,133 @@
+"""The forms of a convolution."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_backend._ir.dtypes import wide
+from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.view import Indices, View, computed
+from torch_backend._lower.builder import copy_of
+from torch_backend._lower.formulas.taps import combined, provided
+from torch_backend._lower.formulas.windows import slidings, tap_of
+from torch_backend._lower.library.site import Site, plus
+from torch_backend._lower.table import aten
+from torch_backend._symbolic.index import hint, product
+from torch_backend._symbolic.layout import Shape, dense_strides
+
+_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+_MOST_TAPS = 9  # Of float32. Past that oneDNN, which keeps operands in registers, is faster.
+
+
+def _channels_last(shape: Shape) -> Shape:
+    return dense_strides(shape, (0, 2, 3, 1))
+
+
+def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
+    builder, transposed, groups = site.builder, settings[3], settings[5]
+    shape = builder.sizes.shape(site.example.shape)
+    if site.device.type == "cpu" and not transposed and _is_stencil(x, weight, groups):
+        return _stencil(site, x, weight, bias, shape, *settings[:3])
+    frozen = all(arg is None or site.freezer.holds(arg) for arg in site.node.args[1:3])
+    if site.has_onednn and x.rank == 4 and frozen and not transposed and x.dtype == torch.float32:
+        return _packed(site, x, shape, *settings)
+
+    if _suits_channels_last(site, x, weight, shape) and (
+        site.node not in site.escaping or _is_depthwise(weight, groups)
+    ):
+        operands = [builder.laid_out(view, _channels_last(view.shape)) for view in (x, weight)]
+        strides = _channels_last(shape)
+    else:
+        operands, strides = [builder.as_traced(x), builder.as_traced(weight)], None
+    later = bias is not None and x.dtype == wide(x.dtype) and site.feeds_a_kernel
+    result = site.call(
+        torch.convolution,
+        *operands,
+        None if bias is None or later else builder.as_traced(bias),
+        *settings,
+        strides=strides,
+    )
+    if bias is None or not later:
+        return result
+    return plus(result, bias.reindexed(shape, lambda i: [i[1]]))
+
+
+def convolution_backward(site: Site, grad: View, x: View, weight: View, *settings: Any) -> Any:
+    if not _suits_channels_last(site, x, weight, grad.shape):
+        return None
+    operands = [site.builder.laid_out(view, _channels_last(view.shape)) for view in (grad, x, weight)]
+    strides = [_channels_last(x.shape), _channels_last(weight.shape), None]
+    return site.call(site.node.target, *operands, *settings, strides=strides)
+
+
+def _suits_channels_last(site: Site, x: View, weight: View, result: Shape) -> bool:
+    """It spares oneDNN two reorders of the activations, and makes its reorder of the weights dearer."""
+    if not (site.has_onednn and x.rank == 4 and x.dtype in (torch.float32, torch.bfloat16)):
+        return False
+    return weight.shape[2:] == (1, 1) or hint(weight.numel) <= 2 * hint(x.numel + product(result))
+
+
+def _is_depthwise(weight: View, groups: int) -> bool:
+    return groups != 1 and weight.shape[1] == 1
+
+
+def _is_stencil(x: View, weight: View, groups: int) -> bool:
+    taps = product(weight.shape[2:])
+    few = isinstance(taps, int) and taps * (1 + (x.dtype != wide(x.dtype))) <= _MOST_TAPS
+    return few and _is_depthwise(weight, groups) and weight.shape[0] == x.shape[1] and x.dtype == weight.dtype
+
+
+def _stencil(site: Site, x: View, weight: View, bias: View | None, shape: Shape, *settings: Any) -> View:
+    """A small depthwise convolution is bound by memory, so it does best fused with what follows."""
+    windows, dtype = slidings(x.rank - 2, weight.shape[2:], *settings), wide(x.dtype)
+    site.builder.items.append(by_tap := copy_of(weight))
+    site.builder.house(by_tap, dense_strides(weight.shape, (*range(1, weight.rank), 0)), site.device)
+
+    def at(i: Indices) -> Expr:
+        def term(tap: Indices) -> Expr:
+            index, conditions = tap_of(x, windows, i, tap)
+            return provided(conditions, x[index] * by_tap[(i[1], 0, *tap)], const(0, dtype))
+
+        total = combined("add", weight.shape[2:], term)
+        return total if bias is None else total + bias[(i[1],)].to(dtype)
+
+    return computed(shape, x.dtype, at)
+
+
+def _packed(site: Site, x: View, shape: Shape, *settings: Any) -> Any:
+    """With frozen weights: packed once, with the batch norm that follows folded in."""
+    stride, padding, dilation, _, _, groups = settings
+    if not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
+        return None
+    stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in (stride, padding, dilation))
+    freezer, norm = site.freezer, _only_user(site.node, _BATCH_NORM)
+    normalized = norm and _only_user(norm, operator.getitem)
+    statistics: tuple[Any, ...] = ()
+    if norm and normalized and normalized.args[1] == 0 and all(a is None or freezer.holds(a) for a in norm.args[1:5]):
+        statistics = (*norm.args[1:5], norm.args[6])
+        freezer.absorbed.add(norm)
+    example = [hint(extent) for extent in x.shape]
+
+    def pack(weight: torch.Tensor, bias: torch.Tensor | None, *statistics: Any) -> tuple[Any, Any]:
+        if statistics:
+            gain, shift, mean, variance, epsilon = statistics
+            scale = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
+            bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
+            weight = weight * scale.view(-1, 1, 1, 1)
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, padding, stride, dilation, groups, example)
+        return packed, None if bias is None else bias.contiguous()
+
+    def convolve(x: torch.Tensor, packed: tuple[Any, Any]) -> torch.Tensor:
+        return torch.ops.mkldnn._convolution_pointwise.default(
+            x, *packed, padding, stride, dilation, groups, "none", [], ""
+        )
+
+    packed = freezer.once(pack, *site.node.args[1:3], *statistics)
+    return site.call(convolve, site.builder.laid_out(x, _channels_last(x.shape)), packed, strides=_channels_last(shape))
+
+
+def _only_user(node: fx.Node, target: Any) -> fx.Node | None:
+    users = list(node.users)
+    return users[0] if len(users) == 1 and users[0].target is target and users[0].args[0] is node else None

@@ -1,0 +1,73 @@
+"""The table from library ops to the functions that choose their forms.
+
+A layout change is a transpose, which rides in a neighbouring kernel; so each call gets what suits it,
+and its result stays as the library leaves it.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_backend._ir.program import Opaque, leaves
+from torch_backend._ir.view import View
+from torch_backend._lower.builder import Builder
+from torch_backend._lower.library.convolutions import convolution, convolution_backward
+from torch_backend._lower.library.freezing import Freezer
+from torch_backend._lower.library.products import batched_product, matrix_product
+from torch_backend._lower.library.site import Site
+from torch_backend._lower.table import aten
+from torch_backend._symbolic.index import Size, hint
+from torch_backend._symbolic.node import find
+
+_FORMS: dict[Any, Any] = {
+    aten.mm.default: matrix_product,
+    aten.addmm.default: matrix_product,
+    aten.bmm.default: batched_product,
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
+}
+_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def _may_be_empty(arg: Any) -> bool:
+    """Dynamo specializes on empty tensors, except where a size depends on data. Not every form takes one."""
+    return isinstance(arg, View) and (0 in arg.shape or any(not size.least for size in find(Size, *arg.shape)))
+
+
+def _is_valid(node: fx.Node, args: Any) -> bool:
+    """Tracing lets through some calls that eager refuses. A form that takes the call apart would compute them."""
+    if len({arg.dtype for arg in args if isinstance(arg, View)}) > 1:
+        return False
+    if node.target is aten.addmm.default:
+        bias, a, b = args
+        return bias.rank <= 2 and all(n in (1, m) for n, m in zip(bias.shape[::-1], (b.shape[1], a.shape[0])))
+    if node.target is aten.convolution.default:
+        x, weight, bias, stride, padding, dilation, transposed, _, groups = args
+        channels = weight.shape[1] * groups if transposed else weight.shape[0]
+        return (
+            (bias is None or bias.shape == (channels,))
+            and (transposed or x.shape[1] == weight.shape[1] * groups)
+            and all(hint(n) >= 0 for n in padding)
+            and all(hint(n) > 0 for n in (*stride, *dilation))
+        )
+    return True
+
+
+def best_form(
+    node: fx.Node, values: Mapping[fx.Node, Any], builder: Builder, freezer: Freezer, escaping: Collection[fx.Node]
+) -> Any:
+    """The node's value, or None to call the op as it stands."""
+    form = _FORMS.get(node.target)
+    if form is None or node.kwargs:
+        return None
+    args = fx.node.map_arg(node.args, values.__getitem__)
+    example = node.all_input_nodes[0].meta["val"]
+    if any(isinstance(leaf, Opaque) for leaf in leaves(args)) or example.dtype not in _TYPES:
+        return None
+    if example.device.type not in ("cpu", "cuda") or any(_may_be_empty(arg) for arg in args):
+        return None
+    if not _is_valid(node, args):
+        return None
+    return form(Site(node, builder, freezer, escaping, example.device), *args)

@@ -1,0 +1,85 @@
+"""`options={"freezing": True}`: what depends on weights alone is computed once.
+
+Weights reach us as graph inputs, and two instances of one class share a compile, so each result is
+kept by the weights that it came from (`once.py`).
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_backend._lower.builder import Builder
+from torch_backend._lower.library.once import Once
+from torch_backend._lower.table import aten
+
+
+class Freezer:
+    """`absorbed` are batch norms that were folded into the convolution before them."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        nodes: Sequence[fx.Node],
+        weights: Collection[fx.Node],
+        escaping: Collection[fx.Node],
+        values: Mapping[fx.Node, Any],
+    ) -> None:
+        self._builder, self._values = builder, values
+        self.absorbed: set[fx.Node] = set()
+        changed = {node.args[0] for node in nodes if node.target is aten.copy_.default}
+        self._constant = {node: None for node in weights if node not in changed and _can_be_watched(node)}
+        for node in nodes if weights else ():
+            inputs = node.all_input_nodes
+            if inputs and all(map(self.holds, inputs)) and node not in escaping and _is_worth_keeping(node):
+                self._constant[node] = None
+
+    def holds(self, node: Any) -> bool:
+        return node in self._constant
+
+    def once(self, finish: Callable[..., Any], *args: Any, example: Any = None) -> Any:
+        """The value of `finish(*args)`, where the nodes in `args` are constant."""
+        needed = {arg for arg in args if isinstance(arg, fx.Node)}
+        for node in reversed(self._constant):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        weights = [node for node in self._constant if node in needed and node.op == "placeholder"]
+        steps = [node for node in self._constant if node in needed and node.op != "placeholder"]
+
+        def compute(*tensors: torch.Tensor) -> Any:
+            known = dict(zip(weights, tensors, strict=True))
+            for step in steps:
+                operands, settings = fx.node.map_arg((step.args, step.kwargs), known.__getitem__)
+                known[step] = step.target(*operands, **settings)  # type: ignore[operator]
+            return finish(*fx.node.map_arg(args, known.__getitem__))
+
+        operands = [self._builder.as_traced(self._values[weight]) for weight in weights]
+        return self._builder.call(Once(compute), operands, {}, example, pure=True)
+
+
+def _is_static(node: fx.Node) -> bool:
+    example = node.meta.get("val")
+    if (
+        not isinstance(example, torch.Tensor)
+        or example.layout != torch.strided
+        or example.is_neg()
+        or example.is_conj()
+    ):
+        return False
+    return all(isinstance(n, int) for n in (*example.shape, *example.stride()))
+
+
+def _can_be_watched(weight: fx.Node) -> bool:
+    """A vector may be a running statistic, whose changes only its contents show. On a GPU, a look would synchronize."""
+    return _is_static(weight) and (weight.meta["val"].device.type == "cpu" or weight.meta["val"].dim() > 1)
+
+
+def _is_worth_keeping(node: fx.Node) -> bool:
+    """A repeatable ATen op whose result is no larger than what it reads."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op._schema.is_mutable:
+        return False
+    if torch.Tag.nondeterministic_seeded in op.tags or not _is_static(node):
+        return False
+    return node.meta["val"].numel() <= sum(arg.meta["val"].numel() for arg in node.all_input_nodes)

@@ -1,0 +1,90 @@
+"""The forms of a matrix product."""
+
+from typing import Any
+
+import torch
+
+from torch_backend._ir.dtypes import wide
+from torch_backend._ir.program import Operand
+from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._lower.builder import base_of
+from torch_backend._lower.library.site import Site, plus
+from torch_backend._symbolic.index import hint
+from torch_backend._symbolic.layout import Shape, dense_strides
+from torch_backend._target import blas_is_at_home
+
+_ONEDNN_WORK = 1 << 22  # Multiplications that repay the 25 microseconds which a oneDNN call takes to start.
+_STREAMED_MATRIX = 1 << 14  # Elements from which a one-row product is bound by memory and not by the call.
+
+
+def matrix_product(site: Site, *operands: View) -> Any:
+    *biases, a, b = operands
+    bias = biases[0] if biases else None
+    rows, (inner, columns) = a.shape[0], b.shape
+    on_cpu, single = site.device.type == "cpu", a.dtype == torch.float32
+    if on_cpu and rows == 1 and hint(b.numel) >= _STREAMED_MATRIX and site.builder.where_it_lies(b):
+        return _one_row(a, b, bias)
+    if site.has_onednn and single and hint(rows * inner * columns) >= _ONEDNN_WORK:
+        frozen = site.freezer.holds(site.node.args[-1])
+        if frozen or not blas_is_at_home():
+            return _onednn(site, a, b, bias, frozen)
+    matrices = _matrix(site, a), _matrix(site, b)
+    if bias is None or (on_cpu and a.dtype == wide(a.dtype) and site.feeds_a_kernel):  # addmm first copies its bias.
+        result = site.call(torch.mm, *matrices, into=True)
+        return result if bias is None else plus(result, bias)
+    return site.call(torch.addmm, site.builder.as_traced(bias), *matrices, into=True)
+
+
+def batched_product(site: Site, a: View, b: View) -> Any:
+    return site.call(torch.bmm, _matrix(site, a), _matrix(site, b), into=True)
+
+
+def _one_row(a: View, b: View, bias: View | None) -> View:
+    """It reads each weight once, so it is a reduction like any other, and fuses with what is around it."""
+    dtype = wide(a.dtype)
+
+    def dot(i: Indices) -> Any:
+        return reduction("add", a.shape[1:], lambda k: a[0, k[0]].to(dtype) * b[k[0], i[1]].to(dtype))
+
+    sums = computed((1, b.shape[1]), dtype, dot)
+    total = sums if bias is None else plus(sums, bias)
+    return computed(total.shape, a.dtype, total.__getitem__)
+
+
+def _onednn(site: Site, a: View, b: View, bias: View | None, frozen: bool) -> View:
+    builder, mkldnn = site.builder, torch.ops.mkldnn
+    weight: Any
+    if frozen:
+        rows = hint(a.shape[0])
+        weight = site.freezer.once(
+            lambda b: mkldnn._reorder_linear_weight(b.t().contiguous(), rows), site.node.args[-1]
+        )
+    else:
+        matrix = _matrix(site, b, dense=True)
+        weight = matrix.memory.seen_as(b.shape[::-1], matrix.strides[::-1], matrix.offset)
+    inside = bias is not None and bias.shape == b.shape[1:]
+    vector = builder.laid_out(bias, (1,)) if bias and inside else None
+    result = site.call(
+        mkldnn._linear_pointwise.default, builder.laid_out(a, dense_strides(a.shape)), weight, vector, "none", [], ""
+    )
+    return result if bias is None or inside else plus(result, bias)
+
+
+def _matrix(site: Site, x: View, dense: bool = False) -> Operand:
+    """The operand in a layout that the library takes as it is, rather than copying it first."""
+    builder = site.builder
+
+    def suits(strides: Shape) -> bool:
+        (rows, columns), (down, across) = x.shape[-2:], strides[-2:]
+        pairs = ((across, down, columns, rows), (down, across, rows, columns))
+        return any(
+            (unit == 1 or length == 1) and (count == 1 or step == length or (not dense and hint(step) >= hint(length)))
+            for unit, step, length, count in pairs
+        )
+
+    found = builder.where_it_lies(x)
+    if found and suits(found.strides):
+        return found
+    if base_of(x) not in builder.homes and suits(builder.sizes.shape(builder.examples[x].stride())):
+        return builder.as_traced(x)
+    return builder.laid_out(x, dense_strides(x.shape))

@@ -1,0 +1,227 @@
+"""Activations and their backward ops."""
+
+import math
+
+import torch
+
+from torch_backend._ir.expr import Expr, Operand, cases, const, where
+from torch_backend._ir.view import Indices, View, computed
+from torch_backend._lower.formulas.elementwise import (
+    Scalar,
+    as_type,
+    elementwise,
+    erf,
+    exp,
+    expm1,
+    fma,
+    log1p,
+    number,
+    pointwise,
+    promoting,
+    require_floats,
+    scaled,
+    tanh,
+)
+from torch_backend._lower.rules.logic import clamp, clamped
+from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
+from torch_backend._symbolic.ranges import pick
+from torch_backend.errors import Rejected
+
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@promoting(aten.relu.default)
+def relu(x: Expr) -> Expr:
+    return clamped(x, 0, None)
+
+
+@pointwise(aten.threshold.default)
+def threshold(x: Expr, limit: Operand, value: Operand) -> Expr:
+    return where(x <= limit, value, x)
+
+
+@pointwise(aten.threshold_backward.default)
+def threshold_backward(grad: Expr, x: Expr, limit: Operand) -> Expr:
+    return where(x <= limit, 0, grad)
+
+
+@lowers(aten.hardtanh.default)
+def hardtanh(out: Spec, x: View, low: Scalar = -1, high: Scalar = 1) -> View:
+    if x.dtype == torch.bool or (x.dtype == torch.uint8 and number(low, "the lower bound") < 0):
+        raise Rejected(f"the bounds do not fit in {x.dtype}")
+    return clamp(out, x, low, high)
+
+
+@pointwise(aten.hardtanh_backward.default, floats=True)
+def hardtanh_backward(grad: Expr, x: Expr, low: Operand, high: Operand) -> Expr:
+    return where((x <= low) | (x >= high), 0, grad)
+
+
+@pointwise(aten.leaky_relu.default, aten._prelu_kernel.default, floats=True)
+def leaky_relu(x: Expr, slope: Operand = 0.01) -> Expr:
+    return where(x > 0, x, x * slope)
+
+
+@pointwise(aten.leaky_relu_backward.default, floats=True)
+def leaky_relu_backward(grad: Expr, x: Expr, slope: Operand, is_result: bool = False) -> Expr:
+    return where(x > 0, grad, grad * slope)
+
+
+@lowers(aten._prelu_kernel_backward.default)
+def prelu_backward(outs: tuple[Spec, Spec], grad: View, x: View, slope: View) -> tuple[View, View]:
+    of_slope = elementwise(outs[1], lambda grad, x: where(x > 0, 0, x * grad), grad, x)
+    return elementwise(outs[0], leaky_relu_backward, grad, x, slope), of_slope
+
+
+@pointwise(aten.elu.default, floats=True)
+def elu(x: Expr, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Expr:
+    return where(x > 0, scaled(x, scale), scaled(expm1(scaled(x, input_scale)), alpha * scale))
+
+
+@pointwise(aten.celu.default, floats=True)
+def celu(x: Expr, alpha: Operand = 1) -> Expr:
+    return where(x > 0, x, scaled(expm1(x / alpha), alpha))
+
+
+@pointwise(aten.elu_backward.default, floats=True)
+def elu_backward(grad: Expr, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Expr) -> Expr:
+    below = x + alpha * scale if is_result else scaled(exp(scaled(x, input_scale)), alpha * scale)
+    return where(x <= 0, scaled(grad, input_scale) * below, scaled(grad, scale))
+
+
+@promoting(aten.sigmoid.default)
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+promoting(aten.sigmoid_backward.default)(lambda grad, y: grad * (1 - y) * y)
+promoting(aten.tanh_backward.default)(lambda grad, y: grad * (1 - y * y))
+
+
+@pointwise(aten.silu.default, floats=True)
+def silu(x: Expr) -> Expr:
+    return x / (1 + exp(-x))
+
+
+@pointwise(aten.silu_backward.default, floats=True)
+def silu_backward(grad: Expr, x: Expr) -> Expr:
+    return grad * sigmoid(x) * fma(x, 1 - sigmoid(x), 1)
+
+
+def _gelu_decay(x: Expr) -> Expr:
+    """exp(-2u), for the tanh form's (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)), which is cheaper and does not cancel."""
+    return exp(x * fma(x * x, -2 * _GELU_SLOPE * _GELU_CUBIC, -2 * _GELU_SLOPE))
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+@pointwise(aten.gelu.default, floats=True)
+def gelu(x: Expr, approximate: str = "none") -> Expr:
+    return x / (1 + _gelu_decay(x)) if approximate == "tanh" else x * _normal_cdf(x)
+
+
+@pointwise(aten.gelu_backward.default, floats=True)
+def gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
+    if approximate != "tanh":
+        return grad * fma(x, exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), _normal_cdf(x))
+    gate = 1 / (1 + _gelu_decay(x))
+    return grad * fma(x * gate * (1 - gate), fma(x * x, 6 * _GELU_SLOPE * _GELU_CUBIC, 2 * _GELU_SLOPE), gate)
+
+
+@pointwise(aten.softplus.default, floats=True)
+def softplus(x: Expr, beta: Operand = 1, limit: Operand = 20) -> Expr:
+    smooth = log1p(exp(scaled(x, beta)))
+    return where(scaled(x, beta) > limit, x, smooth if beta == 1 else smooth / beta)
+
+
+@pointwise(aten.softplus_backward.default, floats=True)
+def softplus_backward(grad: Expr, x: Expr, beta: Operand, limit: Operand) -> Expr:
+    return where(scaled(x, beta) > limit, grad, grad * sigmoid(scaled(x, beta)))
+
+
+@pointwise(aten.mish.default, floats=True)
+def mish(x: Expr) -> Expr:
+    return x * tanh(log1p(exp(x)))
+
+
+@pointwise(aten.mish_backward.default, floats=True)
+def mish_backward(grad: Expr, x: Expr) -> Expr:
+    gate = tanh(log1p(exp(x)))
+    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+def log_sigmoid(x: Expr) -> Expr:
+    return clamped(x, None, 0) - log1p(exp(-abs(x)))
+
+
+@lowers(aten.log_sigmoid_forward.default)
+def log_sigmoid_forward(outs: tuple[Spec, Spec], x: View) -> tuple[View, View]:
+    require_floats(x)
+    result, scratch = outs  # The second is for eager's backward on the CPU, and is empty on CUDA.
+    if scratch.shape != x.shape:
+        return elementwise(result, log_sigmoid, x), elementwise(scratch, lambda: const(0, x.dtype))
+    return elementwise(result, log_sigmoid, x), elementwise(scratch, lambda x: exp(-abs(x)), x)
+
+
+@lowers(aten.log_sigmoid_backward.default)
+def log_sigmoid_backward(out: Spec, grad: View, x: View, scratch: View) -> View:
+    return elementwise(out, lambda grad, x: grad * sigmoid(-x), grad, x)
+
+
+@pointwise(aten.hardsigmoid.default, floats=True)
+def hardsigmoid(x: Expr) -> Expr:
+    return clamped(x + 3, 0, 6) * (1 / 6)
+
+
+@pointwise(aten.hardsigmoid_backward.default, floats=True)
+def hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
+    return where(abs(x) < 3, grad * (1 / 6), 0)
+
+
+@pointwise(aten.hardswish.default, floats=True)
+def hardswish(x: Expr) -> Expr:
+    return x * hardsigmoid(x)
+
+
+@pointwise(aten.hardswish_backward.default, floats=True)
+def hardswish_backward(grad: Expr, x: Expr) -> Expr:
+    return where(x <= -3, 0, where(x < 3, grad * fma(x, 1 / 3, 0.5), grad))
+
+
+@promoting(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def outside_of_gap(value: Expr, x: Expr, gap: Expr) -> Expr:
+    return where(abs(x) <= gap, 0, value)
+
+
+@lowers(aten.hardshrink.default)
+def hardshrink(out: Spec, x: View, gap: Scalar = 0.5) -> View:
+    require_floats(x)
+    return elementwise(out, outside_of_gap, x, x, gap)
+
+
+@pointwise(aten.softshrink.default, floats=True)
+def softshrink(x: Expr, gap: Operand = 0.5) -> Expr:
+    return where(x > gap, x - gap, where(x < -gap, x + gap, x * 0))
+
+
+@lowers(aten.glu.default)
+def glu(out: Spec, x: View, dim: int = -1) -> View:
+    require_floats(x)
+    dim = dim_of(dim, x.rank)
+    gate = x.reindexed(out.shape, lambda i: with_item(i, dim, i[dim] + out.shape[dim]))
+    return elementwise(out, lambda x, gate: x / (1 + exp(-gate)), x.reindexed(out.shape, lambda i: i), gate)
+
+
+@lowers(aten.glu_backward.default)
+def glu_backward(out: Spec, grad: View, x: View, dim: int) -> View:
+    dim = dim_of(dim, x.rank)
+    half, grad, x = grad.shape[dim], as_type(grad, out.dtype), as_type(x, out.dtype)
+
+    def at(i: Indices) -> Expr:
+        j = with_item(i, dim, pick(i[dim] - half, i[dim] - half, i[dim], half))
+        gate = sigmoid(x[with_item(j, dim, j[dim] + half)])
+        return cases(i[dim] - half, grad[j] * gate * (1 - gate) * x[j], grad[j] * gate)
+
+    return computed(out.shape, out.dtype, at)

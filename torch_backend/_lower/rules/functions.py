@@ -1,0 +1,106 @@
+"""Signs, rounding and the functions of a math library."""
+
+import functools
+import math
+
+from torch_backend._ir.expr import Expr, apply, const, where
+from torch_backend._ir.view import View
+from torch_backend._lower.formulas.elementwise import (
+    Formula,
+    copysign,
+    elementwise,
+    exp,
+    greatest,
+    is_inf,
+    is_nan,
+    log,
+    log1p,
+    pointwise,
+    promoting,
+    require_floats,
+    sqrt,
+)
+from torch_backend._lower.rules.logic import clamped
+from torch_backend._lower.table import Spec, aten, lowers
+
+_SAME_NAME = (
+    "neg abs sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
+    "erf erfc lgamma atan2 hypot"
+)
+for _name in _SAME_NAME.split():
+    promoting(getattr(aten, _name).default)(functools.partial(apply, _name))
+
+
+def _rounding(op: str) -> Formula:
+    return lambda x: apply(op, x) if x.dtype.is_floating_point else x
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    promoting(getattr(aten, _name).default)(_rounding(_name))
+
+promoting(aten.reciprocal.default)(lambda x: 1 / x)
+promoting(aten.rsqrt.default)(lambda x: 1 / sqrt(x))
+promoting(aten.deg2rad.default)(lambda x: x * (math.pi / 180))
+promoting(aten.rad2deg.default)(lambda x: x * (180 / math.pi))
+promoting(aten.copysign.Tensor, aten.copysign.Scalar)(copysign)
+pointwise(aten.frac.default, floats=True)(lambda x: x - apply("trunc", x))
+
+
+@promoting(aten.sign.default, aten.sgn.default)
+def sign(x: Expr) -> Expr:
+    return where(x > 0, 1, where(x < 0, -1, const(0, x.dtype)))
+
+
+@pointwise(aten.round.decimals, floats=True)
+def round_to_decimals(x: Expr, decimals: int) -> Expr:
+    scale = 10.0 ** abs(decimals)
+    return apply("round", x * scale) / scale if decimals >= 0 else apply("round", x / scale) * scale
+
+
+@promoting(aten.sinc.default)
+def sinc(x: Expr) -> Expr:
+    return where(x.eq(0), 1, apply("sin", x * math.pi) / (x * math.pi))
+
+
+@promoting(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
+def xlogy(x: Expr, y: Expr) -> Expr:
+    return where(x.eq(0) & ~is_nan(y), 0, x * log(y))
+
+
+@promoting(aten.special_xlog1py.default, aten.special_xlog1py.self_scalar, aten.special_xlog1py.other_scalar)
+def xlog1py(x: Expr, y: Expr) -> Expr:
+    return where(x.eq(0) & ~is_nan(y), 0, x * log1p(y))
+
+
+@pointwise(aten.logaddexp.default, floats=True)
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    return where(is_inf(a) & a.eq(b), a, greatest(a, b) + log1p(exp(-abs(a - b))))
+
+
+@pointwise(aten.logaddexp2.default, floats=True)
+def logaddexp2(a: Expr, b: Expr) -> Expr:
+    return where(is_inf(a) & a.eq(b), a, greatest(a, b) + log1p(apply("exp2", -abs(a - b))) * (1 / math.log(2)))
+
+
+@pointwise(aten.logit.default)
+def logit(x: Expr, eps: float | None = None) -> Expr:
+    p = x if eps is None or eps < 0 else where(x < eps, eps, clamped(x, None, 1 - const(eps, x.dtype)))
+    return log(p / (1 - p))
+
+
+@pointwise(aten.logit_backward.default, floats=True)
+def logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
+    low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
+    return where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)))
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(out: Spec, x: View, exponent: View) -> View:
+    def formula(x: Expr, n: Expr) -> Expr:
+        if exponent.dtype.is_floating_point:
+            return x * apply("exp2", n)
+        third = apply("trunc", n / 3)  # 2**n alone may overflow where the product does not.
+        return x * apply("exp2", third) * apply("exp2", third) * apply("exp2", n - 2 * third)
+
+    require_floats(out)
+    return elementwise(out, formula, x, exponent)

@@ -1,0 +1,268 @@
+"""Layer, RMS, group and batch norm, forward and backward.
+
+Each is `(x - mean) * rstd * weight + bias`, where rstd is 1 / sqrt(variance + eps). They differ in
+the rows that the statistics are taken over, and in the dimensions that the weight varies along.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from torch_backend._ir.expr import Expr, const, where
+from torch_backend._ir.view import View, computed
+from torch_backend._lower.formulas.elementwise import fma, is_inf, require_floats, sqrt
+from torch_backend._lower.formulas.rowwise import Rows, same
+from torch_backend._lower.table import Spec, aten, lowers
+from torch_backend._symbolic.index import Extent
+from torch_backend._symbolic.layout import flatten, unflatten
+from torch_backend.errors import Rejected
+
+Maybe: TypeAlias = "View | None"
+Results: TypeAlias = "tuple[View | None, ...]"
+
+
+def _times(x: Expr, weight: Expr | None) -> Expr:
+    return x if weight is None else x * weight
+
+
+def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
+    return _times(x, weight) if bias is None else x + bias if weight is None else fma(x, weight, bias)
+
+
+def _standard(x: Expr, mean: Expr | None, rstd: Expr) -> Expr:
+    return (x if mean is None else x - mean) * rstd
+
+
+def _rstd(rows: Rows, squares: View, eps: float) -> View:
+    return rows.per_row(lambda squares: 1 / sqrt(squares / rows.count + eps), squares)
+
+
+def _merged_rstd(rows: Rows, mean: View, squares: View, eps: float) -> View:
+    """Eager merges the moments of parts of a row, which gives NaN rather than 0 once a mean's square overflows."""
+    spoiled = rows.per_row(
+        lambda mean, total: where(is_inf(total) & is_inf(mean * mean), math.nan, total), mean, squares
+    )
+    return _rstd(rows, spoiled, eps)
+
+
+def _normalized(out: Spec, rows: Rows, x: View, mean: Maybe, rstd: View, weight: Maybe, bias: Maybe) -> View:
+    def formula(x: Expr, mean: Expr | None, rstd: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
+        return _affine(_standard(x, mean, rstd), weight, bias)
+
+    return rows.each(formula, x, mean, rstd, weight, bias, dtype=out.dtype)
+
+
+def _input_gradient(out: Spec, rows: Rows, grad: View, x: View, mean: Maybe, rstd: View, weight: Maybe) -> View:
+    """The gradient of the standardized value, less its parts along the two directions that standardizing removes."""
+    standard, pull = rows.each(_standard, x, mean, rstd), rows.each(_times, grad, weight)
+    level = mean and rows.mean(same, pull)
+    slope = rows.mean(lambda pull, standard: pull * standard, pull, standard)
+
+    def formula(pull: Expr, standard: Expr, level: Expr | None, slope: Expr, rstd: Expr) -> Expr:
+        return _standard(pull - standard * slope, level, rstd)
+
+    return rows.each(formula, pull, standard, level, slope, rstd, dtype=out.dtype)
+
+
+def _affine_gradients(across: Rows, grad: View, x: View, mean: Maybe, rstd: View) -> tuple[View, View]:
+    of_weight = across.sum(lambda grad, *rest: grad * _standard(*rest), grad, x, mean, rstd)
+    return of_weight, across.sum(same, grad)
+
+
+def _reshaped(out: Spec | None, x: View) -> Maybe:
+    """A small result, such as a statistic, in the shape and type that eager gives it."""
+    if out is None:
+        return None
+    return computed(out.shape, out.dtype, lambda i: x[unflatten(flatten(i, out.shape), x.shape)])
+
+
+def _last_rows(x: View, shape: Sequence[Extent], *parameters: Maybe) -> Rows:
+    _check_types(x, *parameters)
+    rows = Rows(x, range(x.rank - len(shape), x.rank))
+    if rows.length == 0:
+        raise Rejected("the rows to normalize are empty")
+    return rows
+
+
+def _check_types(x: View, *parameters: Maybe) -> None:
+    require_floats(x)
+    types = {parameter.dtype for parameter in parameters if parameter}
+    if not (types <= {x.dtype} or (types == {torch.float32} and x.dtype.itemsize == 2)):
+        raise Rejected("the input and the parameters have different types", "convert them to one type")
+
+
+@lowers(aten.native_layer_norm.default)
+def layer_norm(outs: Any, x: View, shape: Sequence[Extent], weight: Maybe, bias: Maybe, eps: float) -> Results:
+    rows = _last_rows(x, shape, weight, bias)
+    mean, squares = rows.moments(x)
+    rstd = _rstd(rows, squares, eps) if x.dtype.itemsize == 2 else _merged_rstd(rows, mean, squares, eps)
+    result = _normalized(outs[0], rows, x, mean, rstd, weight, bias)
+    return result, rows.result(outs[1], mean), rows.result(outs[2], rstd)
+
+
+@lowers(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    outs: Any, grad: View, x: View, shape: Sequence[Extent], mean: Maybe, rstd: View, weight: Maybe, *_: Any
+) -> Results:
+    rows, across = _last_rows(x, shape), Rows(x, range(x.rank - len(shape)))
+    of_input = outs[0] and _input_gradient(outs[0], rows, grad, x, mean, rstd, weight)
+    sums = _affine_gradients(across, grad, x, mean, rstd)
+    return of_input, *(out and across.result(out, total) for out, total in zip(outs[1:], sums, strict=False))
+
+
+@lowers(aten._fused_rms_norm.default)
+def rms_norm(outs: Any, x: View, shape: Sequence[Extent], weight: Maybe, eps: float | None) -> Results:
+    rows = _last_rows(x, shape, weight)
+    rstd = _rstd(rows, rows.sum(lambda x: x * x, x), torch.finfo(rows.dtype).eps if eps is None else eps)
+    return _normalized(outs[0], rows, x, None, rstd, weight, None), rows.result(outs[1], rstd)
+
+
+@lowers(aten._fused_rms_norm_backward.default)
+def rms_norm_backward(
+    outs: Any, grad: View, x: View, shape: Sequence[Extent], rstd: View, weight: Maybe, wanted: Any
+) -> Results:
+    return layer_norm_backward(outs, grad, x, shape, None, rstd, weight)
+
+
+class _Groups:
+    """[N, C, ...] seen as [N, groups, C / groups, ...]."""
+
+    def __init__(self, x: View, groups: Extent) -> None:
+        if x.numel == 0:
+            raise Rejected("the tensor to normalize is empty")
+        self.size = x.shape[1] // groups
+        self.shape = (x.shape[0], groups, self.size, *x.shape[2:])
+        self.rows = Rows(self.split(x), range(2, x.rank + 1))
+
+    def split(self, x: View) -> View:
+        return x.reindexed(self.shape, lambda i: (i[0], i[1] * self.size + i[2], *i[3:]))
+
+    def parameter(self, x: Maybe) -> Maybe:
+        shape = (*self.shape[1:3], *(1 for _ in self.shape[3:]))
+        return x and x.reindexed(shape, lambda i: (i[0] * self.size + i[1],))
+
+    def statistic(self, x: View) -> View:
+        return x.reindexed(self.rows.kept, lambda i: i[:2])
+
+    def joined(self, out: Spec, x: View) -> View:
+        return computed(out.shape, out.dtype, lambda i: x[(i[0], i[1] // self.size, i[1] % self.size, *i[2:])])
+
+
+@lowers(aten.native_group_norm.default)
+def group_norm(
+    outs: Any, x: View, weight: Maybe, bias: Maybe, n: Extent, c: Extent, area: Extent, count: int, eps: float
+) -> Results:
+    _check_types(x, weight, bias)
+    groups = _Groups(x, count)
+    rows, x = groups.rows, groups.split(x)
+    mean, squares = rows.moments(x)
+    rstd = _merged_rstd(rows, mean, squares, eps)
+    result = _normalized(outs[0], rows, x, mean, rstd, groups.parameter(weight), groups.parameter(bias))
+    return groups.joined(outs[0], result), rows.result(outs[1], mean), rows.result(outs[2], rstd)
+
+
+@lowers(aten.native_group_norm_backward.default)
+def group_norm_backward(outs: Any, grad: View, x: View, mean: View, rstd: View, weight: Maybe, *_: Any) -> Results:
+    groups = _Groups(x, mean.shape[1])
+    operands = groups.split(grad), groups.split(x), groups.statistic(mean), groups.statistic(rstd)
+    of_input = outs[0] and _input_gradient(outs[0], groups.rows, *operands, groups.parameter(weight))
+    sums = _affine_gradients(Rows(operands[0], (0, *range(3, x.rank + 1))), *operands)
+    return of_input and groups.joined(outs[0], of_input), *map(_reshaped, outs[1:], sums)
+
+
+def _channel_rows(x: View, *parameters: Maybe) -> Rows:
+    _check_types(x, *parameters)
+    return Rows(x, (0, *range(2, x.rank)))
+
+
+def _scale_and_shift(out: Spec, rows: Rows, x: View, mean: Any, rstd: View, weight: Maybe, bias: Maybe) -> View:
+    """Like eager, do all that depends on the channel alone first."""
+    scale = rows.per_row(_times, rstd, rows.spread(weight))
+    shift = rows.per_row(lambda mean, scale, bias: _affine(-mean, scale, bias), mean, scale, rows.spread(bias))
+    return rows.each(fma, x, scale, shift, dtype=out.dtype)
+
+
+def _running_rstd(rows: Rows, variance: Maybe, eps: float) -> View:
+    return rows.per_row(lambda variance: 1 / sqrt(variance + eps), rows.spread(variance))
+
+
+def _saved(out: Spec, rows: Rows, x: Any) -> View:
+    """In inference, the CPU saves no statistics."""
+    return computed(out.shape, out.dtype, lambda i: const(0, out.dtype)) if out.shape == (0,) else rows.result(out, x)
+
+
+@lowers(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_in_inference(
+    outs: Any, x: View, weight: Maybe, bias: Maybe, mean: View, variance: View, momentum: float, eps: float
+) -> Results:
+    rows = _channel_rows(x, weight, bias, mean, variance)
+    center, rstd = rows.spread(mean), _running_rstd(rows, variance, eps)
+    result = _scale_and_shift(outs[0], rows, x, center, rstd, weight, bias)
+    return result, _saved(outs[1], rows, center), _saved(outs[2], rows, rstd)
+
+
+@lowers(aten._native_batch_norm_legit_functional.default)
+def batch_norm(
+    outs: Any,
+    x: View,
+    weight: Maybe,
+    bias: Maybe,
+    running_mean: Any,
+    running_variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Results:
+    if not training:
+        results = batch_norm_in_inference(outs, x, weight, bias, running_mean, running_variance, momentum, eps)
+        return *results, *map(_reshaped, outs[3:], (running_mean, running_variance))
+    if x.numel == 0:
+        raise Rejected("the tensor to normalize is empty")
+    rows = _channel_rows(x, weight, bias, running_mean, running_variance)
+    mean, squares = rows.moments(x)
+    rstd = _rstd(rows, squares, eps)
+    unbiased = rows.per_row(lambda squares: squares / (rows.count - 1), squares)
+    updated = (
+        rows.result(out, rows.per_row(lambda old, new: old * (1 - momentum) + new * momentum, rows.spread(old), new))
+        for out, old, new in zip(outs[3:], (running_mean, running_variance), (mean, unbiased), strict=False)
+    )
+    result = _scale_and_shift(outs[0], rows, x, mean, rstd, weight, bias)
+    return result, rows.result(outs[1], mean), rows.result(outs[2], rstd), *updated
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(
+    outs: Any, x: View, weight: Maybe, bias: Maybe, training: bool, momentum: float, eps: float
+) -> Results:
+    if not training:
+        raise Rejected("batch norm in inference needs running statistics")
+    return batch_norm(outs, x, weight, bias, None, None, training, momentum, eps)
+
+
+@lowers(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    outs: Any,
+    grad: View,
+    x: View,
+    weight: Maybe,
+    running_mean: Maybe,
+    running_variance: Maybe,
+    saved_mean: Maybe,
+    saved_rstd: Maybe,
+    training: bool,
+    eps: float,
+    wanted: Any,
+) -> Results:
+    rows = _channel_rows(x)
+    mean = rows.spread(saved_mean if training else running_mean)
+    rstd = rows.per_row(same, rows.spread(saved_rstd)) if training else _running_rstd(rows, running_variance, eps)
+    sums = _affine_gradients(rows, grad, x, mean, rstd)
+    scale = rows.per_row(_times, rstd, rows.spread(weight))
+    if training:  # The weight is the same along a row, so the two sums serve the input's gradient too.
+        slope = rows.per_row(lambda total, rstd: total * rstd / rows.count, sums[0], rstd)
+        level = rows.per_row(lambda total: total / rows.count, sums[1])
+        grad = rows.each(lambda g, x, mean, slope, level: g - level - (x - mean) * slope, grad, x, mean, slope, level)
+    of_input = outs[0] and rows.each(_times, grad, scale, dtype=outs[0].dtype)
+    return of_input, *(out and rows.result(out, total) for out, total in zip(outs[1:], sums, strict=True))

@@ -1,0 +1,318 @@
+"""From an ATen graph to views and eager calls, node by node: a node that no rule takes runs in eager."""
+
+import operator
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+import torch_backend._lower.rules  # noqa: F401 - fills the rule table.
+from torch_backend._ir.dtypes import NAMES
+from torch_backend._ir.expr import bitcast, iota
+from torch_backend._ir.program import Graph, Memory, Opaque, Operand, leaves
+from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
+from torch_backend._lower.builder import Builder, base_of, copy_of
+from torch_backend._lower.library.forms import best_form
+from torch_backend._lower.library.freezing import Freezer
+from torch_backend._lower.nodes import (
+    is_library,
+    is_view,
+    packet_of,
+    reads_a_number,
+    returns_fresh_memory,
+    sees_storage,
+)
+from torch_backend._lower.refusals import check_dtypes
+from torch_backend._lower.saved import Orders, natural_strides, only_saved, returned_count
+from torch_backend._lower.table import Spec, aten, rule_for
+from torch_backend._symbolic.index import Size
+from torch_backend._symbolic.layout import dense_strides, is_dense, same_strides, stride_order
+from torch_backend._target import target_for
+from torch_backend.errors import Rejected
+
+_MOST_RANK = 32
+# For these ops and result types, a Python float acts exactly as a float64 tensor of rank 0 does.
+_TAKE_FLOATS, _EXACT = (aten.add, aten.sub, aten.mul, aten.div), (torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    node: fx.Node
+    reason: str
+    advice: str
+    is_library: bool
+
+
+@dataclass(frozen=True)
+class Translation:
+    """`inputs` name the arguments, `prologue` binds sizes, and `values` has what each node became.
+
+    `unchecked` are the inputs that no guard has checked. The outputs after the first `returned` go to the backward
+    graph, and so do `orders`.
+    """
+
+    graph: Graph
+    inputs: list[str]
+    prologue: list[tuple[str, str]]
+    constants: dict[str, Any]
+    values: dict[fx.Node, Any]
+    refusals: list[Refusal]
+    unchecked: list[Memory]
+    returned: int
+    orders: Orders
+
+
+def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset(), saved: Orders | None = None) -> Translation:
+    """`frozen` are the positions of the inputs that `freezing` may treat as constants.
+
+    A backward graph has `saved`: the `orders` of its forward graph.
+    """
+    return _Translator(module, frozen).run(saved)
+
+
+def _scalar_bits(scalar: torch.Tensor | float) -> int:
+    value = scalar.item() if isinstance(scalar, torch.Tensor) else float(scalar)
+    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)
+
+
+class _Translator:
+    def __init__(self, module: fx.GraphModule, frozen: frozenset[int]) -> None:
+        self.module, self.builder = module, Builder()
+        self.nodes: list[fx.Node] = list(module.graph.nodes)
+        self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
+        self.values: dict[fx.Node, Any] = {}
+        self.constants: dict[str, Any] = {}
+        self.refusals: list[Refusal] = []
+        self.mutations: list[tuple[View, View]] = []
+        self.sees_storage = any(map(sees_storage, self.nodes))
+        self.escaping = self._escaping()
+        weights = [self.placeholders[n] for n in sorted(frozen)]
+        self.freezer = Freezer(self.builder, self.nodes, weights, self.escaping, self.values)
+
+    def _escaping(self) -> set[fx.Node]:
+        """The nodes whose memory an output shares, so that their layout is not ours to choose."""
+        found = set(self.nodes[-1].all_input_nodes) - set(only_saved(self.nodes[-1]))
+        for node in reversed(self.nodes):
+            if (node in found and (is_view(node) or node.target is operator.getitem)) or sees_storage(node):
+                found |= set(node.all_input_nodes[:1])
+        return found
+
+    def run(self, saved: Orders | None) -> Translation:
+        inputs = [self.builder.name("a") for _ in self.placeholders]
+        prologue = self._inputs(dict(zip(self.placeholders, inputs, strict=True)), saved or {})
+        homes = self.builder.homes
+        # A hook on saved tensors may hand them back in any layout.
+        unchecked = [] if saved is None else [*homes.values()]
+        for node in self.nodes[:-1]:
+            if node.op == "get_attr":
+                name = self.builder.name("attribute")
+                self.constants[name] = operator.attrgetter(str(node.target))(self.module)
+                self.values[node] = self.builder.existing(self.constants[name], name)
+            elif node.op != "placeholder":
+                self.values[node] = self._node(node)
+        moved = self._saved_as_they_lie()
+        outputs = [moved.get(result) or self._for_eager(result) for result in leaves(self.nodes[-1].args)]
+        graph = Graph(self.builder.items, homes, self._write_backs(), outputs)
+        orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
+        returned = returned_count(self.nodes[-1])
+        return Translation(
+            graph, inputs, prologue, self.constants, self.values, self.refusals, unchecked, returned, orders
+        )
+
+    def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[tuple[str, str]]:
+        """Returns the assignments that give sizes their values."""
+        sizes = self.builder.sizes
+        examples: dict[fx.Node, Any] = {node: node.meta.get("val") for node in names}
+        prologue = [binding for node, name in names.items() for binding in sizes.bind(examples[node], name)]
+        for node, example in examples.items():
+            if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
+                prologue += sizes.bind_tensor(example, names[node], as_traced=node.name not in orders)
+        sizes.unify()
+        for node, example in examples.items():
+            if isinstance(example, torch.SymInt):
+                self.values[node] = sizes.extent(example)
+            else:
+                strides = dense_strides(sizes.shape(example.shape), orders[node.name]) if node.name in orders else None
+                self.values[node] = self.builder.existing(example, names[node], strides)
+        return prologue
+
+    def _saved_as_they_lie(self) -> dict[fx.Node, Operand]:
+        """Give memory to the tensors for the backward pass that are better off without their traced strides."""
+        builder, moved = self.builder, {}
+        free = [node for node in only_saved(self.nodes[-1]) if node not in self.escaping]
+        natural = natural_strides(builder) if free else {}
+        for node in free:
+            if isinstance(view := self.values[node], Computed | Stored) and is_dense(view.shape, natural[view]):
+                example = builder.examples[view]
+                if not same_strides(view.shape, natural[view], builder.sizes.shape(example.stride())):
+                    moved[node] = Operand(builder.house(view, natural[view], example.device))
+        return moved
+
+    def _node(self, node: fx.Node) -> Any:
+        example: Any = node.meta.get("val")
+        args: Any = node.args
+        if node.target is operator.getitem and isinstance(items := self.values[args[0]], list | tuple):
+            return items[args[1]]
+        if node.target is aten.copy_.default:
+            return self._mutation(node)
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            raise Rejected(f"{node.target} changes a tensor in a way that is not supported")
+        if node in self.freezer.absorbed:
+            return [self._results(node, example[0], self.values[args[0]]), None, None]
+        if self.freezer.holds(node) and not is_view(node):
+            return self.freezer.once(lambda value: value, node, example=example)
+        try:
+            if isinstance(example, torch.SymInt) and not reads_a_number(node):
+                return self.builder.sizes.extent(example)
+            return self._lowered(node, example)
+        except Rejected as refusal:
+            expected = is_library(node.target)
+            if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
+                reason = "a library op" if expected else str(refusal)
+                self.refusals.append(Refusal(node, reason, "" if expected else refusal.advice, expected))
+        value = best_form(node, self.values, self.builder, self.freezer, self.escaping)
+        if value is not None:
+            return self._from_library(node, example, value)
+        args, kwargs = self._for_eager(node.args), self._for_eager(node.kwargs)
+        may_alias = not returns_fresh_memory(node.target)
+        return self.builder.call(node.target, args, kwargs, example, may_alias=may_alias, as_in_eager=True)
+
+    def _from_library(self, node: fx.Node, example: Any, value: Any) -> Any:
+        """A result stays as the library laid it out, unless an output needs eager's strides."""
+        if isinstance(value, list):
+            return [self._from_library(node, *pair) for pair in zip(example, value, strict=True)]
+        if isinstance(value, Stored):
+            traced = self.builder.sizes.shape(example.stride())
+            if node not in self.escaping or same_strides(value.shape, self.builder.homes[value].strides, traced):
+                return value
+        return self._results(node, example, value)
+
+    def _lowered(self, node: fx.Node, example: Any) -> Any:
+        rule = rule_for(node.target)
+        tensors = [leaf for leaf in leaves(example) if isinstance(leaf, torch.Tensor)]
+        if rule is None or not tensors:
+            raise Rejected("there is no rule for this op", "write it with the ops in the table of supported ops")
+        device = tensors[0].device
+        target_for(device)
+        for tensor in tensors:
+            self._admit(node, tensor)
+
+        def spec(example: Any) -> Any:
+            if isinstance(example, list | tuple):
+                return tuple(map(spec, example))
+            return None if example is None else Spec(self.builder.sizes.shape(example.shape), example.dtype, device)
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
+        view = rule(spec(example), *args, **kwargs)
+        check_dtypes(node)
+        return self._results(node, example, view)
+
+    def _admit(self, node: fx.Node, tensor: torch.Tensor) -> None:
+        if tensor.dtype not in NAMES:
+            raise Rejected(f"{str(tensor.dtype).removeprefix('torch.')} is not supported", "use a real type")
+        if tensor.layout != torch.strided or tensor.is_nested or node.kwargs.get("pin_memory"):
+            raise Rejected("only dense tensors in ordinary memory are supported")
+        if tensor.dim() > _MOST_RANK:
+            raise Rejected(f"a rank above {_MOST_RANK} is not supported", "merge some dimensions")
+        sizes = self.builder.sizes
+        shape, strides = sizes.shape(tensor.shape), sizes.shape(tensor.stride())
+        if (
+            self.sees_storage
+            and not is_view(node)
+            and not (is_dense(shape, strides) and sizes.extent(tensor.storage_offset()) == 0)
+        ):
+            raise Rejected("as_strided may look at the memory around this result")
+
+    def _for_rule(self, node: fx.Node, user: fx.Node, device: torch.device) -> Any:
+        value = self.values[node]
+        is_float = isinstance(node.meta.get("val"), torch.SymFloat)
+        if is_float and packet_of(user) in _TAKE_FLOATS and node in user.args[:2] and user.meta["val"].dtype in _EXACT:
+            return self._by_value(value, torch.float64)
+        for leaf in leaves(value):
+            if isinstance(leaf, Opaque):
+                raise Rejected(leaf.reason)
+            if isinstance(leaf, View) and leaf.dtype not in NAMES:
+                raise Rejected(f"{str(leaf.dtype).removeprefix('torch.')} is not supported", "use a real type")
+        if not isinstance(value, View) or self.builder.examples[value].device == device:
+            return value
+        if value.rank or self.builder.examples[value].device.type != "cpu":
+            raise Rejected("it moves data between devices", "create the tensor on the device that uses it")
+        return self._by_value(self.builder.as_traced(value), value.dtype)
+
+    def _by_value(self, scalar: Any, dtype: torch.dtype) -> View:
+        """A number known only at run time, passed to kernels as the bits of a size."""
+        bits = iota(Size(self.builder.call(_scalar_bits, [scalar], {}, 0, may_alias=False).name, None, 1024))
+        return computed((), dtype, lambda _: bitcast(bits, torch.float64) if dtype.is_floating_point else bits)
+
+    def _results(self, node: fx.Node, example: Any, view: Any) -> Any:
+        """Tie what a rule returned to the traced tensors. Only a view op's result may share its operand's memory."""
+        builder = self.builder
+        if isinstance(example, list | tuple):
+            return [self._results(node, *pair) for pair in zip(example, view, strict=True)]
+        if example is None or view is None:
+            return None
+        assert view.dtype == example.dtype and view.rank == example.dim(), f"the rule for {node.target} gave {view}"
+        shape = builder.sizes.shape(example.shape)
+        if is_view(node):
+            view = view.reindexed(shape, lambda i: i)
+            assert base_of(view) in builder.examples, f"the rule for {node.target} did not give a view"
+        elif view in builder.examples or not isinstance(view, Computed | Assembled) or view.shape != shape:
+            view = Computed(shape, view.dtype, view.__getitem__)
+        if isinstance(view, Computed) and 0 not in shape:
+            assert view.element.dtype == view.dtype  # A refusal inside the rule comes now, not during fusion.
+        builder.examples[view] = example
+        if not is_view(node):
+            builder.items.append(view)
+            if node in self.escaping and (len(leaves(node.meta["val"])) == 1 or self._picked(node, example)):
+                builder.as_traced(view)
+        return view
+
+    def _picked(self, node: fx.Node, example: torch.Tensor) -> bool:
+        results = node.meta["val"]
+        return any(user in self.escaping and results[user.args[1]] is example for user in node.users)
+
+    def _for_eager(self, tree: Any) -> Any:
+        def operand(value: Any) -> Any:
+            if isinstance(value, fx.Node):
+                return operand(self.values[value])
+            if isinstance(value, list | tuple):
+                return (list if isinstance(value, list) else tuple)(map(operand, value))
+            if isinstance(value, dict):
+                return {key: operand(item) for key, item in value.items()}
+            return self.builder.as_traced(value) if isinstance(value, View) else value
+
+        return operand(tree)
+
+    def _mutation(self, node: fx.Node) -> Any:
+        """AOTAutograd ends a graph with one `copy_` for each input that it changes."""
+        target, source = (self.values[arg] for arg in node.args[:2])  # type: ignore[index]
+        builder = self.builder
+        if isinstance(target, Opaque) or target.dtype not in NAMES:  # No kernel reads it, so eager may change it now.
+            builder.call(node.target, self._for_eager(node.args), {}, None)
+            return target
+        if not (isinstance(source, View) and target in builder.homes):
+            raise Rejected("it changes an input of a kind that is not supported")
+        home = builder.homes[target]
+        if source.dtype != target.dtype or builder.examples[source].device != home.device:
+            raise Rejected("it changes an input of a type that is not supported")
+        target_for(home.device)
+        strides = (
+            home.strides
+            if is_dense(home.shape, home.strides)
+            else dense_strides(home.shape, stride_order(home.strides))
+        )
+        if not isinstance(source, Computed | Assembled) or source.shape != target.shape:
+            builder.items.append(source := copy_of(source.broadcast(target.shape)))
+        builder.house(source, strides, home.device)  # All new values exist before any input changes.
+        self.mutations.append((target, source))
+        return target
+
+    def _write_backs(self) -> list[View]:
+        views: list[View] = []
+        for target, source in self.mutations:
+            views.append(copy_of(source))
+            self.builder.homes[views[-1]] = self.builder.homes[target]
+            self.builder.items.append(views[-1])
+        return views

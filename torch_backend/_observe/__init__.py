@@ -1,0 +1,1 @@
+"""Looking on as a graph compiles and runs: the log, the profiler and `verify`."""
