@@ -13,9 +13,9 @@ from torch import nn, randn
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
+from torch_backend._lower.library import once as freezing_once
 from torch_backend._lower.library.freezing import _can_be_watched
 from torch_backend._lower.library.once import Once
-from torch_backend._runtime import once as freezing_once
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

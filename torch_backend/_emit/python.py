@@ -50,7 +50,7 @@ def emit(
     program: Program, inputs: Interface, launchers: Mapping[int, Launcher], lifetimes: Lifetimes, watched: bool = False
 ) -> Script:
     """If `watched`, each launch runs inside the context manager `watch(n, locals())`, and each call right after it."""
-    printer = _Printer(program, lifetimes, checks_for(program, inputs.unchecked))
+    printer = _ScriptWriter(program, lifetimes, checks_for(program, inputs.unchecked))
     lines = printer.lines
     lines += [f"{', '.join(inputs.names)}, = args", "args.clear()"] if inputs.names else []
     lines += [f"{name} = {text}" for name, text in inputs.prologue]
@@ -73,7 +73,7 @@ def emit(
     return Script("def run(args):\n" + "".join(f"    {line}\n" for line in lines), printer.constants)
 
 
-class _Printer:
+class _ScriptWriter:
     def __init__(self, program: Program, lifetimes: Lifetimes, checks: Mapping[Buffer, str]) -> None:
         self.program, self.lifetimes, self.checks = program, lifetimes, checks
         self.lines: list[str] = []

@@ -56,8 +56,8 @@ class Summary:
     taps: int = 0
 
 
-def summarize(view: View, reads: Sequence[Read], home: Memory | None, known: Mapping[View, Summary]) -> Summary:
-    strides = home.strides if home else inherited_strides(view, reads, lambda source: known[source].strides)
+def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: Mapping[View, Summary]) -> Summary:
+    strides = memory.strides if memory else inherited_strides(view, reads, lambda source: known[source].strides)
     if not isinstance(view, Computed):
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size = max(hint(view.numel), 1)
@@ -120,11 +120,11 @@ def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], rat
 
 
 def cheaper_in_memory(
-    view: View, summary: Summary, counts: Sequence[float], crossed: bool, rides_along: bool, rates: Rates
+    view: View, summary: Summary, counts: Sequence[float], crossed: bool, is_side_output: bool, rates: Rates
 ) -> bool:
     """`counts` are the evaluations in each kernel that reads it, of which one may be `crossed`.
 
-    If it `rides_along`, the first of them stores it.
+    If it `is_side_output`, the first of those kernels stores it, and no launch is added.
     """
     size = hint(view.numel)
     touched = sum(min(count, size) for count in counts)
@@ -132,7 +132,7 @@ def cheaper_in_memory(
     again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * rates.byte
     if len(counts) > 1 and summary.traffic > _MOST_REPEATED_BYTES:
         return True
-    if rides_along:
+    if is_side_output:
         return again >= touched * view.dtype.itemsize * rates.byte and len(counts) > 1
     again += crossed * summary.taps * _CROSSED_TAP * max(counts)
     return again > (size + touched) * view.dtype.itemsize * rates.byte + _LAUNCH

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_backend._graph.costs import Rates, Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
-from torch_backend._graph.group import Group
+from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
 from torch_backend._graph.long_reductions import share_long_reductions
 from torch_backend._ir.expr import Buffer
@@ -36,7 +36,7 @@ _SIBLINGS = 8  # How many of the following kernels are searched for one.
 def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
     fusion = _Fusion(graph, target_for)
     steps = _needed(fusion.steps(), graph)
-    memory = {home.buffer: home for home in (*fusion.homes.values(), *graph.homes.values())}
+    memory = {each.buffer: each for each in (*fusion.memory_of.values(), *graph.memory_of.values())}
     program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
 
     def shared(launch: Launch) -> Iterator[Launch]:
@@ -72,39 +72,43 @@ class _Fusion:
     def __init__(self, graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
         self.graph = graph
         self.rates = functools.cache(lambda device: Rates.of(target_for(device)))
-        self.homes = dict(graph.homes)
+        self.memory_of = dict(graph.memory_of)
         self.order: list[View | Call] = []
         self.summaries: dict[View, Summary] = {}
-        self.readers: dict[View, list[Group]] = {}
+        self.readers: dict[View, list[FusionGroup]] = {}
         self.read_before: set[View] = set()
-        self.groups: list[Group] = []
+        self.groups: list[FusionGroup] = []
         self.first_call: dict[Buffer, int] = {}
         for item in graph.items:
             if isinstance(item, View):
-                self._list(item)
+                self._add_in_order(item)
             else:
                 for buffer in buffers_in(item.inputs):
                     self.first_call.setdefault(buffer, len(self.order))
                 self.order.append(item)
 
-    def _list(self, view: View) -> None:
+    def _add_in_order(self, view: View) -> None:
         """Put `view` in the order, after the views inside its rule."""
         if view in self.summaries:
             return
         reads = _reads(view)
         for read in reads:
-            self._list(read.view)
-        summary = summarize(view, reads, self.homes.get(view), self.summaries)
-        self.summaries[view] = as_stored(view, summary) if view in self.homes else summary
+            self._add_in_order(read.view)
+        summary = summarize(view, reads, self.memory_of.get(view), self.summaries)
+        self.summaries[view] = as_stored(view, summary) if view in self.memory_of else summary
         self.order.append(view)
-        if view in self.homes and isinstance(view, Computed) and isinstance(view.element, Read):
-            self._hand_over(view, view.element)
+        if view in self.memory_of and isinstance(view, Computed) and isinstance(view.element, Read):
+            self._store_source_instead(view, view.element)
         self.read_before.update(read.view for read in reads)
 
-    def _hand_over(self, view: View, read: Read) -> None:
+    def _store_source_instead(self, view: View, read: Read) -> None:
         """A result that only renames a row's statistic, as a norm's mean does, gives that its memory and is free."""
-        source, summary, home = read.view, self.summaries[read.view], self.homes[view]
-        if source in self.homes or source not in self.read_before or not (summary.reduces or summary.after_reduction):
+        source, summary, memory = read.view, self.summaries[read.view], self.memory_of[view]
+        if (
+            source in self.memory_of
+            or source not in self.read_before
+            or not (summary.reduces or summary.after_reduction)
+        ):
             return
         indices = [index for index in read.indices if index != 0]
         if (
@@ -112,47 +116,53 @@ class _Fusion:
             and source.numel == view.numel
             and view not in self.graph.write_backs
         ):
-            strides = dict(zip(view.own_indices, home.strides, strict=True))
-            self.homes[source] = replace(
-                self.homes.pop(view), shape=source.shape, strides=tuple(strides.get(i, 1) for i in read.indices)
+            strides = dict(zip(view.own_indices, memory.strides, strict=True))
+            self.memory_of[source] = replace(
+                self.memory_of.pop(view), shape=source.shape, strides=tuple(strides.get(i, 1) for i in read.indices)
             )
-            self.summaries[source] = replace(summary, strides=self.homes[source].strides)
+            self.summaries[source] = replace(summary, strides=self.memory_of[source].strides)
 
     def steps(self) -> list[Launch | Call]:
         for position, item in reversed(list(enumerate(self.order))):
-            if isinstance(item, View) and not isinstance(item, Stored) and (item in self.readers or item in self.homes):
+            if (
+                isinstance(item, View)
+                and not isinstance(item, Stored)
+                and (item in self.readers or item in self.memory_of)
+            ):
                 self._place(item, position)
         placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, Call)]
-        placed += [(group.position, group.launch(self.homes.__getitem__)) for group in self.groups]
+        placed += [(group.position, group.launch(self.memory_of.__getitem__)) for group in self.groups]
         return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 
     def _place(self, view: View, position: int) -> None:
         readers = sorted(self.readers.get(view, ()), key=lambda group: group.position)
         if 0 in view.shape:  # Nothing reads or writes an element of it.
-            self._home(view, readers)
+            self._assign_buffer(view, readers)
         elif isinstance(view, Assembled):
-            self._assemble(view, position, self._home(view, readers))
+            self._assemble(view, position, self._assign_buffer(view, readers))
         else:
             deadline = (
-                self.first_call.get(self.homes[view].buffer, len(self.order)) if view in self.homes else len(self.order)
+                self.first_call.get(self.memory_of[view].buffer, len(self.order))
+                if view in self.memory_of
+                else len(self.order)
             )
-            ride = self._ride(view, readers[0]) if readers and readers[0].position < deadline else None
-            if view not in self.homes and self._should_inline(view, readers, ride is not None):
+            side_output = self._side_output(view, readers[0]) if readers and readers[0].position < deadline else None
+            if view not in self.memory_of and self._should_inline(view, readers, side_output is not None):
                 for group in readers:
                     self._inline(view, group)
-            elif ride is not None:
-                readers[0].write(view, self._home(view, readers), ride.indices, ride)
+            elif side_output is not None:
+                readers[0].write(view, self._assign_buffer(view, readers), side_output.indices, side_output)
                 self._inline(view, readers[0])
             else:
-                self._start(view, position, min([deadline, *(group.position for group in readers)]), readers)
+                self._store_in_kernel(view, position, min([deadline, *(group.position for group in readers)]), readers)
 
-    def _home(self, view: View, readers: list[Group]) -> Memory:
-        if view not in self.homes:
-            buffer = Buffer(f"shared{len(self.homes)}", view.dtype, None)
-            self.homes[view] = Memory(buffer, view.shape, self.summaries[view].strides, readers[0].device)
-        return self.homes[view]
+    def _assign_buffer(self, view: View, readers: list[FusionGroup]) -> Memory:
+        if view not in self.memory_of:
+            buffer = Buffer(f"shared{len(self.memory_of)}", view.dtype, None)
+            self.memory_of[view] = Memory(buffer, view.shape, self.summaries[view].strides, readers[0].device)
+        return self.memory_of[view]
 
-    def _fits(self, view: View, group: Group) -> bool:
+    def _fits(self, view: View, group: FusionGroup) -> bool:
         uses, summary = group.uses[view], self.summaries[view]
         if group.size > _MOST_NODES or len(uses) > _MOST_USES or (len(uses) - 1) * summary.ops > _MOST_REPEATED_OPS:
             return False
@@ -163,7 +173,7 @@ class _Fusion:
         (read, use), *others = uses.items()
         return not others and not use.guarded and group.can_reduce(read)
 
-    def _should_inline(self, view: View, readers: list[Group], rides_along: bool) -> bool:
+    def _should_inline(self, view: View, readers: list[FusionGroup], is_side_output: bool) -> bool:
         summary = self.summaries[view]
         if not all(self._fits(view, group) for group in readers):
             return False
@@ -179,38 +189,38 @@ class _Fusion:
         ]
         uses = ((group, read) for group in readers if group.row is None for read in group.uses[view])
         crossed = bool(summary.taps) and any(crosses(group.axes, read, summary) for group, read in uses)
-        return not cheaper_in_memory(view, summary, counts, crossed, rides_along, rates)
+        return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, rates)
 
-    def _ride(self, view: View, group: Group) -> Read | None:
+    def _side_output(self, view: View, group: FusionGroup) -> Read | None:
         """The read at which `group` could store the view as well as use it."""
-        if len(self.readers[view]) == 1 and view not in self.homes:
+        if len(self.readers[view]) == 1 and view not in self.memory_of:
             return None
         direct = [(read, use) for read, use in group.uses[view].items() if read.axes <= set(group.axes)]
         if len(direct) != 1 or direct[0][1].guarded or not self._fits(view, group):
             return None
         return direct[0][0] if group.covers(direct[0][0], self.summaries[view]) else None
 
-    def _inline(self, view: View, group: Group) -> None:
+    def _inline(self, view: View, group: FusionGroup) -> None:
         for read in list(group.uses[view]):
             self._register(group, group.inline(read))
 
-    def _register(self, group: Group, views: list[View]) -> None:
+    def _register(self, group: FusionGroup, views: list[View]) -> None:
         for view in views:
             self.readers.setdefault(view, []).append(group)
 
-    def _start(self, view: View, position: int, deadline: int, readers: list[Group]) -> None:
-        home, own = self._home(view, readers), view.own_indices
+    def _store_in_kernel(self, view: View, position: int, deadline: int, readers: list[FusionGroup]) -> None:
+        memory, own = self._assign_buffer(view, readers), view.own_indices
         read = Read(view, own)
-        axes = only_axes([own[dim] for dim in stride_order(home.strides)])
+        axes = only_axes([own[dim] for dim in stride_order(memory.strides)])
         sealed = view in self.graph.write_backs
-        group = None if sealed else self._sibling(read, axes, home.device, deadline)
+        group = None if sealed else self._sibling(read, axes, memory.device, deadline)
         if group is None:
-            group = Group(position, axes, home.device, sealed)
+            group = FusionGroup(position, axes, memory.device, sealed)
             self.groups.append(group)
-        group.write(view, home, own, read)
+        group.write(view, memory, own, read)
         self._inline(view, group)
 
-    def _sibling(self, read: Read, axes: tuple[Axis, ...], device: torch.device, deadline: int) -> Group | None:
+    def _sibling(self, read: Read, axes: tuple[Axis, ...], device: torch.device, deadline: int) -> FusionGroup | None:
         """A kernel over the same axes and inputs, which runs before anything needs this view."""
         summary = self.summaries[read.view]
         for group in reversed(self.groups[-_SIBLINGS:]):
@@ -221,10 +231,10 @@ class _Fusion:
                 return group
         return None
 
-    def _assemble(self, view: Assembled, position: int, home: Memory) -> None:
+    def _assemble(self, view: Assembled, position: int, memory: Memory) -> None:
         for part in view.parts:
             if 0 not in part.source.shape:
                 own = part.source.own_indices
-                group = Group(position, only_axes(own), home.device, sealed=True)
+                group = FusionGroup(position, only_axes(own), memory.device, sealed=True)
                 self.groups.append(group)
-                self._register(group, group.write(view, home, tuple(part.place(own)), part.source[own]))
+                self._register(group, group.write(view, memory, tuple(part.place(own)), part.source[own]))

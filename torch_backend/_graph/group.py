@@ -27,7 +27,7 @@ class Use:
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """`axes` come outermost first. A `sealed` group takes no further outputs, and no reductions."""
 
     position: int
@@ -90,13 +90,13 @@ class Group:
             return on_row and all(nonnegative(axis.extent - 1) for axis in axes)
         return not axes or pace(offset, axes[-1]) == 1 or hint(read.view.numel) <= SHORT * SHORT
 
-    def launch(self, home: Callable[[View], Memory]) -> Launch:
+    def launch(self, memory_of: Callable[[View], Memory]) -> Launch:
         def resolved(node: Any) -> Expr | None:
             if not isinstance(node, Read):
                 return None
             if node in self.inlined:
                 return self.inlined[node]
-            return Load(home(node.view).buffer, dot(node.indices, home(node.view).strides))
+            return Load(memory_of(node.view).buffer, dot(node.indices, memory_of(node.view).strides))
 
         kernel = rewrite(pointwise_kernel(self.axes, self.stores), resolved, again=True)
         views = dict.fromkeys([*self.stored, *(read.view for read in self.inlined)])

@@ -1,4 +1,4 @@
-"""Update a mutated input where it lies, rather than through a copy of it.
+"""Update a mutated input in its own memory, rather than through a copy of it.
 
 new = cache;  new[position] = key;  attention(new);  cache = new
     =>  cache[position] = key;  attention(cache)

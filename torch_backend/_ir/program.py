@@ -93,13 +93,13 @@ class Launch:
 
 @dataclass(frozen=True)
 class Graph:
-    """`items` are in program order. A view in `homes` must be in that memory for whatever follows it.
+    """`items` are in program order. A view in `memory_of` must be in that memory for whatever follows it.
 
-    `write_backs` are views at the end whose home is an input that the graph mutates.
+    `write_backs` are views at the end whose memory is an input that the graph mutates.
     """
 
     items: Sequence[View | Call]
-    homes: Mapping[View, Memory]
+    memory_of: Mapping[View, Memory]
     write_backs: Sequence[View]
     outputs: Sequence[Any]
 

@@ -29,7 +29,7 @@ class Builder:
     def __init__(self) -> None:
         self.sizes = Sizes()
         self.items: list[View | Call] = []
-        self.homes: dict[View, Memory] = {}
+        self.memory_of: dict[View, Memory] = {}
         self.examples: dict[View, torch.Tensor] = {}
         self._copies: dict[tuple[View, Shape], View] = {}
         self._count = 0
@@ -53,7 +53,7 @@ class Builder:
         except Rejected as refusal:
             return Opaque(name, str(refusal))
         view = Stored(shape, example.dtype)
-        self.homes[view] = Memory(Buffer(name, view.dtype, None), shape, strides, example.device)
+        self.memory_of[view] = Memory(Buffer(name, view.dtype, None), shape, strides, example.device)
         self.examples[view] = example
         self.items.append(view)
         return view
@@ -76,18 +76,18 @@ class Builder:
                 call.assumptions.append((call.name + subscript, self.sizes.extent(example)))
             value = self.existing(example, name, strides)
             if isinstance(value, View):
-                call.results.append((subscript, self.homes[value]))
+                call.results.append((subscript, self.memory_of[value]))
             elif subscript:
                 call.bindings.append((name, call.name + subscript))
             return self.sizes.extent(example) if isinstance(example, torch.SymInt) else value
 
         return unpack(example, "", call.name, strides)
 
-    def house(self, view: View, strides: Shape, device: torch.device) -> Memory:
+    def assign_buffer(self, view: View, strides: Shape, device: torch.device) -> Memory:
         """The view's memory, with these strides unless it has some already."""
-        if view not in self.homes:
-            self.homes[view] = Memory(Buffer(self.name("b"), view.dtype, None), view.shape, strides, device)
-        return self.homes[view]
+        if view not in self.memory_of:
+            self.memory_of[view] = Memory(Buffer(self.name("b"), view.dtype, None), view.shape, strides, device)
+        return self.memory_of[view]
 
     def as_traced(self, view: View) -> Operand:
         """The view with the strides that eager gives it, sharing memory with its base as in eager."""
@@ -96,46 +96,48 @@ class Builder:
         if not isinstance(base, Stored) and any(
             s == 0 and n != 1 for n, s in zip(base.shape, base_strides, strict=True)
         ):
-            self.house(base, dense_strides(base.shape), example.device)  # Traced as expanded, which eager's is not.
-            return self.where_it_lies(view) or self.laid_out(view, dense_strides(view.shape))
-        if base not in self.homes or same_strides(base.shape, self.homes[base].strides, base_strides):
-            memory = self.house(base, base_strides, example.device)
+            self.assign_buffer(
+                base, dense_strides(base.shape), example.device
+            )  # Traced as expanded, which eager's is not.
+            return self.as_strided(view) or self.with_strides(view, dense_strides(view.shape))
+        if base not in self.memory_of or same_strides(base.shape, self.memory_of[base].strides, base_strides):
+            memory = self.assign_buffer(base, base_strides, example.device)
             if view is base:
                 return memory.seen_as(view.shape, strides, 0)
             offset = self.sizes.extent(example.storage_offset() - self.examples[base].storage_offset())
             return Operand(memory, (view.shape, strides, offset))
-        return self.laid_out(
+        return self.with_strides(
             view, strides if is_dense(view.shape, strides) else dense_strides(view.shape, stride_order(strides))
         )
 
-    def where_it_lies(self, view: View) -> Operand | None:
+    def as_strided(self, view: View) -> Operand | None:
         """The view as strides over its base, if that has memory and strides can express it."""
         read = view[view.own_indices]
         assert isinstance(read, Read)
-        memory = self.homes.get(read.view)
+        memory = self.memory_of.get(read.view)
         form = memory and linear_form(dot(read.indices, memory.strides), view.own_indices)
         return memory.seen_as(view.shape, *form) if memory and form else None
 
-    def laid_out(self, view: View, strides: Shape) -> Operand:
-        """The view with the given dense strides: where it lies, or its base placed to suit, or else a copy."""
+    def with_strides(self, view: View, strides: Shape) -> Operand:
+        """The view with the given dense strides: in its base's memory if that has or can get them, or else a copy."""
         device, base = self.examples[view].device, base_of(view)
-        found = self.where_it_lies(view)
-        if found is None and base not in self.homes and base.numel == view.numel:
-            self._place_to_suit(view, strides, device)
-            found = self.where_it_lies(view)
+        found = self.as_strided(view)
+        if found is None and base not in self.memory_of and base.numel == view.numel:
+            self._choose_base_strides(view, strides, device)
+            found = self.as_strided(view)
         if found and same_strides(view.shape, found.strides, strides):
             return found.memory.seen_as(view.shape, strides, found.offset)
         if (view, strides) not in self._copies:
             self.items.append(self._copies.setdefault((view, strides), copy_of(view)))
-        return Operand(self.house(self._copies[view, strides], strides, device))
+        return Operand(self.assign_buffer(self._copies[view, strides], strides, device))
 
-    def _place_to_suit(self, view: View, strides: Shape, device: torch.device) -> None:
-        """House the base in an order, if there is one, in which `view` has `strides`."""
+    def _choose_base_strides(self, view: View, strides: Shape, device: torch.device) -> None:
+        """Give the base a buffer in an order, if there is one, in which `view` has `strides`."""
         read: Any = view[view.own_indices]
         base, wanted = read.view, dot(view.own_indices, strides)
         steps = {index: stride for index, stride in zip(view.own_indices, strides, strict=True) if index != 0}
         permuted = [steps.get(index, 1) for index in read.indices]
         for order in (stride_order(permuted), range(base.rank)):
             if dot(read.indices, dense_strides(base.shape, order)) == wanted:
-                self.house(base, strides if base is view else dense_strides(base.shape, order), device)
+                self.assign_buffer(base, strides if base is view else dense_strides(base.shape, order), device)
                 return

@@ -1,6 +1,6 @@
 """A tensor that only the backward pass reads need not have eager's strides.
 
-The forward graph saves it as it lies, so that channels last carries over to the backward's convolutions.
+The forward graph saves it in the layout that it has, so that channels last carries over to the backward's convolutions.
 """
 
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ def only_saved(output: fx.Node) -> list[fx.Node]:
 
 def natural_strides(builder: Builder) -> dict[View, Shape]:
     """For each view, the strides that it has, or else those with which it is written without a transpose."""
-    found: dict[View, Shape] = {view: home.strides for view, home in builder.homes.items()}
+    found: dict[View, Shape] = {view: memory.strides for view, memory in builder.memory_of.items()}
 
     def of(view: View) -> Shape:
         if view not in found:

@@ -102,9 +102,9 @@ class _Translator:
     def run(self, saved: Orders | None) -> Translation:
         inputs = [self.builder.name("a") for _ in self.placeholders]
         prologue = self._inputs(dict(zip(self.placeholders, inputs, strict=True)), saved or {})
-        homes = self.builder.homes
+        memory_of = self.builder.memory_of
         # A hook on saved tensors may hand them back in any layout.
-        unchecked = [] if saved is None else [*homes.values()]
+        unchecked = [] if saved is None else [*memory_of.values()]
         for node in self.nodes[:-1]:
             if node.op == "get_attr":
                 name = self.builder.name("attribute")
@@ -112,9 +112,9 @@ class _Translator:
                 self.values[node] = self.builder.existing(self.constants[name], name)
             elif node.op != "placeholder":
                 self.values[node] = self._node(node)
-        moved = self._saved_as_they_lie()
+        moved = self._saved_in_other_layouts()
         outputs = [moved.get(result) or self._for_eager(result) for result in leaves(self.nodes[-1].args)]
-        graph = Graph(self.builder.items, homes, self._write_backs(), outputs)
+        graph = Graph(self.builder.items, memory_of, self._write_backs(), outputs)
         orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
         returned = returned_count(self.nodes[-1])
         return Translation(
@@ -138,7 +138,7 @@ class _Translator:
                 self.values[node] = self.builder.existing(example, names[node], strides)
         return prologue
 
-    def _saved_as_they_lie(self) -> dict[fx.Node, Operand]:
+    def _saved_in_other_layouts(self) -> dict[fx.Node, Operand]:
         """Give memory to the tensors for the backward pass that are better off without their traced strides."""
         builder, moved = self.builder, {}
         free = [node for node in only_saved(self.nodes[-1]) if node not in self.escaping]
@@ -147,7 +147,7 @@ class _Translator:
             if isinstance(view := self.values[node], Computed | Stored) and is_dense(view.shape, natural[view]):
                 example = builder.examples[view]
                 if not same_strides(view.shape, natural[view], builder.sizes.shape(example.stride())):
-                    moved[node] = Operand(builder.house(view, natural[view], example.device))
+                    moved[node] = Operand(builder.assign_buffer(view, natural[view], example.device))
         return moved
 
     def _node(self, node: fx.Node) -> Any:
@@ -185,7 +185,7 @@ class _Translator:
             return [self._from_library(node, *pair) for pair in zip(example, value, strict=True)]
         if isinstance(value, Stored):
             traced = self.builder.sizes.shape(example.stride())
-            if node not in self.escaping or same_strides(value.shape, self.builder.homes[value].strides, traced):
+            if node not in self.escaping or same_strides(value.shape, self.builder.memory_of[value].strides, traced):
                 return value
         return self._results(node, example, value)
 
@@ -265,11 +265,11 @@ class _Translator:
         builder.examples[view] = example
         if not is_view(node):
             builder.items.append(view)
-            if node in self.escaping and (len(leaves(node.meta["val"])) == 1 or self._picked(node, example)):
+            if node in self.escaping and (len(leaves(node.meta["val"])) == 1 or self._result_escapes(node, example)):
                 builder.as_traced(view)
         return view
 
-    def _picked(self, node: fx.Node, example: torch.Tensor) -> bool:
+    def _result_escapes(self, node: fx.Node, example: torch.Tensor) -> bool:
         results = node.meta["val"]
         return any(user in self.escaping and results[user.args[1]] is example for user in node.users)
 
@@ -292,20 +292,20 @@ class _Translator:
         if isinstance(target, Opaque) or target.dtype not in NAMES:  # No kernel reads it, so eager may change it now.
             builder.call(node.target, self._for_eager(node.args), {}, None)
             return target
-        if not (isinstance(source, View) and target in builder.homes):
+        if not (isinstance(source, View) and target in builder.memory_of):
             raise Rejected("it changes an input of a kind that is not supported")
-        home = builder.homes[target]
-        if source.dtype != target.dtype or builder.examples[source].device != home.device:
+        memory = builder.memory_of[target]
+        if source.dtype != target.dtype or builder.examples[source].device != memory.device:
             raise Rejected("it changes an input of a type that is not supported")
-        target_for(home.device)
+        target_for(memory.device)
         strides = (
-            home.strides
-            if is_dense(home.shape, home.strides)
-            else dense_strides(home.shape, stride_order(home.strides))
+            memory.strides
+            if is_dense(memory.shape, memory.strides)
+            else dense_strides(memory.shape, stride_order(memory.strides))
         )
         if not isinstance(source, Computed | Assembled) or source.shape != target.shape:
             builder.items.append(source := copy_of(source.broadcast(target.shape)))
-        builder.house(source, strides, home.device)  # All new values exist before any input changes.
+        builder.assign_buffer(source, strides, memory.device)  # All new values exist before any input changes.
         self.mutations.append((target, source))
         return target
 
@@ -313,6 +313,6 @@ class _Translator:
         views: list[View] = []
         for target, source in self.mutations:
             views.append(copy_of(source))
-            self.builder.homes[views[-1]] = self.builder.homes[target]
+            self.builder.memory_of[views[-1]] = self.builder.memory_of[target]
             self.builder.items.append(views[-1])
         return views

@@ -80,7 +80,7 @@ class Origins:
                     self._owned.setdefault(node, []).append(view)
                     unowned += _sources(view)
         self._mutations = {
-            translation.graph.homes[translation.values[node]]: node
+            translation.graph.memory_of[translation.values[node]]: node
             for node in translation.values
             if node.target is torch.ops.aten.copy_.default
         }

@@ -5,10 +5,7 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from torch_backend._symbolic.index import Axis
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 _alive: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
@@ -39,7 +36,7 @@ class Node(metaclass=_Interned):
     """Equal nodes are one object, so common subexpressions are shared. Fields are given by position."""
 
     key: int  # The same in every process, so that ordering by it gives the same kernel text.
-    axes: frozenset[Axis]  # The loop axes that it depends on.
+    axes: frozenset[Any]  # The loop axes that it depends on.
     reads: bool  # Whether it depends on memory.
     depth: int
 
@@ -53,7 +50,7 @@ class Node(metaclass=_Interned):
         return self
 
     def summary(self) -> dict[str, Any]:
-        axes: frozenset[Axis] = frozenset()
+        axes: frozenset[Any] = frozenset()
         reads, depth = False, 0
         for child in self.children:
             if isinstance(child, Node):
@@ -62,7 +59,7 @@ class Node(metaclass=_Interned):
         return {"axes": axes, "reads": reads, "depth": depth + 1}
 
 
-def axes_of(*items: Any) -> frozenset[Axis]:
+def axes_of(*items: Any) -> frozenset[Any]:
     return frozenset().union(*(item.axes for item in items if isinstance(item, Node)))
 
 
@@ -115,6 +112,6 @@ def replace(root: T, replacements: Mapping[Any, Any]) -> T:
     return rewrite(root, replacements.get) if replacements else root
 
 
-def substitute(root: T, indices: Mapping[Axis, Any]) -> T:
+def substitute(root: T, indices: Mapping[Any, Any]) -> T:
     """`replace` for loop axes, which skips whatever does not depend on them."""
     return rewrite(root, lambda node: node if node.axes.isdisjoint(indices) else indices.get(node))

@@ -33,7 +33,7 @@ class Timing:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelFacts:
     """One launch. Bytes are those read and written, estimated from the shapes in tracing.
 
     Where several kernels work on one op, its `eager_bytes` are shared among them, in proportion to their own.
@@ -79,24 +79,26 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class GraphFacts:
     """`steps` are in the order in which they run. An edge is (from, to, the tensor's type and shape)."""
 
     phase: str
-    steps: list[Kernel | EagerOp]
+    steps: list[KernelFacts | EagerOp]
     edges: list[tuple[Any, Any, str]] = field(default_factory=list, repr=False)
     script: str = field(default="", repr=False)
 
 
-def describe(outcome: Outcome, timings: Mapping[int, Timing], weights: Collection[int], returned: int | None) -> Graph:
+def describe(
+    outcome: Outcome, timings: Mapping[int, Timing], weights: Collection[int], returned: int | None
+) -> GraphFacts:
     """`timings` are by step. `weights` are the inputs that are parameters or buffers. The outputs after the first
     `returned` are saved for the backward pass."""
     phase, compiled = outcome.phase, outcome.compiled
     if compiled is None:
         lines = lines_of(outcome.module.graph.nodes)
-        return Graph(phase, [EagerOp("the whole graph", phase, outcome.reason, _WHOLE_GRAPH_ADVICE, lines, False)])
+        return GraphFacts(phase, [EagerOp("the whole graph", phase, outcome.reason, _WHOLE_GRAPH_ADVICE, lines, False)])
     origins, program = Origins(compiled.translation), compiled.program
-    steps: dict[int, Kernel | EagerOp] = {**_kernels(compiled, origins, phase, timings)}
+    steps: dict[int, KernelFacts | EagerOp] = {**_kernels(compiled, origins, phase, timings)}
     unplaced = []
     calls = {buffer: n for n, step in enumerate(program.steps) if isinstance(step, Call) for buffer in _written(step)}
     for refusal in compiled.translation.refusals:
@@ -104,8 +106,8 @@ def describe(outcome: Outcome, timings: Mapping[int, Timing], weights: Collectio
         if refusal.is_library and not origins.calls_library(node):
             continue
         op = EagerOp(str(node.target), phase, refusal.reason, refusal.advice, lines_of([node]), refusal.is_library)
-        homes = (compiled.translation.graph.homes.get(view) for view in origins.views(node))
-        numbers = [calls[home.buffer] for home in homes if home and home.buffer in calls]
+        results = (compiled.translation.graph.memory_of.get(view) for view in origins.views(node))
+        numbers = [calls[memory.buffer] for memory in results if memory and memory.buffer in calls]
         numbers += [n for n, step in enumerate(program.steps) if getattr(step, "target", None) is node.target]
         if (free := next((n for n in numbers if n not in steps), None)) is None:
             unplaced.append(op)
@@ -122,10 +124,10 @@ def describe(outcome: Outcome, timings: Mapping[int, Timing], weights: Collectio
         shown, labels = [n for n in range(len(names)) if n not in weights], ("input", "output")
     inputs = {compiled.translation.inputs[n]: Port(labels[0]) for n in shown}
     outputs = {buffer: Port(labels[1]) for buffer in buffers_in(program.outputs[:returned])}
-    return Graph(phase, ordered, _edges(program, steps, inputs, outputs), compiled.script.text)
+    return GraphFacts(phase, ordered, _edges(program, steps, inputs, outputs), compiled.script.text)
 
 
-def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[int, Timing]) -> dict[int, Kernel]:
+def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[int, Timing]) -> dict[int, KernelFacts]:
     program = compiled.program
     launches = {number: step for number, step in enumerate(program.steps) if isinstance(step, Launch)}
     nodes = {number: origins.nodes(launch) for number, launch in launches.items()}
@@ -135,7 +137,7 @@ def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[
         shared_by.update(dict.fromkeys(nodes[number], moved[number]))
     eager = {node: 0 if origins.calls_library(node) else _eager_bytes(node) for node in shared_by}
     return {
-        number: Kernel(
+        number: KernelFacts(
             name=origins.name(launch),
             phase=phase,
             ops=origins.ops(launch),
@@ -159,7 +161,10 @@ def _written(step: Launch | Call) -> list[Buffer]:
 
 
 def _edges(
-    program: Program, shown: Mapping[int, Kernel | EagerOp], inputs: Mapping[str, Port], outputs: Mapping[Buffer, Port]
+    program: Program,
+    shown: Mapping[int, KernelFacts | EagerOp],
+    inputs: Mapping[str, Port],
+    outputs: Mapping[Buffer, Port],
 ) -> list[tuple[Any, Any, str]]:
     """A step that is not shown, such as a view made in eager, passes on what it reads."""
     writers: dict[Buffer, list[Any]] = {b: [inputs[b.name]] for b in program.memory if b.name in inputs}

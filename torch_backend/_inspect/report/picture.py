@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pygraphviz
 
-from torch_backend._inspect.report.facts import EagerOp, Graph, Kernel, Port
+from torch_backend._inspect.report.facts import EagerOp, GraphFacts, KernelFacts, Port
 from torch_backend._inspect.report.wording import amount, duration, numbered, printable
 
 _FONT = "Helvetica,Arial,sans-serif"
@@ -14,7 +14,7 @@ _KERNEL, _FALLBACK, _LIBRARY = ("#dcf2e0", "#2e7d43"), ("#fde0dc", "#c0392b"), (
 _COLUMNS = 40
 
 
-def svg(graphs: Sequence[Graph]) -> str:
+def svg(graphs: Sequence[GraphFacts]) -> str:
     drawing = pygraphviz.AGraph(name="restride", directed=True, strict=False, bgcolor="white", ranksep=0.25, pad=0.15)
     drawing.graph_attr.update(fontname=_FONT, fontsize=13)
     drawing.node_attr.update(fontname=_FONT, fontsize=10, shape="box", style="rounded,filled", margin="0.15,0.04")
@@ -23,7 +23,7 @@ def svg(graphs: Sequence[Graph]) -> str:
         items = dict.fromkeys([*graph.steps, *(end for edge in graph.edges for end in edge[:2])])
         names = {item: f"n{position}_{n}" for n, item in enumerate(items)}
         for item, name in names.items():
-            drawing.add_node(name, **_looks(item, numbers[item] if isinstance(item, Kernel) else 0))
+            drawing.add_node(name, **_looks(item, numbers[item] if isinstance(item, KernelFacts) else 0))
         for start, end, tensor in graph.edges:
             drawing.add_edge(names[start], names[end], label=_label([f" {tensor} "], bold=False))
         drawing.add_subgraph(list(names.values()), f"cluster{position}", label=title, color="#c5cbd3", style="rounded")
@@ -31,10 +31,10 @@ def svg(graphs: Sequence[Graph]) -> str:
     return text[text.index("<svg") :]
 
 
-def _looks(item: Kernel | EagerOp | Port, number: int) -> dict[str, str]:
+def _looks(item: KernelFacts | EagerOp | Port, number: int) -> dict[str, str]:
     if isinstance(item, Port):
         return {"label": item.name, "shape": "plaintext", "style": "", "height": "0.2", "margin": "0.02"}
-    if isinstance(item, Kernel):
+    if isinstance(item, KernelFacts):
         facts = f"{amount(item.bytes)}, {duration(item.timing.seconds)}" if item.timing else amount(item.bytes)
         ops = textwrap.wrap(", ".join(item.ops), _COLUMNS, max_lines=4, placeholder=" ...", break_long_words=False)
         rows, colours = [f"kernel {number}: {item.tactic}", *ops, facts], _KERNEL

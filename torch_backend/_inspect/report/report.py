@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_backend._inspect.report import wording
-from torch_backend._inspect.report.facts import EagerOp, Graph, GraphBreak, Kernel
+from torch_backend._inspect.report.facts import EagerOp, GraphBreak, GraphFacts, KernelFacts
 from torch_backend._inspect.report.wording import counted
 
 _MOST_STEPS_DRAWN = 400  # In a notebook, unasked.
@@ -18,10 +18,10 @@ _MOST_STEPS_DRAWN = 400  # In a notebook, unasked.
 class Report:
     """`kernels` has an item for each launch, with the backward pass's. `fallbacks` leaves out `library_ops`."""
 
-    def __init__(self, graphs: Sequence[Graph], graph_breaks: Sequence[GraphBreak]) -> None:
+    def __init__(self, graphs: Sequence[GraphFacts], graph_breaks: Sequence[GraphBreak]) -> None:
         self.graphs, self.graph_breaks = list(graphs), list(graph_breaks)
         steps = [step for graph in graphs for step in graph.steps]
-        self.kernels = [step for step in steps if isinstance(step, Kernel)]
+        self.kernels = [step for step in steps if isinstance(step, KernelFacts)]
         self.fallbacks = [step for step in steps if isinstance(step, EagerOp) and not step.is_library]
         self.library_ops = [step for step in steps if isinstance(step, EagerOp) and step.is_library]
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from torch_backend._inspect.report.facts import EagerOp, Graph, GraphBreak, Kernel
+from torch_backend._inspect.report.facts import EagerOp, GraphBreak, GraphFacts, KernelFacts
 from torch_backend._observe.origins import Line
 
 _MOST_LINES = 8
@@ -55,10 +55,10 @@ def traffic(ours: int, eager: int) -> str:
     return f"{amount(ours)}, against {amount(eager)} in eager" if eager else f"{amount(ours)}, which eager does not"
 
 
-def sections(graphs: Sequence[Graph], graph_breaks: Sequence[GraphBreak]) -> list[Section]:
+def sections(graphs: Sequence[GraphFacts], graph_breaks: Sequence[GraphBreak]) -> list[Section]:
     result = []
     for title, graph, numbers in numbered(graphs):
-        alike: dict[int, list[Kernel]] = {}
+        alike: dict[int, list[KernelFacts]] = {}
         for kernel, number in numbers.items():
             alike.setdefault(number, []).append(kernel)
         entries = [_kernel(number, kernels) for number, kernels in alike.items()]
@@ -75,13 +75,13 @@ def sections(graphs: Sequence[Graph], graph_breaks: Sequence[GraphBreak]) -> lis
     return result
 
 
-def numbered(graphs: Sequence[Graph]) -> Iterator[tuple[str, Graph, dict[Kernel, int]]]:
+def numbered(graphs: Sequence[GraphFacts]) -> Iterator[tuple[str, GraphFacts, dict[KernelFacts, int]]]:
     """Each graph's title, and its kernels' numbers. The same code for the same lines, as in a model's layers,
     has one number."""
     numbers, forwards = itertools.count(1), 0
     for graph in graphs:
         forwards += graph.phase != "backward"
-        kernels = [step for step in graph.steps if isinstance(step, Kernel)]
+        kernels = [step for step in graph.steps if isinstance(step, KernelFacts)]
         keys = {kernel: (kernel.source, *kernel.ops, *kernel.lines) for kernel in kernels}
         by_key = {key: next(numbers) for key in dict.fromkeys(keys.values())}
         yield f"Graph {forwards}, {graph.phase}", graph, {kernel: by_key[key] for kernel, key in keys.items()}
@@ -91,7 +91,7 @@ def _times(count: int) -> str:
     return f" ({count} times)" if count > 1 else ""
 
 
-def _kernel(number: int, launches: Sequence[Kernel]) -> Entry:
+def _kernel(number: int, launches: Sequence[KernelFacts]) -> Entry:
     kernel = launches[0]
     rows = [
         *_lines(kernel.lines),

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.expr import Expr, Operand, apply, const, iota
+from torch_backend._ir.expr import Expr, Operand, apply, const, iota, where
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.table import Spec, lowers
 from torch_backend._symbolic.index import Index
@@ -148,3 +148,9 @@ def is_inf(x: Expr) -> Expr:
 def scaled(x: Expr, factor: Operand) -> Expr:
     """`x * factor`, without the work for a parameter left at 1."""
     return x if factor == 1 or factor is const(1, wide(x.dtype)) else x * factor
+
+
+def clamped(x: Expr, low: "Operand | None", high: "Operand | None") -> Expr:
+    """For bounds that are not NaN. It keeps the NaN and the -0.0 of `x`, and is cheaper than `min` and `max`."""
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)

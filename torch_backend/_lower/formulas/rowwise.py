@@ -1,6 +1,6 @@
 """Formulas over the rows of a tensor, for reductions and norms.
 
-rows = Rows(x, dims)
+rows = RowWise(x, dims)
 peak = rows.reduce("max", same, x)
 rows.each(lambda x, peak: x - peak, x, peak)
 """
@@ -11,8 +11,7 @@ import torch
 
 from torch_backend._ir.expr import Expr, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
-from torch_backend._lower.formulas.elementwise import Formula, element, is_inf, opmath
-from torch_backend._lower.rules.logic import clamped
+from torch_backend._lower.formulas.elementwise import Formula, clamped, element, is_inf, opmath
 from torch_backend._lower.table import Spec, dim_of
 from torch_backend._symbolic.index import product
 
@@ -23,7 +22,7 @@ def same(x: Expr) -> Expr:
     return x
 
 
-class Rows:
+class RowWise:
     """A row is the elements that differ only along `dims` (all, for None). A value per row keeps them, with extent 1.
 
     Formulas get their operands broadcast and converted to `dtype`, and None for an absent one.

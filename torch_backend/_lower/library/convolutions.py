@@ -37,7 +37,7 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
     if _suits_channels_last(site, x, weight, shape) and (
         site.node not in site.escaping or _is_depthwise(weight, groups)
     ):
-        operands = [builder.laid_out(view, _channels_last(view.shape)) for view in (x, weight)]
+        operands = [builder.with_strides(view, _channels_last(view.shape)) for view in (x, weight)]
         strides = _channels_last(shape)
     else:
         operands, strides = [builder.as_traced(x), builder.as_traced(weight)], None
@@ -57,7 +57,7 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
 def convolution_backward(site: Site, grad: View, x: View, weight: View, *settings: Any) -> Any:
     if not _suits_channels_last(site, x, weight, grad.shape):
         return None
-    operands = [site.builder.laid_out(view, _channels_last(view.shape)) for view in (grad, x, weight)]
+    operands = [site.builder.with_strides(view, _channels_last(view.shape)) for view in (grad, x, weight)]
     strides = [_channels_last(x.shape), _channels_last(weight.shape), None]
     return site.call(site.node.target, *operands, *settings, strides=strides)
 
@@ -83,7 +83,7 @@ def _stencil(site: Site, x: View, weight: View, bias: View | None, shape: Shape,
     """A small depthwise convolution is bound by memory, so it does best fused with what follows."""
     windows, dtype = slidings(x.rank - 2, weight.shape[2:], *settings), wide(x.dtype)
     site.builder.items.append(by_tap := copy_of(weight))
-    site.builder.house(by_tap, dense_strides(weight.shape, (*range(1, weight.rank), 0)), site.device)
+    site.builder.assign_buffer(by_tap, dense_strides(weight.shape, (*range(1, weight.rank), 0)), site.device)
 
     def at(i: Indices) -> Expr:
         def term(tap: Indices) -> Expr:
@@ -125,7 +125,9 @@ def _packed(site: Site, x: View, shape: Shape, *settings: Any) -> Any:
         )
 
     packed = freezer.once(pack, *site.node.args[1:3], *statistics)
-    return site.call(convolve, site.builder.laid_out(x, _channels_last(x.shape)), packed, strides=_channels_last(shape))
+    return site.call(
+        convolve, site.builder.with_strides(x, _channels_last(x.shape)), packed, strides=_channels_last(shape)
+    )
 
 
 def _only_user(node: fx.Node, target: Any) -> fx.Node | None:

@@ -1,6 +1,6 @@
 """The table from library ops to the functions that choose their forms.
 
-A layout change is a transpose, which rides in a neighbouring kernel; so each call gets what suits it,
+A layout change is a transpose, which fuses into a neighbouring kernel; so each call gets what suits it,
 and its result stays as the library leaves it.
 """
 

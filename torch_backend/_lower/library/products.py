@@ -22,7 +22,7 @@ def matrix_product(site: Site, *operands: View) -> Any:
     bias = biases[0] if biases else None
     rows, (inner, columns) = a.shape[0], b.shape
     on_cpu, single = site.device.type == "cpu", a.dtype == torch.float32
-    if on_cpu and rows == 1 and hint(b.numel) >= _STREAMED_MATRIX and site.builder.where_it_lies(b):
+    if on_cpu and rows == 1 and hint(b.numel) >= _STREAMED_MATRIX and site.builder.as_strided(b):
         return _one_row(a, b, bias)
     if site.has_onednn and single and hint(rows * inner * columns) >= _ONEDNN_WORK:
         frozen = site.freezer.holds(site.node.args[-1])
@@ -63,9 +63,15 @@ def _onednn(site: Site, a: View, b: View, bias: View | None, frozen: bool) -> Vi
         matrix = _matrix(site, b, dense=True)
         weight = matrix.memory.seen_as(b.shape[::-1], matrix.strides[::-1], matrix.offset)
     inside = bias is not None and bias.shape == b.shape[1:]
-    vector = builder.laid_out(bias, (1,)) if bias and inside else None
+    vector = builder.with_strides(bias, (1,)) if bias and inside else None
     result = site.call(
-        mkldnn._linear_pointwise.default, builder.laid_out(a, dense_strides(a.shape)), weight, vector, "none", [], ""
+        mkldnn._linear_pointwise.default,
+        builder.with_strides(a, dense_strides(a.shape)),
+        weight,
+        vector,
+        "none",
+        [],
+        "",
     )
     return result if bias is None or inside else plus(result, bias)
 
@@ -82,9 +88,9 @@ def _matrix(site: Site, x: View, dense: bool = False) -> Operand:
             for unit, step, length, count in pairs
         )
 
-    found = builder.where_it_lies(x)
+    found = builder.as_strided(x)
     if found and suits(found.strides):
         return found
-    if base_of(x) not in builder.homes and suits(builder.sizes.shape(builder.examples[x].stride())):
+    if base_of(x) not in builder.memory_of and suits(builder.sizes.shape(builder.examples[x].stride())):
         return builder.as_traced(x)
-    return builder.laid_out(x, dense_strides(x.shape))
+    return builder.with_strides(x, dense_strides(x.shape))

@@ -9,6 +9,7 @@ from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.formulas.elementwise import (
     Scalar,
     as_type,
+    clamped,
     elementwise,
     erf,
     exp,
@@ -22,7 +23,7 @@ from torch_backend._lower.formulas.elementwise import (
     scaled,
     tanh,
 )
-from torch_backend._lower.rules.logic import clamp, clamped
+from torch_backend._lower.rules.logic import clamp
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend._symbolic.ranges import pick
 from torch_backend.errors import Rejected

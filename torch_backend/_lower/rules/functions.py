@@ -7,6 +7,7 @@ from torch_backend._ir.expr import Expr, apply, const, where
 from torch_backend._ir.view import View
 from torch_backend._lower.formulas.elementwise import (
     Formula,
+    clamped,
     copysign,
     elementwise,
     exp,
@@ -20,7 +21,6 @@ from torch_backend._lower.formulas.elementwise import (
     require_floats,
     sqrt,
 )
-from torch_backend._lower.rules.logic import clamped
 from torch_backend._lower.table import Spec, aten, lowers
 
 _SAME_NAME = (

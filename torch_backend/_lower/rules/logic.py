@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Const, Expr, Operand, const, where
+from torch_backend._ir.expr import Const, Expr, const, where
 from torch_backend._ir.view import View, computed
 from torch_backend._lower.formulas.elementwise import (
     Formula,
     Value,
+    clamped,
     common_type,
     copysign,
     element,
@@ -112,12 +113,6 @@ promoting(aten.minimum.default, aten.clamp_max.Tensor)(least)
 promoting(aten.fmax.default)(lambda a, b: where((a > b) | is_nan(b), a, b))
 promoting(aten.fmin.default)(lambda a, b: where((a < b) | is_nan(b), a, b))
 promoting(aten.heaviside.default)(lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)))
-
-
-def clamped(x: Expr, low: "Operand | None", high: "Operand | None") -> Expr:
-    """For bounds that are not NaN. It keeps the NaN and the -0.0 of `x`, and is cheaper than `min` and `max`."""
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
 
 
 @lowers(aten.clamp.Tensor)

@@ -9,6 +9,7 @@ from torch_backend._ir.expr import Check, Expr, Failure, const, iota, where
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.formulas.elementwise import (
     Formula,
+    clamped,
     element,
     elementwise,
     exp,
@@ -18,9 +19,8 @@ from torch_backend._lower.formulas.elementwise import (
     require_floats,
 )
 from torch_backend._lower.formulas.positions import position_type
-from torch_backend._lower.formulas.rowwise import Rows, same
+from torch_backend._lower.formulas.rowwise import RowWise, same
 from torch_backend._lower.rules.activations import log_sigmoid, sigmoid
-from torch_backend._lower.rules.logic import clamped
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Ix, Lookup
 from torch_backend.errors import Rejected
@@ -37,7 +37,7 @@ def _loss(out: Spec, reduction: int, formula: Formula, x: View, target: View, *w
     common = torch.promote_types(out.dtype, target.dtype)  # Some losses round a wider result to the input's type.
     if reduction == NONE:
         return elementwise(out, formula, x, target, *weights, dtype=common)
-    rows = Rows(x, None, opmath(common))
+    rows = RowWise(x, None, opmath(common))
     return rows.result(out, (rows.mean if reduction == MEAN else rows.sum)(formula, x, target, *weights))
 
 
@@ -145,7 +145,7 @@ def nll_loss(
 ) -> tuple[View, View]:
     require_floats(x)
     dtype = opmath(x.dtype)
-    rows = Rows(target, None, dtype)
+    rows = RowWise(target, None, dtype)
     losses = _per_target(
         x, target, ignored, dtype, lambda i, c: -x[(*i[:1], c, *i[1:])] * _class_weight(weight, c, dtype)
     )

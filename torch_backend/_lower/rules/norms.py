@@ -13,7 +13,7 @@ import torch
 from torch_backend._ir.expr import Expr, const, where
 from torch_backend._ir.view import View, computed
 from torch_backend._lower.formulas.elementwise import fma, is_inf, require_floats, sqrt
-from torch_backend._lower.formulas.rowwise import Rows, same
+from torch_backend._lower.formulas.rowwise import RowWise, same
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Extent
 from torch_backend._symbolic.layout import flatten, unflatten
@@ -35,11 +35,11 @@ def _standard(x: Expr, mean: Expr | None, rstd: Expr) -> Expr:
     return (x if mean is None else x - mean) * rstd
 
 
-def _rstd(rows: Rows, squares: View, eps: float) -> View:
+def _rstd(rows: RowWise, squares: View, eps: float) -> View:
     return rows.per_row(lambda squares: 1 / sqrt(squares / rows.count + eps), squares)
 
 
-def _merged_rstd(rows: Rows, mean: View, squares: View, eps: float) -> View:
+def _merged_rstd(rows: RowWise, mean: View, squares: View, eps: float) -> View:
     """Eager merges the moments of parts of a row, which gives NaN rather than 0 once a mean's square overflows."""
     spoiled = rows.per_row(
         lambda mean, total: where(is_inf(total) & is_inf(mean * mean), math.nan, total), mean, squares
@@ -47,14 +47,14 @@ def _merged_rstd(rows: Rows, mean: View, squares: View, eps: float) -> View:
     return _rstd(rows, spoiled, eps)
 
 
-def _normalized(out: Spec, rows: Rows, x: View, mean: Maybe, rstd: View, weight: Maybe, bias: Maybe) -> View:
+def _normalized(out: Spec, rows: RowWise, x: View, mean: Maybe, rstd: View, weight: Maybe, bias: Maybe) -> View:
     def formula(x: Expr, mean: Expr | None, rstd: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
         return _affine(_standard(x, mean, rstd), weight, bias)
 
     return rows.each(formula, x, mean, rstd, weight, bias, dtype=out.dtype)
 
 
-def _input_gradient(out: Spec, rows: Rows, grad: View, x: View, mean: Maybe, rstd: View, weight: Maybe) -> View:
+def _input_gradient(out: Spec, rows: RowWise, grad: View, x: View, mean: Maybe, rstd: View, weight: Maybe) -> View:
     """The gradient of the standardized value, less its parts along the two directions that standardizing removes."""
     standard, pull = rows.each(_standard, x, mean, rstd), rows.each(_times, grad, weight)
     level = mean and rows.mean(same, pull)
@@ -66,7 +66,7 @@ def _input_gradient(out: Spec, rows: Rows, grad: View, x: View, mean: Maybe, rst
     return rows.each(formula, pull, standard, level, slope, rstd, dtype=out.dtype)
 
 
-def _affine_gradients(across: Rows, grad: View, x: View, mean: Maybe, rstd: View) -> tuple[View, View]:
+def _affine_gradients(across: RowWise, grad: View, x: View, mean: Maybe, rstd: View) -> tuple[View, View]:
     of_weight = across.sum(lambda grad, *rest: grad * _standard(*rest), grad, x, mean, rstd)
     return of_weight, across.sum(same, grad)
 
@@ -78,9 +78,9 @@ def _reshaped(out: Spec | None, x: View) -> Maybe:
     return computed(out.shape, out.dtype, lambda i: x[unflatten(flatten(i, out.shape), x.shape)])
 
 
-def _last_rows(x: View, shape: Sequence[Extent], *parameters: Maybe) -> Rows:
+def _last_rows(x: View, shape: Sequence[Extent], *parameters: Maybe) -> RowWise:
     _check_types(x, *parameters)
-    rows = Rows(x, range(x.rank - len(shape), x.rank))
+    rows = RowWise(x, range(x.rank - len(shape), x.rank))
     if rows.length == 0:
         raise Rejected("the rows to normalize are empty")
     return rows
@@ -106,7 +106,7 @@ def layer_norm(outs: Any, x: View, shape: Sequence[Extent], weight: Maybe, bias:
 def layer_norm_backward(
     outs: Any, grad: View, x: View, shape: Sequence[Extent], mean: Maybe, rstd: View, weight: Maybe, *_: Any
 ) -> Results:
-    rows, across = _last_rows(x, shape), Rows(x, range(x.rank - len(shape)))
+    rows, across = _last_rows(x, shape), RowWise(x, range(x.rank - len(shape)))
     of_input = outs[0] and _input_gradient(outs[0], rows, grad, x, mean, rstd, weight)
     sums = _affine_gradients(across, grad, x, mean, rstd)
     return of_input, *(out and across.result(out, total) for out, total in zip(outs[1:], sums, strict=False))
@@ -134,7 +134,7 @@ class _Groups:
             raise Rejected("the tensor to normalize is empty")
         self.size = x.shape[1] // groups
         self.shape = (x.shape[0], groups, self.size, *x.shape[2:])
-        self.rows = Rows(self.split(x), range(2, x.rank + 1))
+        self.rows = RowWise(self.split(x), range(2, x.rank + 1))
 
     def split(self, x: View) -> View:
         return x.reindexed(self.shape, lambda i: (i[0], i[1] * self.size + i[2], *i[3:]))
@@ -168,27 +168,27 @@ def group_norm_backward(outs: Any, grad: View, x: View, mean: View, rstd: View, 
     groups = _Groups(x, mean.shape[1])
     operands = groups.split(grad), groups.split(x), groups.statistic(mean), groups.statistic(rstd)
     of_input = outs[0] and _input_gradient(outs[0], groups.rows, *operands, groups.parameter(weight))
-    sums = _affine_gradients(Rows(operands[0], (0, *range(3, x.rank + 1))), *operands)
+    sums = _affine_gradients(RowWise(operands[0], (0, *range(3, x.rank + 1))), *operands)
     return of_input and groups.joined(outs[0], of_input), *map(_reshaped, outs[1:], sums)
 
 
-def _channel_rows(x: View, *parameters: Maybe) -> Rows:
+def _channel_rows(x: View, *parameters: Maybe) -> RowWise:
     _check_types(x, *parameters)
-    return Rows(x, (0, *range(2, x.rank)))
+    return RowWise(x, (0, *range(2, x.rank)))
 
 
-def _scale_and_shift(out: Spec, rows: Rows, x: View, mean: Any, rstd: View, weight: Maybe, bias: Maybe) -> View:
+def _scale_and_shift(out: Spec, rows: RowWise, x: View, mean: Any, rstd: View, weight: Maybe, bias: Maybe) -> View:
     """Like eager, do all that depends on the channel alone first."""
     scale = rows.per_row(_times, rstd, rows.spread(weight))
     shift = rows.per_row(lambda mean, scale, bias: _affine(-mean, scale, bias), mean, scale, rows.spread(bias))
     return rows.each(fma, x, scale, shift, dtype=out.dtype)
 
 
-def _running_rstd(rows: Rows, variance: Maybe, eps: float) -> View:
+def _running_rstd(rows: RowWise, variance: Maybe, eps: float) -> View:
     return rows.per_row(lambda variance: 1 / sqrt(variance + eps), rows.spread(variance))
 
 
-def _saved(out: Spec, rows: Rows, x: Any) -> View:
+def _saved(out: Spec, rows: RowWise, x: Any) -> View:
     """In inference, the CPU saves no statistics."""
     return computed(out.shape, out.dtype, lambda i: const(0, out.dtype)) if out.shape == (0,) else rows.result(out, x)
 

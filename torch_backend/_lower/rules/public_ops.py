@@ -7,8 +7,7 @@ import torch
 from torch_backend._ir.dtypes import extremes
 from torch_backend._ir.expr import Check, Const, Expr, Failure, cases, const, iota, where
 from torch_backend._ir.view import Indices, View, computed
-from torch_backend._lower.formulas.elementwise import elementwise
-from torch_backend._lower.rules.logic import clamped
+from torch_backend._lower.formulas.elementwise import clamped, elementwise
 from torch_backend._lower.table import Spec, lowers
 from torch_backend._ops.fixed_point import BAD_SHIFT, GREATEST_SHIFT, LEAST_SHIFT
 from torch_backend._ops.shapes import MISMATCH, NEGATIVE

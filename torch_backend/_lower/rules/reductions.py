@@ -22,7 +22,7 @@ from torch_backend._lower.formulas.elementwise import (
     sqrt,
 )
 from torch_backend._lower.formulas.positions import position_type
-from torch_backend._lower.formulas.rowwise import Dims, Rows, same
+from torch_backend._lower.formulas.rowwise import Dims, RowWise, same
 from torch_backend._lower.rules.arithmetic import power
 from torch_backend._lower.table import Rule, Spec, aten, dim_of, lowers, with_item
 from torch_backend._symbolic.index import hint
@@ -30,9 +30,9 @@ from torch_backend._symbolic.layout import flatten
 from torch_backend.errors import Rejected
 
 
-def _rows(x: View, dims: Dims, dtype: torch.dtype | None = None) -> Rows:
+def _rows(x: View, dims: Dims, dtype: torch.dtype | None = None) -> RowWise:
     """To most reductions, an empty list of dimensions means all of them."""
-    return Rows(x, None if dims in ([], ()) else dims, dtype)
+    return RowWise(x, None if dims in ([], ()) else dims, dtype)
 
 
 def _accumulating(op: str, skip_nan: bool = False) -> Rule:
@@ -68,7 +68,7 @@ def count_nonzero(out: Spec, x: View, dims: Dims = None) -> View:
 
 def _logical(op: str) -> Rule:
     def rule(out: Spec, x: View, dims: Dims = None, keepdim: bool = False) -> View:
-        rows = Rows(x, dims, torch.bool)
+        rows = RowWise(x, dims, torch.bool)
         return rows.result(out, rows.reduce(op, same, x))
 
     return rule
@@ -78,14 +78,14 @@ lowers(aten.any.default, aten.any.dim, aten.any.dims)(_logical("or"))
 lowers(aten.all.default, aten.all.dim, aten.all.dims)(_logical("and"))
 
 
-def _extreme(op: str, x: View, dims: Dims) -> tuple[Rows, View]:
+def _extreme(op: str, x: View, dims: Dims) -> tuple[RowWise, View]:
     rows = _rows(x, dims)
     if rows.length == 0:
         raise Rejected(f"an empty row has no {op}")
     return rows, rows.reduce(op, same, x)
 
 
-def _first_position(rows: Rows, x: View, extreme: View) -> View:
+def _first_position(rows: RowWise, x: View, extreme: View) -> View:
     """Where in its row, counted in logical order, the extreme first occurs. A NaN is the extreme of its row."""
     dtype = position_type(rows.length)
 
@@ -94,7 +94,7 @@ def _first_position(rows: Rows, x: View, extreme: View) -> View:
         found = value.eq(extreme[i]) | is_nan(value) if x.dtype.is_floating_point else value.eq(extreme[i])
         return where(found, iota(flatten([i[dim] for dim in rows.dims], rows.extents), dtype), identity("min", dtype))
 
-    return Rows(x, rows.dims, dtype).reduce("min", same, computed(x.shape, dtype, candidate))
+    return RowWise(x, rows.dims, dtype).reduce("min", same, computed(x.shape, dtype, candidate))
 
 
 def _register_extreme(op: str, packet: Any, over_dims: Any, position_only: Any) -> None:

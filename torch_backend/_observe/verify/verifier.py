@@ -102,7 +102,7 @@ class _Plan:
             read = expansion(read)
         if not (isinstance(read, Read) and isinstance(read.view, Stored)):
             return None
-        memory = self.translation.graph.homes[read.view]
+        memory = self.translation.graph.memory_of[read.view]
         if read.view is view:
             return Operand(memory)
         form = linear_form(dot(read.indices, memory.strides), view.own_indices)
