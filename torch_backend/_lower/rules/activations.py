@@ -8,6 +8,7 @@ from torch_backend._ir.expr import Expr, Operand, cases, const, where
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.formulas.elementwise import (
     Scalar,
+    clamped,
     elementwise,
     erf,
     exp,
@@ -21,7 +22,7 @@ from torch_backend._lower.formulas.elementwise import (
     scaled,
     tanh,
 )
-from torch_backend._lower.rules.logic import clamp, clamped
+from torch_backend._lower.rules.logic import clamp
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend._symbolic.ranges import pick
 from torch_backend.errors import Rejected
