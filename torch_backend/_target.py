@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,12 @@ from torch_backend.errors import Rejected, RestrideError
 LINE_BYTES, PAGE_BYTES = 64, 4096  # The units in which a CPU caches, and within which it prefetches by itself.
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-_VECTORS = {"generic": (16, ()), "avx2": (32, _AVX2_FLAGS), "avx512": (64, _AVX512_FLAGS)}  # Weakest first.
+_VECTORS = {  # Register bytes and compiler flags. The macro picks a header in csrc/cpu/isa.h.
+    "generic": (16, ()),
+    "avx2": (32, (*_AVX2_FLAGS, "-DRS_AVX2")),
+    "avx512": (64, (*_AVX512_FLAGS, "-DRS_AVX512")),
+    "neon": (16, ("-DRS_NEON",)),
+}
 _MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -77,9 +83,10 @@ def target_for(device: torch.device) -> Target:
 @functools.cache
 def cpu_target_names() -> tuple[str, ...]:
     """The CPU targets that this machine can run, weakest first."""
-    best = torch.backends.cpu.get_cpu_capability().lower()
-    names = tuple(_VECTORS)
-    return names[: names.index(best) + 1] if best in names else names[:1]
+    if platform.machine() in ("aarch64", "arm64"):  # NEON is always there, whether torch reports SVE or nothing.
+        return "generic", "neon"
+    wider = {"AVX2": ("avx2",), "AVX512": ("avx2", "avx512")}
+    return "generic", *wider.get(torch.backends.cpu.get_cpu_capability(), ())
 
 
 @functools.cache

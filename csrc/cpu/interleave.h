@@ -1,34 +1,28 @@
-// Loads and stores of elements that lie a few apart, or backwards: whole registers move, and shuffles sort them.
+// Loads and stores with a small or negative stride, as contiguous accesses and shuffles.
 #pragma once
 #include "memory.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 // The first n lanes in the opposite order.
 template <class V> RS_INLINE V flipped(V v, All) { return reversed(v); }
-template <class V> RS_INLINE V flipped(V v, int n) { return permute(v, n - 1 - ramp()); }
+template <class V> RS_INLINE V flipped(V v, int n) { return isa::permute(v, n - 1 - ramp()); }
 template <class H> RS_INLINE Pair<H> flipped(Pair<H> v, int n) {
-  const I32 words = (2 * n - 1 - ramp()) ^ 1;  // Each element keeps the order of its two.
-  return {(H)permute((I32)v.lo, (I32)v.hi, words), (H)permute((I32)v.lo, (I32)v.hi, words - W)};
-}
-
-// Lane i starts with bytes 3i to 3i + 2.
-template <int... I> RS_INLINE I32 triples(I32 v, Seq<I...>) {
-  const auto blocks = (Raw<u8, RS_BYTES>)permute(v, ramp() / 4 * 3 + ramp() % 4);
-  return (I32)shuffle<(I / 16 * 16 + I % 16 / 4 * 3 + I % 4)...>(blocks, blocks);
+  const I32 words = (2 * n - 1 - ramp()) ^ 1;  // The two 32-bit words of an element stay in order.
+  return {(H)isa::permute_two((I32)v.lo, (I32)v.hi, words), (H)isa::permute_two((I32)v.lo, (I32)v.hi, words - W)};
 }
 
 template <int Stride, int Offset> struct WordOf {
   static constexpr int at(int i, int) { return (i * Stride + Offset) / 4; }
 };
 
-// Lane i is p[i * K + Position]. The first `Count` of every K elements exist, so neighbours share the loads.
+// Lane i is p[i * K + Position]. The first `Count` of every K elements are readable, so loads of different
+// positions read the same registers, and the compiler merges them.
 template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> load_every(const T* p, On on) {
   constexpr int SIZE = sizeof(T);
   const int n = on;
-  if constexpr (SIZE == 1 && (K == 3 || K == -3) && RS_BYTES > 16) {  // A pixel to a lane, for all its channels at once.
-    const I32 pixels = triples(read_words(K < 0 ? p + (n - 1) * K : p, (n - 1) * 3 + Count), CountTo<RS_BYTES>{});
+  if constexpr (SIZE == 1 && (K == 3 || K == -3) && isa::HAS_PERMUTE) {  // One pixel in each lane, which its channels share.
+    const I32 pixels = isa::spread_triples(read_words(K < 0 ? p + (n - 1) * K : p, (n - 1) * 3 + Count));
     return unpack_low<T>((K < 0 ? flipped(pixels, on) : pixels) >> 8 * Position);
   } else if constexpr (K < 0) {
     return flipped(load_every<-K, Position, Count>(p + (n - 1) * K, on), on);
@@ -50,14 +44,14 @@ template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> lo
 
 // p[i * K + k] is lane i of parts[k].
 template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const Vec<T> (&parts)[K], int n) {
-  if constexpr (same<T, bf16> && K % 2 == 0) {  // Two neighbours share a word.
+  if constexpr (same<T, bf16> && K % 2 == 0) {  // Pack each two neighbours into a 32-bit word.
     I32 words[K / 2];
     RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | ((U32)parts[2 * k + 1] & 0xffff0000));
     store_zipped((i32*)p, words, n);
-  } else if constexpr (sizeof(T) == 1 && (K == 2 || K == 4 || (K == 3 && RS_BYTES > 16))) {  // So do a pixel's channels.
+  } else if constexpr (sizeof(T) == 1 && (K == 2 || K == 4 || (K == 3 && isa::HAS_PERMUTE))) {  // One pixel in each lane.
     I32 word{};
     RS_UNROLL for (int k = 0; k < K; k++) word |= (parts[k] & (same<T, boolean> ? 1 : 0xff)) << 8 * k;
-    if constexpr (K == 3) write_part(p, part_of_lanes<3, 0>(word), 3 * n);
+    if constexpr (K == 3) write_part(p, isa::pack_triples(word), 3 * n);
     else store((typename IntOf<K>::type*)p, word, n);
   } else if constexpr (K == 1) {
     store(p, parts[0], n);
@@ -68,4 +62,3 @@ template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const 
 }
 
 }  // namespace restride
-#pragma GCC visibility pop

@@ -1,19 +1,16 @@
 // All that an emitted CPU kernel includes. No system header is read: that alone would cost more than the kernel.
 #pragma once
-#include "arithmetic.h"
-#include "convert.h"
+#include "python.h"
+
+#pragma GCC visibility push(hidden)
 #include "interleave.h"
 #include "math.h"
-#include "memory.h"
 #include "packed.h"
-#include "python.h"
 #include "reduce.h"
-#include "runtime.h"
-#include "shuffle.h"
 #include "stream.h"
 #include "threads.h"
 #include "transpose.h"
-#include "vector.h"
 #include "window.h"
+#pragma GCC visibility pop
 
 using namespace restride;

@@ -4,7 +4,6 @@
 #include "arithmetic.h"
 #include "runtime.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 struct Routine {
@@ -12,9 +11,10 @@ struct Routine {
   void *scalar, *vector;
 };
 
+// Calls SLEEF's vector function if torch has it, and otherwise libm's on each lane.
 template <class V, class... More> RS_OUTLINE V call(Routine& routine, V a, More... more) {
   if (!__atomic_load_n(&routine.scalar, __ATOMIC_ACQUIRE)) {
-    routine.vector = RS_BYTES > 16 ? dlsym(restride_torch, routine.vector_name) : nullptr;
+    routine.vector = isa::HAS_SLEEF ? dlsym(restride_torch, routine.vector_name) : nullptr;
     __atomic_store_n(&routine.scalar, dlsym(restride_torch, routine.scalar_name), __ATOMIC_RELEASE);
   }
   if (routine.vector) return ((V(*)(V, More...))routine.vector)(a, more...);
@@ -23,11 +23,10 @@ template <class V, class... More> RS_OUTLINE V call(Routine& routine, V a, More.
   return a;
 }
 
-#if RS_BYTES == 64
-#define RS_SLEEF(name, ulps) same<V, F32> ? "Sleef_" #name "f16" ulps : "Sleef_" #name "d8" ulps
-#else
-#define RS_SLEEF(name, ulps) same<V, F32> ? "Sleef_" #name "f8" ulps : "Sleef_" #name "d4" ulps
-#endif
+// SLEEF's names hold the lane type, the lane count and the error bound, as in Sleef_logf8_u10.
+#define RS_SLEEF_NAME(name, floats, doubles, ulps) (same<V, F32> ? "Sleef_" #name #floats ulps : "Sleef_" #name #doubles ulps)
+#define RS_SLEEF(name, ulps) \
+  W == 16 ? RS_SLEEF_NAME(name, f16, d8, ulps) : W == 8 ? RS_SLEEF_NAME(name, f8, d4, ulps) : RS_SLEEF_NAME(name, f4, d2, ulps)
 #define RS_CALL(name, ulps, ...)                                                   \
   static Routine routine{same<V, F32> ? #name "f" : #name, RS_SLEEF(name, ulps)}; \
   return call(routine, __VA_ARGS__)
@@ -40,12 +39,12 @@ RS_MATH1(sin, "_u35") RS_MATH1(cos, "_u35") RS_MATH1(tan, "_u10")
 RS_MATH1(asin, "_u10") RS_MATH1(acos, "_u10") RS_MATH1(atan, "_u10") RS_MATH1(tanh, "_u10")
 RS_MATH1(erf, "_u10") RS_MATH1(erfc, "_u15") RS_MATH1(lgamma, "_u10")
 RS_MATH2(pow, "_u10") RS_MATH2(atan2, "_u10") RS_MATH2(hypot, "_u05") RS_MATH2(nextafter, "")
-// SLEEF gives up early on large arguments of these, so the names match nothing and libm serves.
+// SLEEF's forms of those marked "-" fail on large arguments. The mark matches no symbol, so libm is used.
 RS_MATH1(sinh, "-") RS_MATH1(cosh, "-") RS_MATH1(asinh, "-") RS_MATH1(acosh, "-") RS_MATH1(atanh, "_u10")
 RS_MATH2(fmod, "-")
 
 // a * b + c, fused where that is free.
-template <class V> RS_INLINE V mad(V a, V b, V c) { return RS_BYTES > 16 ? v_fma(a, b, c) : v_add(v_mul(a, b), c); }
+template <class V> RS_INLINE V mad(V a, V b, V c) { return isa::HAS_FMA ? v_fma(a, b, c) : v_add(v_mul(a, b), c); }
 
 template <class T, class... Rest> RS_INLINE Vec<T> polynomial(Vec<T> x, T highest, Rest... rest) {
   Vec<T> sum = splat<T>(highest);
@@ -59,22 +58,13 @@ RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x)
 // e^x as 2^n * e^r with |r| <= ln(2) / 2.
 RS_INLINE F32 v_exp(F32 x) {
   const F32 given = x;
-  x = at_most(RS_BYTES == 64 ? x : v_larger(splat<f32>(-104.f), x), 89.f);
-  F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  x = at_most(isa::HAS_SCALE ? x : v_larger(splat<f32>(-104.f), x), 89.f);
+  F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(ROUNDER)), n = shifted - ROUNDER;
   F32 r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
-  F32 square = r * r;  // Pairs of terms side by side: the chain of dependent steps is what takes the time.
+  F32 square = r * r;  // Estrin's scheme, since latency limits the speed.
   F32 high = mad(square, splat<f32>(1.3814467e-3f), polynomial(r, 8.368781e-3f, 4.1668393e-2f));
   F32 e = mad(mad(high, square, polynomial(r, 1.666652e-1f, 4.9999994e-1f)), square, r) + 1.f;
-  // Below -104 the result is set to 0, without an underflow, which is slow on some processors.
-#if RS_BYTES == 64
-  u16 lasts;
-  asm("vcmpnltps %2, %1, %0" : "=Yk"(lasts) : "v"(given), "v"(splat<f32>(-104.f)));
-  asm("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(e) : "v"(n), "Yk"(lasts));
-  return e;
-#else
-  I32 whole = (I32)shifted - 0x4b400000, half = whole >> 1;  // Two factors, so that neither leaves the range.
-  return (given < -104.f ? F32{} : e) * (F32)((half + 127) << 23) * (F32)((whole - half + 127) << 23);
-#endif
+  return isa::scale_or_zero(e, shifted, given, -104.f);
 }
 
 // In float64, so that nearly every result rounds as eager's does. Recurrences magnify even the last bit.
@@ -93,4 +83,3 @@ RS_INLINE F32 v_erf(F32 x) {
 }
 
 }  // namespace restride
-#pragma GCC visibility pop

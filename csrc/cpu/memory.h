@@ -2,70 +2,10 @@
 #pragma once
 #include "arithmetic.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
-template <class V> RS_INLINE V read(const void* p) {
-  V v;
-  __builtin_memcpy(&v, p, sizeof v);
-  return v;
-}
-template <class V> RS_INLINE void write(void* p, V v) { __builtin_memcpy(p, &v, sizeof v); }
-
-// As an operand in memory. Unlike an array, it lets the compiler merge equal reads.
-template <int Bytes> struct UnalignedOf { typedef u8 type __attribute__((vector_size(Bytes), aligned(1))); };
-template <int Bytes> using Unaligned = typename UnalignedOf<Bytes>::type;
-
-// The first `bytes` of a vector; a load zeroes the rest.
-#if RS_BYTES == 64
-RS_INLINE u64 low_bits(int count) {
-  u64 bits;
-  asm("bzhi %q2, %1, %0" : "=r"(bits) : "r"(~0ull), "r"((u64)count) : "cc");
-  return __builtin_constant_p(count) ? (count >= 64 ? ~0ull : (1ull << count) - 1) : bits;
-}
-// The narrowest register that is known to do: a wide one straddles cache lines even with its idle lanes.
-#define RS_NARROWEST(V, bytes, move)                                                  \
-  if (__builtin_constant_p(bytes) && bytes <= 16) move("x");                          \
-  else if (__builtin_constant_p(bytes) && bytes <= 32 && sizeof(V) > 32) move("t"); \
-  else move("")
-template <class V> RS_INLINE V read_part(const void* p, int bytes) {
-  V v;
-#define RS_READ(width) asm("vmovdqu8 %1, %" width "0%{%2%}%{z%}" : "=v"(v) : "m"(*(const Unaligned<sizeof(V)>*)p), "Yk"(low_bits(bytes)))
-  RS_NARROWEST(V, bytes, RS_READ);
-  return v;
-}
-template <class V> RS_INLINE void write_part(void* p, V v, int bytes) {
-#define RS_WRITE(width) asm("vmovdqu8 %" width "1, %0%{%2%}" : "+m"(*(char(*)[sizeof(V)])p) : "v"(v), "Yk"(low_bits(bytes)))
-  RS_NARROWEST(V, bytes, RS_WRITE);
-}
-#else
-RS_INLINE void copy_short(void* to, const void* from, int bytes) {
-  int done = 0;
-  RS_UNROLL for (int size = 32; size; size /= 2)
-    if (size <= RS_BYTES && bytes & size) __builtin_memcpy((char*)to + done, (const char*)from + done, size), done += size;
-}
-template <class V> RS_INLINE V read_part(const void* p, int bytes) {
-  V v{};
-#if RS_BYTES == 32  // Put together in a register: a load of what was stored in pieces would wait for them.
-  I32 words;
-  if (__builtin_constant_p(bytes) && bytes % 8 == 0) {  // A masked load takes up to twice as long.
-    auto at = [=](int k) { return 8 * k < bytes ? read<i64>((const i64*)p + k) : 0; };
-    words = (I32)HalfI64{at(0), at(1), at(2), at(3)};
-  } else {
-    asm("vmaskmovps %1, %2, %0" : "=x"(words) : "m"(*(const Unaligned<32>*)p), "x"(active(bytes / 4)));
-  }
-  if (const int rest = sizeof(v[0]) < 4 ? bytes & 3 : 0) {
-    const u8* last = (const u8*)p + bytes - rest;
-    words = ramp() == bytes / 4 ? splat<i32>(last[0] | last[rest / 2] << rest / 2 * 8 | last[rest - 1] << (rest - 1) * 8) : words;
-  }
-  v = (V)piece<0, sizeof v / 4>(words);
-#else
-  copy_short(&v, p, bytes);
-#endif
-  return v;
-}
-template <class V> RS_INLINE void write_part(void* p, V v, int bytes) { copy_short(p, &v, bytes); }
-#endif
+using isa::lane_bits, isa::read_part, isa::write_part;
+RS_INLINE u32 lane_bits(int n) { return (1u << n) - 1; }
 
 RS_INLINE int clamp(int n, int most) { return n < 0 ? 0 : n > most ? most : n; }
 
@@ -103,7 +43,7 @@ template <class T> RS_INLINE void store(T* p, Vec<T> v, int n) {
   else write_part(p, pack<T>(v), n * sizeof(T));
 }
 
-// The hardware follows only a few streams, and stores that miss wait for each other.
+// Software prefetch into L2, and into L1. The hardware prefetcher tracks only a few streams, and store misses serialize.
 RS_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 RS_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
 
@@ -133,8 +73,7 @@ template <class T> RS_INLINE Vec<T> load(const T* p, I32 mask) {
 
 // Up to a register's worth of bytes, as 32-bit words.
 RS_INLINE I32 read_words(const void* p, int bytes) {
-  return __builtin_constant_p(bytes) && bytes == RS_BYTES ? read<I32>(p) : (I32)read_part<Raw<u8, RS_BYTES>>(p, bytes);
+  return __builtin_constant_p(bytes) && bytes == RS_BYTES ? read<I32>(p) : (I32)read_part<Bytes>(p, bytes);
 }
 
 }  // namespace restride
-#pragma GCC visibility pop

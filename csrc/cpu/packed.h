@@ -1,8 +1,7 @@
-// Narrow elements that are only moved, or that wrap, need no widening: whole registers of them go at once.
+// Full registers of 8- or 16-bit elements, for copies and wrapping arithmetic, which need no widening to 32 bits.
 #pragma once
 #include "memory.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 template <class T> constexpr int PACKED = RS_BYTES / sizeof(T);
@@ -26,9 +25,8 @@ template <class T> RS_INLINE void store_packed(T* p, Full<T> v, int n) {
 }
 
 }  // namespace restride
-#pragma GCC visibility pop
 
-// The body for each register of T, of which the last overlaps the one before, or once for `on` elements.
+// A loop over full registers of T, whose tail overlaps the previous step. A shorter range is one step of `on` elements.
 #define RS_PACKED(T, i, start, stop, ...)                                                                \
   if (const i64 last = (stop) - PACKED<T>; last >= (start)) {                                            \
     for (i64 i = start;; i = i + PACKED<T> < last ? i + PACKED<T> : last) {                              \

@@ -2,7 +2,6 @@
 #pragma once
 #include "memory.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 #define RS_COMBINER(name) \
@@ -10,7 +9,7 @@ namespace restride {
 RS_COMBINER(add) RS_COMBINER(mul) RS_COMBINER(min) RS_COMBINER(max) RS_COMBINER(and) RS_COMBINER(or)
 RS_COMBINER(larger) RS_COMBINER(smaller)
 
-// The result is in every lane.
+// A horizontal reduction, with the result in every lane.
 template <class By, int Step = 1, class V> RS_INLINE V across_lanes(V v) {
   if constexpr (Step < lanes_of<V>) return across_lanes<By, 2 * Step>(By::of(v, swapped<Step>(v)));
   else return v;
@@ -20,14 +19,14 @@ template <class By, class H> RS_INLINE Pair<H> across_lanes(Pair<H> v) {
   return {total, total};
 }
 
-template <class By, class V> struct Total {
+template <class By, class V, bool = isa::HAS_NAN_MAX> struct Total {
   V identity, running = identity;
   RS_INLINE void take(V v, All) { running = By::of(running, v); }
   RS_INLINE void take(V v, int n) { take(v_where(active(n), v, identity), All{}); }
   RS_INLINE V result() { return across_lanes<By>(running); }
 };
 
-// Each lane combined with those before it, and with `carry`, which becomes the last of them.
+// An inclusive prefix scan of the lanes, starting from `carry`, which is updated to the last lane's result.
 template <class By, int Step = 1, class V, int... I> RS_INLINE V scan(V v, V identity, V& carry, Seq<I...> lanes) {
   constexpr int N = sizeof...(I);
   if constexpr (Step < N) {
@@ -49,7 +48,7 @@ template <class By, class H> struct Scan<By, Pair<H>> {
   RS_INLINE Pair<H> take(Pair<H> v, int n) { return v = v_where(active(n), v, identity), Pair<H>{take(v.lo), take(v.hi)}; }
 };
 
-// NaN is noted on the side, which keeps the chain from one vector to the next at one instruction.
+// Where max and min drop NaNs, a separate mask tracks them, so that the loop-carried dependency stays one instruction.
 template <class By> struct Extreme {
   F32 identity, running = identity;
   I32 nans{};
@@ -57,12 +56,12 @@ template <class By> struct Extreme {
   RS_INLINE void take(F32 v, int n) { take(v_where(active(n), v, identity), All{}); }
   RS_INLINE F32 result() { return lane_bits(nans) ? splat<f32>(__builtin_nanf("")) : across_lanes<By>(running); }
 };
-template <> struct Total<by_max, F32> : Extreme<by_larger> {};
-template <> struct Total<by_min, F32> : Extreme<by_smaller> {};
+template <> struct Total<by_max, F32, false> : Extreme<by_larger> {};
+template <> struct Total<by_min, F32, false> : Extreme<by_smaller> {};
 
 // Short runs are summed in float32 and the runs in float64, so the error does not grow with the length.
 template <> struct Total<by_add, F32> {
-  F32 running, other{};  // They take turns, so that an addition need not wait for the last.
+  F32 running, other{};  // Two accumulators alternate, to hide the latency of addition.
   F64 settled{};
   u64 count = 0;
   static constexpr int RUN = 32;
@@ -80,4 +79,3 @@ template <> struct Total<by_add, F32> {
 };
 
 }  // namespace restride
-#pragma GCC visibility pop

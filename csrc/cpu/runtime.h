@@ -1,10 +1,10 @@
 // What a kernel needs from its process: torch's symbols, and memory for local buffers.
 #pragma once
-#include "vector.h"
+#include "isa.h"
 
 extern "C" {
-void* dlsym(void*, const char*);
-// The loader sets both: a handle through which torch's symbols are found, and whether to stay out of its pool.
+__attribute__((visibility("default"))) void* dlsym(void*, const char*);
+// The loader sets both: a handle through which torch's symbols are found, and whether to run on one thread.
 __attribute__((visibility("default"))) void* restride_torch;
 __attribute__((visibility("default"))) int restride_serial;
 }
@@ -16,7 +16,6 @@ __attribute__((visibility("default"))) int restride_serial;
     (int (*)(__VA_ARGS__))(found ? found : found = dlsym(restride_torch, #name)); \
   })
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 constexpr int OUT_OF_MEMORY = -1;
@@ -30,4 +29,3 @@ template <class T> struct Heap {
 };
 
 }  // namespace restride
-#pragma GCC visibility pop

@@ -1,11 +1,10 @@
-// Moving lanes within and between registers.
+// Shuffles whose pattern is known at compile time, for which the compilers choose the instructions.
 #pragma once
 #include "vector.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
-template <int Bytes> struct IntOf { using type = i64; };
+template <int Size> struct IntOf { using type = i64; };
 template <> struct IntOf<1> { using type = i8; };
 template <> struct IntOf<2> { using type = i16; };
 template <> struct IntOf<4> { using type = i32; };
@@ -19,27 +18,9 @@ template <int... I, class V> RS_INLINE V shuffle(V a, V b) {
 #endif
 }
 
-// Lane i is lane index[i] % W of v.
-template <class V> RS_INLINE V permute(V v, I32 index) {
-#ifndef __clang__
-  return __builtin_shuffle(v, index);
-#elif RS_BYTES > 16
-  asm("vpermd %0, %1, %0" : "+v"(v) : "v"(index));
-  return v;
-#else
-  return V{v[index[0] & 3], v[index[1] & 3], v[index[2] & 3], v[index[3] & 3]};
-#endif
-}
-
-// Lane i is lane index[i] % (2 * W) of a and b laid end to end.
-RS_INLINE I32 permute(I32 a, I32 b, I32 index) {
-#if RS_BYTES == 64
-  asm("vpermi2d %2, %1, %0" : "+v"(index) : "v"(a), "v"(b));
-  return index;
-#else
-  return (index & W) != 0 ? permute(b, index) : permute(a, index);
-#endif
-}
+// Lane i is lane Map::at(i, N) of v, which has N lanes.
+template <class Map, class V, int... I> RS_INLINE V rearranged(V v, Seq<I...>) { return shuffle<Map::at(I, sizeof...(I))...>(v, v); }
+template <class Map, class V> RS_INLINE V rearranged(V v) { return rearranged<Map>(v, CountTo<lanes_of<V>>{}); }
 
 // Lane i is lane Map::at(i, N) of K registers laid end to end.
 template <class Map, int K, int J = 1, class V, int... I> RS_INLINE V collect(V r, const V* in, Seq<I...> lanes) {
@@ -82,6 +63,7 @@ template <int Mask, class V> RS_INLINE V swapped(V v) { return swapped<Mask>(v, 
 template <class V> RS_INLINE V reversed(V v) { return swapped<lanes_of<V> - 1>(v); }
 template <class H> RS_INLINE Pair<H> reversed(Pair<H> v) { return {reversed(v.hi), reversed(v.lo)}; }
 
+// `piece` is the Part-th run of `Count` lanes, and `joined` concatenates two half registers.
 #if defined(__clang__) || __GNUC__ >= 12
 template <int From, class V, int... I> RS_INLINE auto lanes_from(V a, V b, Seq<I...>) {
   return __builtin_shufflevector(a, b, (From + I)...);
@@ -92,12 +74,9 @@ template <int Part, int Count, class V> RS_INLINE auto piece(V v) {
 template <class V, class H> RS_INLINE V joined(H lo, H hi) { return lanes_from<0>(lo, hi, CountTo<lanes_of<V>>{}); }
 #else
 template <int Part, int Count, class V> RS_INLINE auto piece(V v) {
-  Raw<decltype(lane(v, 0)), Count> r;
-  __builtin_memcpy(&r, (char*)&v + Part * sizeof r, sizeof r);
-  return r;
+  return read<Raw<decltype(lane(v, 0)), Count>>((char*)&v + Part * Count * sizeof v[0]);
 }
 template <class V, class H> RS_INLINE V joined(H lo, H hi) { return bits_as<V>(Pair<H>{lo, hi}); }
 #endif
 
 }  // namespace restride
-#pragma GCC visibility pop

@@ -1,8 +1,7 @@
-// Stores that bypass the caches, which spares reading the output's lines from memory first.
+// Streaming (non-temporal) stores bypass the caches, which spares reading the output's lines from memory first.
 #pragma once
 #include "memory.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 constexpr int LINE = 64;
@@ -10,32 +9,22 @@ template <class T> constexpr int ALIGNMENT = W * sizeof(T) < LINE ? W * sizeof(T
 template <class T> RS_INLINE bool is_aligned(const T* p) { return (u64)p % ALIGNMENT<T> == 0; }
 template <class T> RS_INLINE i64 until_aligned(const T* p) { return -(u64)p % ALIGNMENT<T> / sizeof(T); }
 
-// Streams an aligned vector, if its run has the whole line: the run has `before` elements before p, and `left` from p on.
-// Anything else is an ordinary store. A line that gets both kinds takes many times as long.
+// A cache line that gets both streaming and ordinary stores is many times slower. So a vector is streamed only if it is
+// aligned and its run of stores covers the whole line. The run has `before` elements before p, and `left` from p on.
 template <class T, class On> RS_INLINE void stream(T* p, Vec<T> v, On on, i64 before = LINE, i64 left = LINE) {
-#if RS_BYTES > 16
-  if constexpr (same<On, All>) {
-    auto put = [](void* p, auto v) __attribute__((always_inline)) { asm("vmovntdq %1, %0" : "=m"(*(char(*)[RS_BYTES])p) : "v"(v)); };
+  if constexpr (isa::HAS_STREAMING_STORES && same<On, All>) {
     if (is_aligned(p) && (ALIGNMENT<T> == LINE || ((u64)p % LINE ? before >= W : left >= 2 * W))) {
-      if constexpr (sizeof(T) == 4) return put(p, v);
-      else return put(p, v.lo), put(p + W / 2, v.hi);
+      if constexpr (sizeof(T) == 4) return isa::write_streaming(p, v);
+      else return isa::write_streaming(p, v.lo), isa::write_streaming(p + W / 2, v.hi);
     }
   }
-#endif
   store(p, v, on);
 }
-
-// Other threads see streamed stores only after this.
-RS_INLINE void end_streaming() {
-#if RS_BYTES > 16
-  asm volatile("sfence" ::: "memory");
-#endif
-}
+using isa::end_streaming;
 
 }  // namespace restride
-#pragma GCC visibility pop
 
-// As RS_VECTORS, with a partial vector first as well, after which the stores that begin at `first` are aligned.
+// RS_VECTORS with a peeled partial vector in front, which aligns the stores that begin at `first`.
 #define RS_ALIGNED_VECTORS(i, start, stop, first, ...)                  \
   {                                                                     \
     i64 i = start, part = until_aligned(first);                         \

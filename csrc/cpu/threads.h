@@ -2,10 +2,9 @@
 #pragma once
 #include "runtime.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
-// A run of the flattened indices of some nested loops, seen from one of them.
+// A range of the flattened iterations of nested loops, relative to the start of the current loop.
 struct Share {
   i64 begin, end;
   // `below` is the number of flattened indices in one step of this loop.
@@ -17,12 +16,12 @@ struct Share {
 // The indices that nobody has taken yet from one thread's part, on a cache line of their own.
 struct alignas(64) Part { i64 next, end; };
 
-// Hands a thread its own part, which its cache may hold from the last kernel, and then what its neighbours have left.
-// Cores differ in speed and rows in cost, and even parts would all wait for the slowest.
+// Work stealing. A thread takes chunks of its own part, which may still be in its cache from the last kernel, and then
+// steals from its neighbours'. Cores differ in speed and rows in cost, so a static split would wait for the slowest.
 struct Shares {
   static constexpr i64 NEIGHBOURS = 3;
   Part* parts;
-  i64 count, least, at, stop;  // It goes through the parts [at, stop), round the ring, taking `least` indices or more.
+  i64 count, least, at, stop;  // Visits the parts [at, stop) modulo `count`. A chunk has `least` indices or more.
   RS_OUTLINE bool take(Share& share) {
     for (; at < stop; at++) {
       Part& part = parts[at < count ? at : at - count];
@@ -38,7 +37,7 @@ struct Shares {
 
 using Task = int (*)(const i64* args, Shares);
 
-// Runs `task` over [0, count), on as many threads as have a `grain` of the `work` each. Returns a task's failure, or 0.
+// Runs `task` over [0, count), with at least a `grain` of the `work` for each thread. Returns a task's failure, or 0.
 RS_OUTLINE inline int run(Task task, const i64* args, i64 count, i64 work, i64 grain) {
   if (count <= 0) return 0;
   const i64 grains = smaller(work / grain, count);
@@ -63,4 +62,3 @@ RS_OUTLINE inline int run(Task task, const i64* args, i64 count, i64 work, i64 g
 }
 
 }  // namespace restride
-#pragma GCC visibility pop

@@ -2,7 +2,6 @@
 #pragma once
 #include "memory.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 // Interleaves the low or high halves of each block of E lanes.
@@ -15,7 +14,7 @@ template <int E, int Odd, class V, int... I> RS_INLINE V unzip_blocks(V a, V b, 
   return shuffle<((I / E * 2 + Odd) * E + I % E)...>(a, b);
 }
 
-// First within blocks of 16 bytes and then between them: those are the shuffles that every processor does cheaply.
+// Shuffles within blocks of 16 bytes and then of whole blocks, which are the cheap kinds on every processor.
 template <class V, int N> RS_INLINE void transpose_square(V (&a)[N]) {
   constexpr int BLOCK = 16 / sizeof(a[0][0]), E = BLOCK < N ? BLOCK : N;
   constexpr CountTo<N> lanes;
@@ -47,7 +46,8 @@ template <class V, int N, class T> RS_INLINE void load_square(V (&a)[N], const T
   transpose_square(a);
 }
 
-// For each of `rows` steps of `Step` elements, the first `Count` elements there and in each of the `columns`.
+// A transposed register tile. Lane i of `bits(row, position)` is p[row * Step + position + i * stride], for a position
+// below `Count`.
 template <class T, int Step, int Count> struct Tile {
   static constexpr int STEP = Step < 0 ? -Step : Step, HALVES = sizeof(T) == 8 ? 2 : 1, N = W / HALVES;
   Raw<Bits<T>, N> squares[STEP * HALVES][HALVES][N];
@@ -67,4 +67,3 @@ template <class T, int Step, int Count> struct Tile {
 };
 
 }  // namespace restride
-#pragma GCC visibility pop

@@ -1,4 +1,5 @@
 // Vectors of W elements, where W fills a register with 32-bit lanes.
+// The instruction set's file defines RS_BYTES, the register's size, before it includes this.
 // Narrow types are held widened, 64-bit types in two registers, and booleans as lanes of 0 or -1.
 #pragma once
 
@@ -6,16 +7,10 @@
 #define RS_OUTLINE __attribute__((noinline))
 #define RS_UNROLL _Pragma("GCC unroll 16")
 
-#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
-#define RS_BYTES 64
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#define RS_BYTES 32
-#else
-#define RS_BYTES 16
-#endif
-
-#pragma GCC visibility push(hidden)
 namespace restride {
+
+namespace portable {}
+namespace isa { using namespace portable; }  // A qualified name falls back to `portable` only if `isa` lacks it.
 
 using i8 = signed char;
 using u8 = unsigned char;
@@ -45,10 +40,16 @@ template <class H> struct Pair { H lo, hi; };
 using F32 = Raw<f32, W>;
 using I32 = Raw<i32, W>;
 using U32 = Raw<u32, W>;
+using Bytes = Raw<u8, RS_BYTES>;
+using Halves = Raw<u16, W>;  // The bits of float16 or bfloat16 elements.
 using HalfF64 = Raw<f64, W / 2>;
 using HalfI64 = Raw<i64, W / 2>;
 using F64 = Pair<HalfF64>;
 using I64 = Pair<HalfI64>;
+template <class V> constexpr bool is_float = same<V, F32> || same<V, HalfF64>;
+
+// Adding this rounds a float32 below 2^22 to a whole number, which the low bits of the sum then hold.
+constexpr f32 ROUNDER = 0x1.8p23f;
 
 // For each element type: the register that holds it, that register's lanes, and its bits in memory.
 template <class T> struct Traits { using Vec = I32; using Lane = i32; using Bits = T; };
@@ -77,11 +78,13 @@ RS_INLINE I32 ramp() { return counting<I32>(CountTo<W>{}); }
 RS_INLINE constexpr i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 RS_INLINE constexpr i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 
-template <class To, class From> RS_INLINE To bits_as(From from) {
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
+template <class V> RS_INLINE V read(const void* p) {
+  V v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
 }
+template <class V> RS_INLINE void write(void* p, V v) { __builtin_memcpy(p, &v, sizeof v); }
+template <class To, class From> RS_INLINE To bits_as(From from) { return read<To>(&from); }
 
 // Subtracting zero keeps the sign of -0.0, which adding would lose.
 template <class T> RS_INLINE Vec<T> splat(Lane<T> x) {
@@ -96,34 +99,9 @@ RS_INLINE I32 active(All) { return ~I32{}; }
 RS_INLINE I32 active(int n) { return ramp() < n; }
 RS_INLINE I32 active(I32 mask) { return mask; }
 
-// Bit i is set if lane i is.
-RS_INLINE u32 lane_bits(I32 mask) {
-  u32 bits = 0;
-#if RS_BYTES == 64
-  u16 k;
-  asm("vpmovd2m %1, %0" : "=k"(k) : "v"(mask));
-  bits = k;
-#elif RS_BYTES == 32
-  asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
-#else
-  RS_UNROLL for (int i = 0; i < W; i++) bits |= mask[i] & 1 << i;
-#endif
-  return bits;
-}
-RS_INLINE u32 lane_bits(int n) { return (1u << n) - 1; }
-
-// One instruction that the compilers would otherwise spell in dozens.
-#define RS_INSTRUCTION(To, name, x)                \
-  ({                                               \
-    To result_;                                    \
-    asm(name " %1, %0" : "=v"(result_) : "v"(x)); \
-    result_;                                       \
-  })
-
 }  // namespace restride
-#pragma GCC visibility pop
 
-// The body once for whole vectors and once for the last, partial one. `on` tells it the lanes in use.
+// A vector loop and its tail: the body for each whole vector, then for a partial one. `on` names the lanes in use.
 #define RS_VECTORS(i, start, stop, ...)   \
   {                                       \
     i64 i = start;                        \

@@ -1,8 +1,7 @@
-// Where a gather's offsets never fall and lie close, as in a resize, loads and permutes do it.
+// A gather whose offsets are sorted and close together, as in a resize, done by contiguous loads and permutes.
 #pragma once
 #include "memory.h"
 
-#pragma GCC visibility push(hidden)
 namespace restride {
 
 // A gather from `extent` elements of `Size` bytes, `stride` apart, which is expected to lie within so many `Registers`.
@@ -28,20 +27,20 @@ template <int Size, int Registers> struct Window {
 };
 
 template <class T, int Registers> RS_INLINE Vec<T> load(const T* p, const Window<sizeof(T), Registers>& window, int n) {
-  if (sizeof(T) == 8 || RS_BYTES == 16) return gather(p, window.offsets, window.stride, n);
+  if (sizeof(T) == 8 || !isa::HAS_PERMUTE) return gather(p, window.offsets, window.stride, n);
   if constexpr (sizeof(T) < 8) {
     I32 found;
     if (__builtin_expect(window.fits, 1)) {
       const I32 word = window.at >> (window.PER_WORD / 2);
       RS_UNROLL for (int k = 0; k < Registers; k += 2) {
-        const I32 more = k + 1 < Registers ? permute(window.words(p, k), window.words(p, k + 1), word) : permute(window.words(p, k), word);
+        const I32 more = k + 1 < Registers ? isa::permute_two(window.words(p, k), window.words(p, k + 1), word) : isa::permute(window.words(p, k), word);
         found = k == 0 ? more : word >= k * W ? more : found;
       }
       found >>= (window.at & (window.PER_WORD - 1)) * (int)(8 * sizeof(T));
-    } else {  // Without a call, around which the usual path would have to save its registers.
+    } else {  // An inline gather: a call here would make the fast path spill its registers.
       found = I32{};
       for (int i = 0; i < n; i++) {
-        const i64 offset = permute(window.offsets, splat<i32>(i))[0];
+        const i64 offset = isa::permute(window.offsets, splat<i32>(i))[0];
         found = ramp() == i ? splat<i32>(((const typename IntOf<sizeof(T)>::type*)p)[offset * window.stride]) : found;
       }
     }
@@ -51,4 +50,3 @@ template <class T, int Registers> RS_INLINE Vec<T> load(const T* p, const Window
 }
 
 }  // namespace restride
-#pragma GCC visibility pop

@@ -1,0 +1,34 @@
+// AVX2, with FMA and F16C.
+#pragma once
+#define RS_BYTES 32
+#define RS_ROUND "vround"
+#include "x86.h"
+
+namespace restride::isa {
+
+RS_INLINE u32 lane_bits(I32 mask) {
+  u32 bits;
+  asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+  return bits;
+}
+
+template <class B> RS_INLINE Raw<B, W> truncated(I32 v) { return (Raw<B, W>)piece<0, 2 * sizeof(B)>(part_of_lanes<sizeof(B), 0>(v)); }
+RS_INLINE Halves to_bfloat(F32 v) { return (Halves)piece<0, 4>(part_of_lanes<2, 2>((I32)v)); }
+
+// Assembled in a register: loading a vector that was stored in pieces would stall on store forwarding.
+template <class V> RS_INLINE V read_part(const void* p, int bytes) {
+  I32 words;
+  if (__builtin_constant_p(bytes) && bytes % 8 == 0) {  // A masked load takes up to twice as long.
+    auto at = [=](int k) { return 8 * k < bytes ? read<i64>((const i64*)p + k) : 0; };
+    words = (I32)HalfI64{at(0), at(1), at(2), at(3)};
+  } else {
+    asm("vmaskmovps %1, %2, %0" : "=x"(words) : "m"(*(const Unaligned<32>*)p), "x"(active(bytes / 4)));
+  }
+  if (const int rest = sizeof(V{}[0]) < 4 ? bytes & 3 : 0) {
+    const u8* last = (const u8*)p + bytes - rest;
+    words = ramp() == bytes / 4 ? splat<i32>(last[0] | last[rest / 2] << rest / 2 * 8 | last[rest - 1] << (rest - 1) * 8) : words;
+  }
+  return (V)piece<0, sizeof(V) / 4>(words);
+}
+
+}  // namespace restride::isa
