@@ -29,12 +29,13 @@ def floats(step):
     return torch.arange(-(2**31), 2**31, step).int().view(torch.float32)
 
 
-@pytest.mark.parametrize("name", ULPS)
-def test_error_bound(name, cpu_target, long):
-    function, count = getattr(torch, name), 5_000_000 if long else 200_000
+def error_samples(count):
     spread = floats(2**32 // count | 1), torch.linspace(-10, 10, count), torch.linspace(-105, 89, count)
-    x = torch.cat([torch.tensor(SPECIAL), *spread])
-    got, exact = fused(lambda x: function(x), x), function(x.double())
+    return torch.cat([torch.tensor(SPECIAL), *spread])
+
+
+def assert_error_bound(name, x, got):
+    exact = getattr(torch, name)(x.double())
     rounded = exact.float()
     assert_same_bits(got[: len(SPECIAL)], rounded[: len(SPECIAL)])
     finite = rounded.isfinite()
@@ -45,8 +46,13 @@ def test_error_bound(name, cpu_target, long):
     assert name == "exp" or got[finite].abs().max() == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_conversions(dtype, cpu_target):
+@pytest.mark.parametrize("name", ULPS)
+def test_error_bound(name, cpu_target, long):
+    function, x = getattr(torch, name), error_samples(5_000_000 if long else 200_000)
+    assert_error_bound(name, x, fused(lambda x: function(x), x))
+
+
+def rounding_samples(dtype):
     """Every half, and on each side of every point at which rounding changes."""
     halves = torch.arange(-(2**15), 2**15).short().view(dtype)
     finite = halves[halves.isfinite()].double().sort().values
@@ -54,7 +60,12 @@ def test_conversions(dtype, cpu_target):
     finite = torch.cat([-beyond, finite, beyond])
     ties = ((finite[1:] + finite[:-1]) / 2).float()
     near = [torch.nextafter(ties, torch.tensor(end)) for end in (-math.inf, math.inf)]
-    x = torch.cat([halves.float(), ties, *near, floats(65521)])
+    return halves, torch.cat([halves.float(), ties, *near, floats(65521)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_conversions(dtype, cpu_target):
+    halves, x = rounding_samples(dtype)
 
     def convert(halves, x, y):
         return halves.float(), x.to(dtype), y.to(dtype).float()

@@ -1,0 +1,121 @@
+"""Kernels cross-compiled for aarch64 and run under qemu-user, with the interpreter as their reference."""
+
+import io
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from program_checks import traced
+from support import TOLERANCE
+
+from torch_backend._frontend.kernels import generate
+from torch_backend._frontend.translate import translate
+from torch_backend._ir.interpreter import interpret, to_array
+from torch_backend._runtime.cpu import recipe
+from torch_backend._schedule.fuse import fuse
+from torch_backend._symbolic.index import hint
+
+GCC, CLANG = "aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"
+QEMU = ("qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu")  # Armv8.0, with no later extension.
+
+
+def require_cross_tools(compiler=GCC):
+    if missing := [tool for tool in (GCC, compiler.split()[0], QEMU[0]) if not shutil.which(tool)]:
+        (pytest.fail if os.environ.get("RESTRIDE_REQUIRE_QEMU") == "1" else pytest.skip)(f"{missing[0]} is missing")
+
+
+def output_of(*command, **settings):
+    done = subprocess.run(command, capture_output=True, **settings)
+    assert done.returncode == 0, f"{command[0]} ended with {done.returncode}: {done.stderr.decode()[-3000:]}"
+    return done.stdout
+
+
+def recipe_with(compiler, target):
+    with mock.patch.dict(os.environ, CXX=compiler):
+        return recipe(target)
+
+
+@dataclass
+class Case:
+    """One launch: its buffers as flat tensors before it, and after it in the interpreter."""
+
+    code: object
+    before: list
+    expected: list
+    context: object
+
+
+def _storage(memory, values):
+    shape, strides = [hint(n) for n in memory.shape], [hint(n) for n in memory.strides]
+    length = 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides))
+    storage = torch.ones(length, dtype=memory.buffer.dtype)
+    if values is not None:
+        storage.as_strided(shape, strides).copy_(values)
+    return storage
+
+
+def cases_of(fn, args, target, symbolic=False, context=""):
+    translation = translate(traced(fn, args, symbolic))
+    assert not translation.refusals
+    program, given = fuse(translation.graph, lambda device: target), dict(zip(translation.inputs, args))
+    tensors = {buffer: _storage(memory, given.get(buffer.name)) for buffer, memory in program.memory.items()}
+    cases = []
+    for kernel in (step.kernel for step in program.steps):
+        before = [tensors[buffer] for buffer in kernel.buffers]
+        arrays = dict(zip(kernel.buffers, map(to_array, before)))
+        interpret(kernel, arrays, {size: size.hint for size in kernel.sizes})
+        tensors |= {buffer: torch.from_numpy(array).to(buffer.dtype) for buffer, array in arrays.items()}
+        cases.append(Case(generate(kernel, target), before, [tensors[buffer] for buffer in kernel.buffers], context))
+    return cases
+
+
+class Machine:
+    """Builds all the kernels of a call as one library, by the product's own recipe, and runs them in one process."""
+
+    def __init__(self, folder):
+        self.folder, self.driver = folder, folder / "driver"
+        output_of(GCC, "-rdynamic", Path(__file__).with_name("qemu_driver.cpp"), "-o", self.driver, "-ldl")
+
+    def run(self, cases, target, compiler=GCC, with_sleef=False):
+        """Yields each case with its buffers after a run, twice: once for each fenced end."""
+        source, library, how = self.folder / "kernels.cpp", self.folder / "kernels.so", recipe_with(compiler, target)
+        source.write_text("\n".join(dict.fromkeys(case.code.source.text for case in cases)))
+        output_of(*how.command, source, "-o", library, *how.libraries)
+        launches, environment = b"".join(map(_launch, cases)), os.environ | ({"WITH_SLEEF": "1"} if with_sleef else {})
+        results = io.BytesIO(output_of(*QEMU, self.driver, library, input=launches, env=environment))
+        for case in cases:
+            for _ in range(2):
+                assert results.read(1) == b"\0", f"the kernel failed\n{case.context}"
+                yield case, [_read_like(results, tensor) for tensor in case.before]
+
+    def check(self, cases, target, compiler=GCC, exact=False):
+        assert cases
+        for case, buffers in self.run(cases, target, compiler):
+            for got, expected in zip(buffers, case.expected, strict=True):
+                limit = 0 if exact else TOLERANCE.get(got.dtype, 0)
+                torch.testing.assert_close(
+                    got,
+                    expected,
+                    rtol=limit,
+                    atol=limit,
+                    equal_nan=True,
+                    msg=lambda message, case=case: f"{message}\n{case.context}\n{case.code.source.text}",
+                )
+
+
+def _launch(case):
+    kernel = case.code.kernel
+    details = [0] * bool(kernel.failures)  # Written only by a kernel that fails.
+    sizes = [size.hint for size in kernel.sizes] + details
+    words = [case.code.source.name, len(case.before), len(sizes), *(tensor.nbytes for tensor in case.before), *sizes]
+    contents = (tensor.view(torch.uint8).numpy().tobytes() for tensor in case.before if tensor.numel())
+    return " ".join(map(str, words)).encode() + b"\n" + b"".join(contents)
+
+
+def _read_like(stream, tensor):
+    return torch.frombuffer(bytearray(stream.read(tensor.nbytes)), dtype=tensor.dtype) if tensor.numel() else tensor
