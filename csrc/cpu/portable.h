@@ -106,8 +106,8 @@ template <bool ShortNans> RS_INLINE F32 round_high_half(F32 v) {
 // Partial loads and stores: only the first `bytes` of a vector touch memory, and a load zeroes the rest.
 RS_INLINE void copy_short(void* to, const void* from, int bytes) {
   int done = 0;
-  RS_UNROLL for (int size = RS_BYTES; size; size /= 2)
-    if (bytes & size) __builtin_memcpy((char*)to + done, (const char*)from + done, size), done += size;
+  RS_UNROLL for (int size = RS_BYTES; size; size /= 2)  // The test of `size` only steers GCC's branch layout.
+    if (size <= RS_BYTES && bytes & size) __builtin_memcpy((char*)to + done, (const char*)from + done, size), done += size;
 }
 template <class V> RS_INLINE V read_part(const void* p, int bytes) {
   V v{};

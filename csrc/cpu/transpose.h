@@ -14,8 +14,18 @@ template <int E, int Odd, class V, int... I> RS_INLINE V unzip_blocks(V a, V b, 
   return shuffle<((I / E * 2 + Odd) * E + I % E)...>(a, b);
 }
 
+// In registers of 16 bytes, a whole tile of bytes fits in one.
+struct Transposed4x4 {
+  static constexpr int at(int i, int) { return i % 4 * 4 + i / 4; }
+};
+
 // Shuffles within blocks of 16 bytes and then of whole blocks, which are the cheap kinds on every processor.
 template <class V, int N> RS_INLINE void transpose_square(V (&a)[N]) {
+  if constexpr (sizeof a == RS_BYTES && isa::HAS_PERMUTE) {
+    const I32 rows{(i32)a[0], (i32)a[1], (i32)a[2], (i32)a[3]}, columns = (I32)rearranged<Transposed4x4>((Bytes)rows);
+    RS_UNROLL for (int k = 0; k < N; k++) a[k] = (V)columns[k];
+    return;
+  }
   constexpr int BLOCK = 16 / sizeof(a[0][0]), E = BLOCK < N ? BLOCK : N;
   constexpr CountTo<N> lanes;
   V b[N];
