@@ -23,7 +23,7 @@ def fresh_state():
     torch._dynamo.reset()
 
 
-@pytest.fixture(params=["avx512", "avx2", "neon", "generic"])
+@pytest.fixture(params=["neon", "generic"] if "neon" in cpu_target_names() else ["avx512", "avx2", "generic"])
 def cpu_target(request, monkeypatch):
     if request.param not in cpu_target_names():
         pytest.skip(f"this CPU cannot run {request.param}")
