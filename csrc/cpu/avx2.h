@@ -13,7 +13,7 @@ RS_INLINE u32 lane_bits(I32 mask) {
 }
 
 template <class B> RS_INLINE Raw<B, W> truncated(I32 v) { return (Raw<B, W>)piece<0, 2 * sizeof(B)>(part_of_lanes<sizeof(B), 0>(v)); }
-RS_INLINE Halves to_bfloat(F32 v) { return (Halves)piece<0, 4>(part_of_lanes<2, 2>((I32)v)); }
+template <class V> RS_INLINE Halves to_bfloat(V v) { return (Halves)piece<0, 4>(part_of_lanes<2, 2>((I32)v)); }
 
 // Assembled in a register: loading a vector that was stored in pieces would stall on store forwarding.
 template <class V> RS_INLINE V read_part(const void* p, int bytes) {

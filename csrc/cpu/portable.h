@@ -36,13 +36,13 @@ RS_INLINE I32 permute_two(I32 a, I32 b, I32 index) { return (index & W) != 0 ? i
 struct LowTriples {
   static constexpr int at(int i, int) { return i / 3 % W * 4 + i % 3; }
 };
-RS_INLINE I32 pack_triples(I32 v) { return (I32)rearranged<LowTriples>((Bytes)v); }
+template <class V> RS_INLINE V pack_triples(V v) { return (I32)rearranged<LowTriples>((Bytes)v); }
 
 // The inverse: lane i starts with bytes 3i to 3i + 2.
 struct SpreadTriples {
   static constexpr int at(int i, int) { return i / 4 * 3 + i % 4; }
 };
-RS_INLINE I32 spread_triples(I32 v) { return (I32)rearranged<SpreadTriples>((Bytes)v); }
+template <class V> RS_INLINE V spread_triples(V v) { return (I32)rearranged<SpreadTriples>((Bytes)v); }
 
 // The first two give b if either operand is NaN, and the others give NaN.
 template <class V> RS_INLINE V v_larger(V a, V b) { return a > b ? a : b; }

@@ -34,12 +34,12 @@ template <int Size, int Skip> RS_INLINE I32 part_of_lanes(I32 v) {
   const auto blocks = (I32)rearranged<PackedInBlocks<Size, Skip>>((Bytes)v);
   return permute(blocks, ramp() / Size * 4 + ramp() % Size);
 }
-RS_INLINE I32 pack_triples(I32 v) { return part_of_lanes<3, 0>(v); }
+template <class V> RS_INLINE V pack_triples(V v) { return part_of_lanes<3, 0>(v); }
 
 struct SpreadInBlocks {
   static constexpr int at(int i, int) { return i / 16 * 16 + i % 16 / 4 * 3 + i % 4; }
 };
-RS_INLINE I32 spread_triples(I32 v) { return (I32)rearranged<SpreadInBlocks>((Bytes)permute(v, ramp() / 4 * 3 + ramp() % 4)); }
+template <class V> RS_INLINE V spread_triples(V v) { return (I32)rearranged<SpreadInBlocks>((Bytes)permute(v, ramp() / 4 * 3 + ramp() % 4)); }
 
 // GCC does not see that each of these selects is one instruction.
 #define RS_EXTREME(name, op)                                                            \
