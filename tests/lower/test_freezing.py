@@ -13,9 +13,10 @@ from torch import nn, randn
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
-from torch_backend._lower.library import once as freezing_once
+from torch_backend._ir.graph import FusedGraph
 from torch_backend._lower.library.freezing import _can_be_watched
-from torch_backend._lower.library.once import Once
+from torch_backend._runtime import once as freezing_once
+from torch_backend._runtime.once import Once
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -37,7 +38,7 @@ def test_frozen_instances_share_a_compile_but_not_their_weights():
     for model in (first, second, first):
         torch.testing.assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
     assert len(record.graphs) == 1
-    assert sum(isinstance(call.target, Once) for call in calls(record)) == 4
+    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == 4
     assert not any("sqrt" in code.source.text for code in record.kernels), "batch norm was not folded"
     first.load_state_dict(second.state_dict())
     torch.testing.assert_close(compiled(first, x), second(x), rtol=1e-4, atol=1e-4)

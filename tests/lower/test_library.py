@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from support import DEVICE, agrees_on_calls, agrees_with_eager, assert_values, compile_recorded, gradients
 from torch import nn, randn
 
-from torch_backend._ir.program import Call
+from torch_backend._ir.graph import EagerCall
 from torch_backend._lower.library import products
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
 def calls(record):
-    return [step for graph in record.graphs for step in graph.program.steps if isinstance(step, Call)]
+    return [step for graph in record.graphs for step in graph.fused.steps if isinstance(step, EagerCall)]
 
 
 def network():
@@ -110,8 +110,8 @@ def test_channels_last_carries_over_to_the_backward(dynamic):
     record = agrees_on_calls(small_unet, [unet_arguments(), unet_arguments(20)], dynamic=dynamic)
     assert all(call.args[0].strides[1] == 1 for call in calls(record))
     backward = record.graphs[-1]
-    copies = [step for step in backward.program.steps if not isinstance(step, Call)]
-    saved = {memory.buffer for memory in backward.translation.unchecked}
+    copies = [step for step in backward.fused.steps if not isinstance(step, EagerCall)]
+    saved = {memory.buffer for memory in backward.fused.signature.unchecked}
     operands = [call.args[1].memory.buffer for call in calls(record) if "backward" in str(call.target)]
     assert copies and set(operands[-2:]) & saved, "a saved activation was copied to another layout"
 
@@ -143,7 +143,7 @@ def test_an_operand_whose_values_the_backward_ignores_is_not_saved():
 
     x = randn(2, 3, 9, 9, requires_grad=True)
     forward, _ = agrees_with_eager(fn, x).graphs
-    assert len(forward.program.outputs) == 2  # The result, and one tensor of the size of `x`.
+    assert len(forward.fused.outputs) == 2  # The result, and one tensor of the size of `x`.
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

@@ -78,7 +78,7 @@ def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, obs
                 return _boxed(graph)
             observe(Outcome(phase, graph, compiled))
             orders.update(compiled.translation.orders)
-            calls_torch = len(compiled.kernels) < len(compiled.program.steps)  # Which sees grad mode and autocast.
+            calls_torch = len(compiled.kernels) < len(compiled.fused.steps)  # Which sees grad mode and autocast.
             if phase == "inference" and (modes_are_off or not calls_torch):
                 direct.append(without_wrapper(compiled, len(inputs)))
             if phase == "forward":

@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_backend._ir.program import leaves
+from torch_backend._ir.graph import leaves
 from torch_backend._lower.nodes import owns_memory, packet_of
 from torch_backend._lower.saved import mark_saved
 from torch_backend._lower.table import RULES, aten

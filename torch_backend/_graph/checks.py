@@ -1,25 +1,23 @@
 """How closely each tensor that the program did not allocate must match the trace, which depends on what reads it."""
 
-from collections.abc import Sequence
-
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.program import Call, Launch, Memory, Operand, Program, buffers_in, leaves
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Operand, buffers_in, leaves
 
 
-def checks_for(program: Program, unchecked: Sequence[Memory]) -> dict[Buffer, str]:
-    """For the results of calls and the `unchecked` inputs, the name of a function in `_runtime/conform.py`."""
-    calls = [step for step in program.steps if isinstance(step, Call)]
+def checks_for(graph: FusedGraph) -> dict[Buffer, str]:
+    """For the results of calls and the unchecked inputs, the name of a function in `_runtime/conform.py`."""
+    calls = [step for step in graph.steps if isinstance(step, EagerCall)]
     operands = [leaf for call in calls for leaf in call.inputs]
     passed_on = set(buffers_in(operands))
-    addressed = {buffer for step in program.steps if isinstance(step, Launch) for buffer in step.kernel.buffers}
-    addressed |= {x.memory.buffer for x in operands + leaves(program.outputs) if isinstance(x, Operand) and x.geometry}
+    addressed = {buffer for step in graph.steps if isinstance(step, FusedKernel) for buffer in step.kernel.buffers}
+    addressed |= {x.memory.buffer for x in operands + leaves(graph.outputs) if isinstance(x, Operand) and x.geometry}
     addressed |= set(buffers_in([call.inputs for call in calls if call.into]))
 
-    checks = {memory.buffer: "with_traced_strides" for memory in unchecked}
+    checks = {memory.buffer: "with_traced_strides" for memory in graph.signature.unchecked}
     for call in calls:
-        for subscript, memory in call.results:
+        for result, memory in call.results:
             # Tracing often misjudges what ATen hands from an op to its backward, such as a recurrent net's workspace.
-            if subscript not in ("", "[0]") and getattr(call.target, "namespace", "") == "aten":
+            if result.items not in ((), (0,)) and getattr(call.target, "namespace", "") == "aten":
                 checks[memory.buffer] = "with_traced_strides"
             elif call.as_in_eager and memory.buffer not in passed_on:
                 checks[memory.buffer] = "of_traced_shape"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_backend._ir.expr import Reduce
-from torch_backend._ir.program import Memory
+from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
 from torch_backend._symbolic.index import Axis, Lookup, dot, hint

@@ -6,7 +6,7 @@ be stored becomes one more output of its first reader or of a sibling, or else s
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,10 @@ import torch
 from torch_backend._graph.costs import Rates, Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
 from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
-from torch_backend._graph.long_reductions import share_long_reductions
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.program import Call, Graph, Launch, Memory, Opaque, Program, buffers_in, leaves
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, Stored, View
-from torch_backend._symbolic.index import Axis, Extent
+from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.layout import only_axes, points, stride_order
 from torch_backend._symbolic.node import find
 from torch_backend._target import Target
@@ -33,32 +32,19 @@ _MOST_USES = 64
 _SIBLINGS = 8  # How many of the following kernels are searched for one.
 
 
-def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
+def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
     fusion = _Fusion(graph, target_for)
     steps = _needed(fusion.steps(), graph)
     memory = {each.buffer: each for each in (*fusion.memory_of.values(), *graph.memory_of.values())}
-    program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
-
-    def shared(launch: Launch) -> Iterator[Launch]:
-        def allocate(length: Extent, dtype: torch.dtype) -> Buffer:
-            buffer = Buffer(f"partial{len(memory)}", dtype, None)
-            memory[buffer] = Memory(buffer, (length,), (1,), launch.device)
-            return buffer
-
-        *early, last = share_long_reductions(launch.kernel, target_for(launch.device), allocate)
-        yield from (Launch(kernel, launch.device, launch.views, {}) for kernel in early)
-        yield Launch(last, launch.device, launch.views, launch.stored)
-
-    steps = [new for step in program.steps for new in (shared(step) if isinstance(step, Launch) else [step])]
-    return Program(steps, memory, program.outputs)
+    return in_place(FusedGraph(graph.signature, steps, memory, graph.outputs), graph.write_backs)
 
 
-def _needed(steps: list[Launch | Call], graph: Graph) -> list[Launch | Call]:
+def _needed(steps: list[FusedKernel | EagerCall], graph: Graph) -> list[FusedKernel | EagerCall]:
     """Without the pure calls that nothing turned out to use."""
-    read = [leaf for step in steps if isinstance(step, Call) for leaf in step.inputs] + leaves(graph.outputs)
+    read = [leaf for step in steps if isinstance(step, EagerCall) for leaf in step.inputs] + leaves(graph.outputs)
     used = {leaf.name for leaf in read if isinstance(leaf, Opaque)} | {buffer.name for buffer in buffers_in(read)}
-    used |= {buffer.name for step in steps if isinstance(step, Launch) for buffer in step.kernel.buffers}
-    return [step for step in steps if isinstance(step, Launch) or not step.pure or step.name in used]
+    used |= {buffer.name for step in steps if isinstance(step, FusedKernel) for buffer in step.kernel.buffers}
+    return [step for step in steps if isinstance(step, FusedKernel) or not step.pure or step.name in used]
 
 
 def _reads(view: View) -> list[Read]:
@@ -73,7 +59,7 @@ class _Fusion:
         self.graph = graph
         self.rates = functools.cache(lambda device: Rates.of(target_for(device)))
         self.memory_of = dict(graph.memory_of)
-        self.order: list[View | Call] = []
+        self.order: list[View | EagerCall] = []
         self.summaries: dict[View, Summary] = {}
         self.readers: dict[View, list[FusionGroup]] = {}
         self.read_before: set[View] = set()
@@ -122,7 +108,7 @@ class _Fusion:
             )
             self.summaries[source] = replace(summary, strides=self.memory_of[source].strides)
 
-    def steps(self) -> list[Launch | Call]:
+    def steps(self) -> list[FusedKernel | EagerCall]:
         for position, item in reversed(list(enumerate(self.order))):
             if (
                 isinstance(item, View)
@@ -130,7 +116,7 @@ class _Fusion:
                 and (item in self.readers or item in self.memory_of)
             ):
                 self._place(item, position)
-        placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, Call)]
+        placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, EagerCall)]
         placed += [(group.position, group.launch(self.memory_of.__getitem__)) for group in self.groups]
         return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 

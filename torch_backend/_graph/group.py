@@ -8,8 +8,8 @@ import torch
 
 from torch_backend._graph.costs import Summary
 from torch_backend._ir.expr import Expr, Load, Reduce
+from torch_backend._ir.graph import FusedKernel, Memory
 from torch_backend._ir.kernel import Store, pointwise_kernel
-from torch_backend._ir.program import Launch, Memory
 from torch_backend._ir.view import Computed, Indices, Read, View
 from torch_backend._schedule.accesses import SHORT, pace, unconditional
 from torch_backend._schedule.split import split_axes
@@ -90,7 +90,7 @@ class FusionGroup:
             return on_row and all(nonnegative(axis.extent - 1) for axis in axes)
         return not axes or pace(offset, axes[-1]) == 1 or hint(read.view.numel) <= SHORT * SHORT
 
-    def launch(self, memory_of: Callable[[View], Memory]) -> Launch:
+    def launch(self, memory_of: Callable[[View], Memory]) -> FusedKernel:
         def resolved(node: Any) -> Expr | None:
             if not isinstance(node, Read):
                 return None
@@ -101,7 +101,7 @@ class FusionGroup:
         kernel = rewrite(pointwise_kernel(self.axes, self.stores), resolved, again=True)
         views = dict.fromkeys([*self.stored, *(read.view for read in self.inlined)])
         stored: Mapping[View, Memory] = self.stored
-        return Launch(kernel, self.device, tuple(views), stored)
+        return FusedKernel(kernel, self.device, tuple(views), stored)
 
 
 def expansion(read: Read) -> Expr:

@@ -12,8 +12,8 @@ from dataclasses import replace as changed
 from typing import Any
 
 from torch_backend._ir.expr import Buffer, Cases, Load, Reduce
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, Operand, buffers_in, touched
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
-from torch_backend._ir.program import Call, Launch, Memory, Operand, Program, buffers_in, touched
 from torch_backend._ir.view import View
 from torch_backend._symbolic.index import Axis, is_fixed, product, stride_along
 from torch_backend._symbolic.layout import is_dense, linear_form
@@ -21,29 +21,33 @@ from torch_backend._symbolic.node import find, replace, substitute
 from torch_backend._symbolic.ranges import maximum, minimum
 
 
-def in_place(program: Program, write_backs: Sequence[View]) -> Program:
-    steps, ends = list(program.steps), set(write_backs)
-    aliased = {b for step in steps if isinstance(step, Call) and step.may_alias for b in buffers_in(step.inputs)}
-    pinned = aliased | set(buffers_in(program.outputs))
-    targets = [memory for step in steps if isinstance(step, Launch) for v, memory in step.stored.items() if v in ends]
+def in_place(graph: FusedGraph, write_backs: Sequence[View]) -> FusedGraph:
+    steps, ends = list(graph.steps), set(write_backs)
+    aliased = {b for step in steps if isinstance(step, EagerCall) and step.may_alias for b in buffers_in(step.inputs)}
+    pinned = aliased | set(buffers_in(graph.outputs))
+    targets = [
+        memory for step in steps if isinstance(step, FusedKernel) for v, memory in step.stored.items() if v in ends
+    ]
     for target in (target for target in targets if target.buffer not in aliased):
         while found := _plain_copy(steps, target):  # What is left may be a copy again.
             last, source = found
             first = next(n for n, step in enumerate(steps) if source in touched(step))
-            if source in pinned or program.memory[source].shape != target.shape:
+            if source in pinned or graph.memory[source].shape != target.shape:
                 break
             if not _is_safe(steps[first:last], source, target.buffer):
                 break
             moved = (_moved(step, source, target) for step in steps[first:last] + steps[last + 1 :])
             steps[first:] = [step for step in moved if step is not None]
         pinned.add(target.buffer)  # Another input may now be copied from it.
-    return Program(steps, program.memory, program.outputs)
+    return changed(graph, steps=steps)
 
 
-def _plain_copy(steps: Sequence[Launch | Call], target: Memory) -> tuple[int, Buffer] | None:
+def _plain_copy(steps: Sequence[FusedKernel | EagerCall], target: Memory) -> tuple[int, Buffer] | None:
     """The step and its source, if the only write to `target` copies all of it from memory of the same layout."""
     match [
-        (n, step.kernel) for n, step in enumerate(steps) if isinstance(step, Launch) and target in step.stored.values()
+        (n, step.kernel)
+        for n, step in enumerate(steps)
+        if isinstance(step, FusedKernel) and target in step.stored.values()
     ]:
         case [(n, Kernel(stores=[Store(index=index, value=Load() as load)]) as kernel)] if load.index == index:
             whole = linear_form(index, kernel.outer) and product(a.extent for a in kernel.outer) == product(
@@ -53,8 +57,8 @@ def _plain_copy(steps: Sequence[Launch | Call], target: Memory) -> tuple[int, Bu
     return None
 
 
-def _is_safe(steps: Sequence[Launch | Call], new: Buffer, old: Buffer) -> bool:
-    if not steps or not isinstance(steps[0], Launch) or any(old in touched(step) for step in steps[1:]):
+def _is_safe(steps: Sequence[FusedKernel | EagerCall], new: Buffer, old: Buffer) -> bool:
+    if not steps or not isinstance(steps[0], FusedKernel) or any(old in touched(step) for step in steps[1:]):
         return False
     kernel = steps[0].kernel
     stores = [store for store in kernel.stores if store.buffer is new]
@@ -67,7 +71,7 @@ def _is_safe(steps: Sequence[Launch | Call], new: Buffer, old: Buffer) -> bool:
     return once and simple and all(load.index == stores[0].index for load in loads)
 
 
-def _moved(step: Launch | Call, buffer: Buffer, target: Memory) -> Launch | Call | None:
+def _moved(step: FusedKernel | EagerCall, buffer: Buffer, target: Memory) -> FusedKernel | EagerCall | None:
     def swapped(arg: Any) -> Any:
         if isinstance(arg, list | tuple):
             return type(arg)(map(swapped, arg))
@@ -75,7 +79,7 @@ def _moved(step: Launch | Call, buffer: Buffer, target: Memory) -> Launch | Call
 
     if buffer not in touched(step):
         return step
-    if isinstance(step, Call):
+    if isinstance(step, EagerCall):
         return changed(step, args=swapped(step.args), kwargs={key: swapped(arg) for key, arg in step.kwargs.items()})
     kernel = _trimmed(replace(step.kernel, {buffer: target.buffer}))
     stored = {view: target if memory.buffer is buffer else memory for view, memory in step.stored.items()}

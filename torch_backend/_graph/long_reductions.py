@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_backend._ir.expr import Buffer, Expr, Load, Reduce, cases, identity
+from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
 from torch_backend._schedule.accesses import footprint, pace
 from torch_backend._schedule.split import split
@@ -23,6 +24,22 @@ from torch_backend._target import CpuTarget, Target
 
 _LEAST_PART = 1 << 15  # Elements below which a part is not worth a task.
 _RUN = 64  # Adjacent elements that one task should keep together.
+
+
+def split_long_reductions(graph: FusedGraph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
+    memory = dict(graph.memory)
+
+    def parts(step: FusedKernel) -> list[FusedKernel]:
+        def allocate(length: Extent, dtype: torch.dtype) -> Buffer:
+            buffer = Buffer(f"partial{len(memory)}", dtype, None)
+            memory[buffer] = Memory(buffer, (length,), (1,), step.device)
+            return buffer
+
+        kernels = share_long_reductions(step.kernel, target_for(step.device), allocate)
+        return [FusedKernel(k, step.device, step.views, step.stored if k is kernels[-1] else {}) for k in kernels]
+
+    steps = [new for step in graph.steps for new in (parts(step) if isinstance(step, FusedKernel) else [step])]
+    return FusedGraph(graph.signature, steps, memory, graph.outputs)
 
 
 def share_long_reductions(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.program import Call, Memory, Opaque, Program, buffers_in, leaves, touched
+from torch_backend._ir.graph import EagerCall, FusedGraph, Memory, Opaque, buffers_in, leaves, touched
 from torch_backend._symbolic.index import product
 from torch_backend._symbolic.layout import is_dense
 
@@ -23,44 +23,44 @@ class Lifetimes:
     recycled: Collection[Buffer]
 
 
-def plan_memory(program: Program, given: Collection[Buffer], constants: Collection[str]) -> Lifetimes:
-    """`given` are the graph's inputs and constants. A buffer that dies is offered to the very next
-    allocations only: holding it longer would raise the peak."""
-    end = len(program.steps)
+def plan_memory(graph: FusedGraph) -> Lifetimes:
+    """A buffer that dies is offered to the very next allocations only: holding it longer would raise the peak."""
+    end, constants = len(graph.steps), graph.signature.constants
+    given = {*graph.signature.inputs, *constants}
     first: dict[Buffer, int] = {}
     last: dict[str, int] = {}
-    foreign, shared = set(given), set()
-    for number, step in enumerate(program.steps):
+    foreign, shared = {buffer for buffer in graph.memory if buffer.name in given}, set()
+    for number, step in enumerate(graph.steps):
         for buffer in touched(step):
             first.setdefault(buffer, number)
             last[buffer.name] = number
-        if isinstance(step, Call):
+        if isinstance(step, EagerCall):
             last |= {leaf.name: number for leaf in step.inputs if isinstance(leaf, Opaque)}
             foreign |= set() if step.into else {memory.buffer for _, memory in step.results}
             shared |= set(touched(step)) if step.may_alias else set()
-    for buffer in buffers_in(program.outputs):
+    for buffer in buffers_in(graph.outputs):
         first.setdefault(buffer, end)
         last[buffer.name] = end
-    last |= {leaf.name: end for leaf in leaves(program.outputs) if isinstance(leaf, Opaque)}
+    last |= {leaf.name: end for leaf in leaves(graph.outputs) if isinstance(leaf, Opaque)}
 
     born, dead, donors = defaultdict(list), defaultdict(list), {}
     for buffer, number in first.items():
         if buffer not in foreign:
             born[number].append(buffer)
     for name, number in last.items():
-        if number < end and name not in constants and name.isidentifier():
+        if number < end and name not in constants:
             dead[number].append(name)
-    ours = {b.name: program.memory[b] for b in first if b not in foreign and b not in shared}
+    ours = {b.name: graph.memory[b] for b in first if b not in foreign and b not in shared}
     for number, buffers in born.items():
         for buffer in buffers:
             spare = (ours[name] for name in dead.get(number - 1, ()) if name in ours)
-            donor = next((memory for memory in spare if _can_hold(memory, program.memory[buffer])), None)
+            donor = next((memory for memory in spare if _can_hold(memory, graph.memory[buffer])), None)
             if donor is not None:
                 donors[buffer] = donor
                 dead[number - 1].remove(donor.buffer.name)
     # Memory waiting for an output would add to the peak of whatever eager calls come before it.
-    outputs = [] if any(isinstance(step, Call) for step in program.steps) else buffers_in(program.outputs)
-    recycled = {b for b in outputs if is_dense(program.memory[b].shape, program.memory[b].strides)}
+    outputs = [] if any(isinstance(step, EagerCall) for step in graph.steps) else buffers_in(graph.outputs)
+    recycled = {b for b in outputs if is_dense(graph.memory[b].shape, graph.memory[b].strides)}
     return Lifetimes(dict(born), {number: names for number, names in dead.items() if names}, donors, recycled)
 
 

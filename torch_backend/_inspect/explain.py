@@ -56,7 +56,7 @@ def explain(
         timings: dict[int, Timing] = {}
         seen.append((outcome, timings, weights, returned))
         if timed and (compiled := outcome.compiled):
-            compiled.watchers.append(lambda: Timer(compiled.program, timings))
+            compiled.watchers.append(lambda: Timer(compiled.fused, timings))
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return capture(module, inputs, chosen, observe)

@@ -1,126 +1,141 @@
-"""A whole graph, before fusion (views and eager calls) and after it (kernels and eager calls)."""
+"""A compiled graph as plain data: steps that run in order, over named variables.
+
+Nothing in it is a closure, Python text or a torch object, so it can be printed, compared and stored. Tensors and
+subgraphs of the module are variables whose values are given beside the program. An argument of a call is None, a
+number, a string, a sympy expression, a `Ref`, `StridedView`, `Global` or `Device`, or a list or tuple of those.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
-import torch
+import sympy
 
-from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.view import View
-from torch_backend._symbolic.index import Extent
-from torch_backend._symbolic.layout import Shape
+
+SymbolicInt: TypeAlias = "int | sympy.Expr"  # Each symbol is a variable of the program.
 
 
 @dataclass(frozen=True)
-class Memory:
-    """A tensor at run time. Its buffer's name is its variable in the generated Python."""
+class Ref:
+    """A variable, subscripted by each of `items`. With `query`, its length, or its size or stride along `dim`."""
 
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
-    device: torch.device
-
-    def seen_as(self, shape: Shape, strides: Shape, offset: Extent) -> Operand:
-        """Making a view takes as long as a small kernel, so none is made that changes nothing."""
-        same = offset == 0 and shape == self.shape and strides == self.strides
-        return Operand(self, None if same else (shape, strides, offset))
+    variable: str
+    items: tuple[int, ...] = ()
+    query: Literal["len", "size", "stride"] | None = None
+    dim: int = 0
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A tensor handed to eager: `memory` itself, or with a `geometry` (shape, strides, offset), a view of it."""
+class StridedView:
+    """A view of the tensor in the variable `base`. A `tracked` one shares that tensor's version counter."""
 
-    memory: Memory
-    geometry: tuple[Shape, Shape, Extent] | None = None
-
-    @property
-    def strides(self) -> Shape:
-        return self.geometry[1] if self.geometry else self.memory.strides
-
-    @property
-    def offset(self) -> Extent:
-        return self.geometry[2] if self.geometry else 0
+    base: str
+    shape: tuple[SymbolicInt, ...]
+    strides: tuple[SymbolicInt, ...]
+    offset: SymbolicInt
+    tracked: bool = False
 
 
 @dataclass(frozen=True)
-class Opaque:
-    """A Python variable whose value is only passed along."""
+class Global:
+    """An op, a function, a dtype, a layout or a memory format, by its qualified name: `torch:ops.aten.mm.default`."""
 
     name: str
-    reason: str = "an argument is neither a tensor nor an integer"
 
 
-@dataclass(eq=False)
-class Call:
-    """`name = target(*args, **kwargs)`, where arguments may hold operands, opaque values and extents.
+@dataclass(frozen=True)
+class Device:
+    name: str
 
-    `results` are the tensors in the value, each with the subscript that reaches it. `bindings` assign further
-    variables, and `assumptions` are integers in the value with what tracing took them for.
-    With `into`, the one result is allocated by us and passed as `out=`. A `pure` call is dropped if nothing uses its
-    value. A call `as_in_eager` has the op and the operands' layouts that eager has, so its result is eager's.
-    """
+
+@dataclass(frozen=True)
+class Cached:
+    """An op that gives the one output of `body`, and runs it again only for other tensors or after they change."""
+
+    body: Program
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[SymbolicInt, ...]
+    strides: tuple[SymbolicInt, ...]
+    dtype: Global
+    device: Device
+
+
+@dataclass(frozen=True)
+class AllocateTensor:
+    """A `large` tensor asks for huge pages. A `recycled` one may take the memory of an earlier run's dropped output."""
 
     name: str
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    results: list[tuple[str, Memory]] = field(default_factory=list)
-    bindings: list[tuple[str, str]] = field(default_factory=list)
-    assumptions: list[tuple[str, Extent]] = field(default_factory=list)
-    as_in_eager: bool = False
-    may_alias: bool = True
-    into: bool = False
-    pure: bool = False
+    type: TensorType
+    large: bool
+    recycled: bool
 
-    @property
-    def inputs(self) -> list[Any]:
-        return leaves((self.args, tuple(self.kwargs.values())))
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    value: Ref | StridedView
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`views` are those computed in the kernel, and `stored` gives the memory of the ones it writes."""
+    """`buffers` and `sizes` are the arguments for the kernel's own. The CUDA emulator also takes the buffers' bounds.
 
+    Launches and calls share one sequence of numbers, by which the log, `explain` and `verify` know them.
+    """
+
+    number: int
     kernel: Kernel
-    device: torch.device
-    views: tuple[View, ...]
-    stored: Mapping[View, Memory]
+    device: Device
+    buffers: tuple[str, ...]
+    sizes: tuple[SymbolicInt, ...]
+    with_bounds: bool
 
 
 @dataclass(frozen=True)
-class Graph:
-    """`items` are in program order. A view in `memory_of` must be in that memory for whatever follows it.
+class Call:
+    """`name = op(*args, **kwargs)`. Without a name, the result is dropped."""
 
-    `write_backs` are views at the end whose memory is an input that the graph mutates.
-    """
+    number: int
+    name: str | None
+    op: Global | Cached | Ref
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
 
-    items: Sequence[View | Call]
-    memory_of: Mapping[View, Memory]
-    write_backs: Sequence[View]
-    outputs: Sequence[Any]
+
+@dataclass(frozen=True)
+class Expect:
+    """Fail unless an integer is what tracing took it for. `origin` tells the user where it came from."""
+
+    value: Ref
+    traced: SymbolicInt
+    origin: str
+
+
+@dataclass(frozen=True)
+class Conform:
+    """Check a tensor against the trace, converting it where allowed. `check` is a function of `_runtime/conform.py`."""
+
+    name: str
+    traced: TensorType
+    check: str
+    origin: str
+
+
+@dataclass(frozen=True)
+class Release:
+    names: tuple[str, ...]
+
+
+Step: TypeAlias = AllocateTensor | Assign | Launch | Call | Expect | Conform | Release
 
 
 @dataclass(frozen=True)
 class Program:
-    steps: Sequence[Launch | Call]
-    memory: Mapping[Buffer, Memory]
-    outputs: Sequence[Any]
-
-
-def leaves(tree: Any) -> list[Any]:
-    return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, list | tuple) else [tree]
-
-
-def buffers_in(tree: Any) -> list[Buffer]:
-    return [leaf.memory.buffer for leaf in leaves(tree) if isinstance(leaf, Operand)]
-
-
-def touched(step: Launch | Call) -> list[Buffer]:
-    """The buffers that a step reads or writes."""
-    if isinstance(step, Launch):
-        return step.kernel.buffers
-    return buffers_in(step.inputs) + [memory.buffer for _, memory in step.results]
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]

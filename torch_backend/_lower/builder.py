@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.program import Call, Memory, Opaque, Operand
+from torch_backend._ir.graph import EagerCall, Memory, Opaque, Operand
+from torch_backend._ir.program import Assign, Ref
 from torch_backend._ir.view import Computed, Read, Reindexed, Stored, View
 from torch_backend._lower.sizes import Sizes
 from torch_backend._symbolic.index import dot
@@ -28,7 +29,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.sizes = Sizes()
-        self.items: list[View | Call] = []
+        self.items: list[View | EagerCall] = []
         self.memory_of: dict[View, Memory] = {}
         self.examples: dict[View, torch.Tensor] = {}
         self._copies: dict[tuple[View, Shape], View] = {}
@@ -60,28 +61,29 @@ class Builder:
 
     def call(self, target: Any, args: Any, kwargs: Any, example: Any, strides: Any = None, **traits: Any) -> Any:
         """Add an eager call. Returns its value, shaped like `example`; `strides`, shaped alike, override the traced."""
-        call = Call(self.name("t"), target, tuple(args), kwargs, **traits)
+        call = EagerCall(self.name("t"), target, tuple(args), kwargs, **traits)
         self.items.append(call)
 
-        def unpack(example: Any, subscript: str, name: str, strides: Any) -> Any:
+        def unpack(example: Any, items: tuple[int, ...], strides: Any) -> Any:
+            source, name = Ref(call.name, items), "_".join(map(str, (call.name, *items)))
             if isinstance(example, list | tuple):
-                call.assumptions.append((f"len({call.name}{subscript})", len(example)))
+                call.assumptions.append((Ref(call.name, items, "len"), len(example)))
                 each = zip(example, strides or [None] * len(example), strict=True)
-                return [unpack(e, f"{subscript}[{n}]", f"{name}_{n}", s) for n, (e, s) in enumerate(each)]
+                return [unpack(e, (*items, n), s) for n, (e, s) in enumerate(each)]
             if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-                call.bindings += self.sizes.bind_tensor(example, call.name + subscript, as_traced=not strides)
-            binding = self.sizes.bind(example, call.name + subscript)
+                call.bindings += self.sizes.bind_tensor(example, source, as_traced=not strides)
+            binding = self.sizes.bind(example, source)
             call.bindings += binding
             if isinstance(example, torch.SymInt) and not binding:
-                call.assumptions.append((call.name + subscript, self.sizes.extent(example)))
+                call.assumptions.append((source, self.sizes.extent(example)))
             value = self.existing(example, name, strides)
             if isinstance(value, View):
-                call.results.append((subscript, self.memory_of[value]))
-            elif subscript:
-                call.bindings.append((name, call.name + subscript))
+                call.results.append((source, self.memory_of[value]))
+            elif items:
+                call.bindings.append(Assign(name, source))
             return self.sizes.extent(example) if isinstance(example, torch.SymInt) else value
 
-        return unpack(example, "", call.name, strides)
+        return unpack(example, (), strides)
 
     def assign_buffer(self, view: View, strides: Shape, device: torch.device) -> Memory:
         """The view's memory, with these strides unless it has some already."""

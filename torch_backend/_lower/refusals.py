@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_backend._ir.program import leaves
+from torch_backend._ir.graph import leaves
 from torch_backend._lower.miniature import MOST_RANK, Miniature, named, run, selector_type, stand_in, traced_value
 from torch_backend._lower.nodes import is_view
 from torch_backend.errors import Rejected

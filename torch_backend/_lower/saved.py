@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torch import fx
 
 from torch_backend._graph.costs import inherited_strides
-from torch_backend._ir.program import leaves
+from torch_backend._ir.graph import leaves
 from torch_backend._ir.view import Computed, Read, View
 from torch_backend._lower.builder import Builder
 from torch_backend._lower.nodes import owns_memory, sees_storage

@@ -1,7 +1,7 @@
 """From torch's symbolic ints, which are sympy expressions, to extents.
 
 One extent can arrive under several spellings that are equal only by the ShapeEnv's guards; they are unified here.
-A size's name is the Python that computes it at run time. Nothing here adds a guard.
+Each size keeps the expression that computes it at run time. Nothing here adds a guard.
 """
 
 import functools
@@ -13,8 +13,9 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy import functions
-from torch.utils._sympy.printers import PythonPrinter
 
+from torch_backend._ir.program import Assign, Ref
+from torch_backend._symbolic.extents import FloorQuotient, Truncated
 from torch_backend._symbolic.index import Div, Extent, Index, Pick, Size, long_divide, product, terms_of, total
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.node import find, replace
@@ -33,22 +34,23 @@ class Sizes:
         self._bound: dict[sympy.Expr, Size] = {}
         self._equal: dict[Index, Extent] = {}
 
-    def bind(self, value: Any, text: str) -> list[tuple[str, str]]:
-        """Learn that Python's `text` gives `value`. Returns the assignment to make, if that is news."""
+    def bind(self, value: Any, source: Ref) -> list[Assign]:
+        """Learn that `value` is found at `source`. Returns the assignment to make, if that is news."""
         if not isinstance(value, torch.SymInt):
             return []
         self._env, expr = value.node.shape_env, value.node.expr
         if expr in self._bound or expr.free_symbols <= self._bound.keys():
             return []
-        name = expr.name if expr.is_Symbol else f"size{len(self._bound)}"
-        self._bound[expr] = self._size(name, expr, value.node.hint)
-        return [(name, text)]
+        symbol = expr if expr.is_Symbol else sympy.Symbol(f"size{len(self._bound)}", integer=True)
+        self._bound[expr] = self._size(symbol, expr, value.node.hint)
+        return [Assign(symbol.name, source)]
 
-    def bind_tensor(self, tensor: torch.Tensor, name: str, as_traced: bool) -> list[tuple[str, str]]:
+    def bind_tensor(self, tensor: torch.Tensor, source: Ref, as_traced: bool) -> list[Assign]:
         """Its strides tell something only if it is laid out `as_traced`."""
-        parts = [(f"size_of({name}, {dim})", size) for dim, size in enumerate(tensor.shape)]
-        parts += [(f"{name}.stride({dim})", stride) for dim, stride in enumerate(tensor.stride()) if as_traced]
-        return [binding for text, value in parts for binding in self.bind(value, text)]
+        name, items = source.variable, source.items
+        parts = [(size, Ref(name, items, "size", dim)) for dim, size in enumerate(tensor.shape)]
+        parts += [(stride, Ref(name, items, "stride", dim)) for dim, stride in enumerate(tensor.stride()) if as_traced]
+        return [binding for part in parts for binding in self.bind(*part)]
 
     def unify(self) -> None:
         """Call once the inputs are bound, and before any extent is asked for."""
@@ -72,7 +74,7 @@ class Sizes:
                 step = math.gcd(*(factor for _, factor in terms_of(value)))
                 if step < 2 or atom.least is None or atom not in find(Size, value):
                     continue
-                value = step * Size(f"({atom.name} // {step})", -(-atom.least // step), atom.hint // step)
+                value = step * Size(FloorQuotient(atom.expr, step), -(-atom.least // step), atom.hint // step)
             elif atom in find(Div | Pick, value):  # type: ignore[arg-type]
                 continue
             self._equal = {old: replace(new, {atom: value}) for old, new in self._equal.items()} | {atom: value}
@@ -119,10 +121,10 @@ class Sizes:
         if not expr.free_symbols <= self._bound.keys():
             raise Rejected("a size is not known when the op runs")
         example = expr.xreplace({symbol: sympy.Integer(self._bound[symbol].hint) for symbol in expr.free_symbols})
-        return self._size(f"int({PythonPrinter().doprint(expr)})", expr, int(example) if example.is_number else None)
+        return self._size(Truncated(expr), expr, int(example) if example.is_number else None)
 
-    def _size(self, name: str, expr: sympy.Expr, hint: int | None) -> Size:
-        least = self._env.bound_sympy(expr).lower
-        return Size(
-            name, int(least) if isinstance(least, sympy.Integer) else None, _UNKNOWN_HINT if hint is None else int(hint)
-        )
+    def _size(self, expr: sympy.Expr, traced: sympy.Expr, hint: int | None) -> Size:
+        """A size that the program computes as `expr`, and that torch knows as `traced`."""
+        lower = self._env.bound_sympy(traced).lower
+        least = int(lower) if isinstance(lower, sympy.Integer) else None
+        return Size(expr, least, _UNKNOWN_HINT if hint is None else int(hint))

@@ -1,17 +1,19 @@
 """From an ATen graph to views and eager calls, node by node: a node that no rule takes runs in eager."""
 
 import operator
-import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 import torch_backend._lower.rules  # noqa: F401 - fills the rule table.
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
-from torch_backend._ir.program import Graph, Memory, Opaque, Operand, leaves
+from torch_backend._ir.graph import Graph, Opaque, Operand, Signature, leaves
+from torch_backend._ir.program import Assign, Ref
 from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
 from torch_backend._lower.builder import Builder, base_of, copy_of
 from torch_backend._lower.library.forms import best_form
@@ -27,6 +29,7 @@ from torch_backend._lower.nodes import (
 from torch_backend._lower.refusals import check_dtypes
 from torch_backend._lower.saved import Orders, natural_strides, only_saved, returned_count
 from torch_backend._lower.table import Spec, aten, rule_for
+from torch_backend._ops.helper_calls import scalar_bits
 from torch_backend._symbolic.index import Size
 from torch_backend._symbolic.layout import dense_strides, is_dense, same_strides, stride_order
 from torch_backend._target import target_for
@@ -47,21 +50,16 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Translation:
-    """`inputs` name the arguments, `prologue` binds sizes, and `values` has what each node became.
-
-    `unchecked` are the inputs that no guard has checked. The outputs after the first `returned` go to the backward
-    graph, and so do `orders`.
-    """
+    """`values` has what each node became. `orders` are for the backward graph."""
 
     graph: Graph
-    inputs: list[str]
-    prologue: list[tuple[str, str]]
-    constants: dict[str, Any]
     values: dict[fx.Node, Any]
     refusals: list[Refusal]
-    unchecked: list[Memory]
-    returned: int
     orders: Orders
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        return self.graph.signature.inputs
 
 
 def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset(), saved: Orders | None = None) -> Translation:
@@ -70,11 +68,6 @@ def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset(), save
     A backward graph has `saved`: the `orders` of its forward graph.
     """
     return _Translator(module, frozen).run(saved)
-
-
-def _scalar_bits(scalar: torch.Tensor | float) -> int:
-    value = scalar.item() if isinstance(scalar, torch.Tensor) else float(scalar)
-    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)
 
 
 class _Translator:
@@ -101,7 +94,7 @@ class _Translator:
 
     def run(self, saved: Orders | None) -> Translation:
         inputs = [self.builder.name("a") for _ in self.placeholders]
-        prologue = self._inputs(dict(zip(self.placeholders, inputs, strict=True)), saved or {})
+        bindings = self._inputs(dict(zip(self.placeholders, inputs, strict=True)), saved or {})
         memory_of = self.builder.memory_of
         # A hook on saved tensors may hand them back in any layout.
         unchecked = [] if saved is None else [*memory_of.values()]
@@ -114,21 +107,19 @@ class _Translator:
                 self.values[node] = self._node(node)
         moved = self._saved_in_other_layouts()
         outputs = [moved.get(result) or self._for_eager(result) for result in leaves(self.nodes[-1].args)]
-        graph = Graph(self.builder.items, memory_of, self._write_backs(), outputs)
+        signature = Signature(inputs, returned_count(self.nodes[-1]), bindings, unchecked, self.constants)
+        graph = Graph(signature, self.builder.items, memory_of, self._write_backs(), outputs)
         orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
-        returned = returned_count(self.nodes[-1])
-        return Translation(
-            graph, inputs, prologue, self.constants, self.values, self.refusals, unchecked, returned, orders
-        )
+        return Translation(graph, self.values, self.refusals, orders)
 
-    def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[tuple[str, str]]:
+    def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[Assign]:
         """Returns the assignments that give sizes their values."""
         sizes = self.builder.sizes
         examples: dict[fx.Node, Any] = {node: node.meta.get("val") for node in names}
-        prologue = [binding for node, name in names.items() for binding in sizes.bind(examples[node], name)]
+        bindings = [binding for node, name in names.items() for binding in sizes.bind(examples[node], Ref(name))]
         for node, example in examples.items():
             if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-                prologue += sizes.bind_tensor(example, names[node], as_traced=node.name not in orders)
+                bindings += sizes.bind_tensor(example, Ref(names[node]), as_traced=node.name not in orders)
         sizes.unify()
         for node, example in examples.items():
             if isinstance(example, torch.SymInt):
@@ -136,7 +127,7 @@ class _Translator:
             else:
                 strides = dense_strides(sizes.shape(example.shape), orders[node.name]) if node.name in orders else None
                 self.values[node] = self.builder.existing(example, names[node], strides)
-        return prologue
+        return bindings
 
     def _saved_in_other_layouts(self) -> dict[fx.Node, Operand]:
         """Give memory to the tensors for the backward pass that are better off without their traced strides."""
@@ -162,7 +153,7 @@ class _Translator:
         if node in self.freezer.absorbed:
             return [self._results(node, example[0], self.values[args[0]]), None, None]
         if self.freezer.holds(node) and not is_view(node):
-            return self.freezer.once(lambda value: value, node, example=example)
+            return self.freezer.once(node.target, node.args, node.kwargs, example)
         try:
             if isinstance(example, torch.SymInt) and not reads_a_number(node):
                 return self.builder.sizes.extent(example)
@@ -243,7 +234,8 @@ class _Translator:
 
     def _by_value(self, scalar: Any, dtype: torch.dtype) -> View:
         """A number known only at run time, passed to kernels as the bits of a size."""
-        bits = iota(Size(self.builder.call(_scalar_bits, [scalar], {}, 0, may_alias=False).name, None, 1024))
+        variable = self.builder.call(scalar_bits, [scalar], {}, 0, may_alias=False)
+        bits = iota(Size(sympy.Symbol(variable.name, integer=True), None, 1024))
         return computed((), dtype, lambda _: bitcast(bits, torch.float64) if dtype.is_floating_point else bits)
 
     def _results(self, node: fx.Node, example: Any, view: Any) -> Any:

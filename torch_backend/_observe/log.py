@@ -4,9 +4,9 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 
+from torch_backend._ir.graph import FusedGraph, FusedKernel, buffers_in
 from torch_backend._ir.nest import Schedule
 from torch_backend._ir.printer import kernel_text, nest_text
-from torch_backend._ir.program import Launch, Program, buffers_in
 from torch_backend._lower.translate import Translation
 from torch_backend._observe.origins import Origins, lines_of
 from torch_backend._runtime.kernels import Loaded
@@ -25,17 +25,18 @@ def stage(title: str, text: Callable[..., str], *args: object) -> None:
         logger.debug("==== restride: %s ====\n%s\n", title, text(*args).strip())
 
 
-def fused_program(translation: Translation, program: Program) -> str:
+def fused_program(translation: Translation, fused: FusedGraph) -> str:
     origins, lines = Origins(translation), []
-    for number, step in enumerate(program.steps):
-        if isinstance(step, Launch):
+    for number, step in enumerate(fused.steps):
+        if isinstance(step, FusedKernel):
             lines += [f"step {number}, a kernel: {', '.join(origins.ops(step))}"]
             lines += [f"  # {line}" for line in lines_of(origins.nodes(step))]
             lines += [f"  {line}" for line in kernel_text(step.kernel).splitlines()]
         else:
             results = ", ".join(memory.buffer.name for _, memory in step.results) or step.name
             operands = ", ".join(map(str, buffers_in(step.inputs)))
-            lines += [f"step {number}, in eager: {results} = {step.target}({operands})"]
+            target = "frozen" if isinstance(step.target, FusedGraph) else step.target
+            lines += [f"step {number}, in eager: {results} = {target}({operands})"]
     return "\n".join(lines)
 
 
@@ -60,7 +61,7 @@ def _distinct(kernels: Mapping[int, Loaded]) -> Iterator[tuple[str, Loaded]]:
     for number, loaded in kernels.items():
         steps.setdefault(loaded.code.source.name, []).append(number)
     for numbers in steps.values():
-        names = ", ".join(f"p{n} = {buffer}" for n, buffer in enumerate(kernels[numbers[0]].launcher.buffers))
+        names = ", ".join(f"p{n} = {buffer}" for n, buffer in enumerate(kernels[numbers[0]].launch.buffers))
         again = f"; also steps {', '.join(map(str, numbers[1:]))}" if numbers[1:] else ""
         yield f"step {numbers[0]} ({names}){again}", kernels[numbers[0]]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._ir.program import Launch, leaves
+from torch_backend._ir.graph import FusedKernel, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, Reindexed, Stored, View
 from torch_backend._lower.nodes import is_library, is_view
 from torch_backend._lower.translate import Translation
@@ -100,7 +100,7 @@ class Origins:
             return False
         return copied_from(self._values[node][0]) is self._values[node.all_input_nodes[0]]
 
-    def nodes(self, launch: Launch) -> list[fx.Node]:
+    def nodes(self, launch: FusedKernel) -> list[fx.Node]:
         """The ops that a kernel computes, in program order, with the view ops that it reads through."""
         found = {node for view in launch.views for node in self._computing(view) if not self.is_folded(node)}
         found |= {self._mutations[memory] for memory in launch.stored.values() if memory in self._mutations}
@@ -121,12 +121,12 @@ class Origins:
         elif isinstance(source := copied_from(view), Reindexed) and source in self._owners:
             yield self._owners[source]
 
-    def ops(self, launch: Launch) -> list[str]:
+    def ops(self, launch: FusedKernel) -> list[str]:
         """What a kernel does for a library op is to finish it, such as by adding its bias."""
         names = [op_name(node) + "_tail" * self.calls_library(node) for node in self.nodes(launch)]
         return names or ["copy"]
 
-    def name(self, launch: Launch) -> str:
+    def name(self, launch: FusedKernel) -> str:
         """Such as `constant_pad_nd+add+relu`. View ops are named only if there is nothing else."""
         views = {op_name(node) for node in self.nodes(launch) if is_view(node)}
         ops = list(dict.fromkeys(self.ops(launch)))

@@ -1,20 +1,21 @@
 """Looking on as a compiled graph runs."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_backend._ir.graph import FusedGraph, FusedKernel
+from torch_backend._lower.translate import Translation
+from torch_backend._observe.origins import Origins
+from torch_backend._runtime.kernels import Loaded
 from torch_backend._runtime.library import Function
-from torch_backend._symbolic.index import Extent, Size
-from torch_backend._symbolic.node import find, replace
 
 
 class Watcher:
-    """Sees one run of a graph. Steps are numbered by their position in the program."""
+    """Sees one run of a graph. Steps are numbered by their position in the fused graph."""
 
     def step(self, number: int, variables: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
         """Surrounds a step. `variables` are the script's, as they were before it, with the step's outputs allocated."""
@@ -31,17 +32,20 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def profiled(name: str, function: Function) -> Function:
+def named_for_profiler(
+    translation: Translation, fused: FusedGraph, kernels: Mapping[int, Loaded]
+) -> dict[int, Function]:
+    origins, functions = Origins(translation), {}
+    for number, step in enumerate(fused.steps):
+        if isinstance(step, FusedKernel):
+            name = f"restride::{origins.name(step)} ({kernels[number].code.schedule.tactic})"
+            functions[number] = _profiled(name, kernels[number].function)
+    return functions
+
+
+def _profiled(name: str, function: Function) -> Function:
     def launch(*words: int) -> int:
         with torch._C._profiler._RecordFunctionFast(name):
             return function(*words)
 
     return launch
-
-
-def value_of(extent: Extent, variables: Mapping[str, Any]) -> int:
-    """A size's name is the Python that computes it."""
-    scope = {"math": math, "torch": torch}
-    value = replace(extent, {size: eval(size.name, scope, variables) for size in find(Size, extent)})
-    assert isinstance(value, int)
-    return value

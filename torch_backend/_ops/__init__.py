@@ -1,1 +1,1 @@
-"""Custom ops: the public ones, and those that keep torch's whole through AOTAutograd."""
+"""Our ops: the public ones, those that keep torch's whole through AOTAutograd, and helpers that programs call."""

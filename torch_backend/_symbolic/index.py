@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+import sympy
+
 from torch_backend._symbolic.node import Node
 
 
@@ -92,11 +94,18 @@ class Sum(Index):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Size(Index):
-    """An integer known at launch, no less than `least` if that is given. `hint` was its value in tracing."""
+    """An integer known at launch, no less than `least` if that is given. `hint` was its value in tracing.
 
-    name: str
+    The symbols of `expr` are variables of the program. The polynomials treat all of it as one unknown.
+    """
+
+    expr: sympy.Expr
     least: int | None
     hint: int
+
+    @functools.cached_property
+    def name(self) -> str:
+        return str(self.expr)
 
     def __repr__(self) -> str:
         return self.name

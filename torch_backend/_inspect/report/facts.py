@@ -12,7 +12,7 @@ from torch import fx
 from torch_backend._capture.capture import Outcome
 from torch_backend._compile import Compiled
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.program import Call, Launch, Memory, Program, buffers_in, leaves
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, buffers_in, leaves
 from torch_backend._lower.nodes import is_view
 from torch_backend._observe.origins import Line, Origins, lines_of, op_name
 from torch_backend._symbolic.index import hint
@@ -97,10 +97,12 @@ def describe(
     if compiled is None:
         lines = lines_of(outcome.module.graph.nodes)
         return GraphFacts(phase, [EagerOp("the whole graph", phase, outcome.reason, _WHOLE_GRAPH_ADVICE, lines, False)])
-    origins, program = Origins(compiled.translation), compiled.program
+    origins, fused = Origins(compiled.translation), compiled.fused
     steps: dict[int, KernelFacts | EagerOp] = {**_kernels(compiled, origins, phase, timings)}
     unplaced = []
-    calls = {buffer: n for n, step in enumerate(program.steps) if isinstance(step, Call) for buffer in _written(step)}
+    calls = {
+        buffer: n for n, step in enumerate(fused.steps) if isinstance(step, EagerCall) for buffer in _written(step)
+    }
     for refusal in compiled.translation.refusals:
         node = refusal.node
         if refusal.is_library and not origins.calls_library(node):
@@ -108,7 +110,7 @@ def describe(
         op = EagerOp(str(node.target), phase, refusal.reason, refusal.advice, lines_of([node]), refusal.is_library)
         results = (compiled.translation.graph.memory_of.get(view) for view in origins.views(node))
         numbers = [calls[memory.buffer] for memory in results if memory and memory.buffer in calls]
-        numbers += [n for n, step in enumerate(program.steps) if getattr(step, "target", None) is node.target]
+        numbers += [n for n, step in enumerate(fused.steps) if getattr(step, "target", None) is node.target]
         if (free := next((n for n in numbers if n not in steps), None)) is None:
             unplaced.append(op)
         else:
@@ -123,15 +125,15 @@ def describe(
     else:
         shown, labels = [n for n in range(len(names)) if n not in weights], ("input", "output")
     inputs = {compiled.translation.inputs[n]: Port(labels[0]) for n in shown}
-    outputs = {buffer: Port(labels[1]) for buffer in buffers_in(program.outputs[:returned])}
-    return GraphFacts(phase, ordered, _edges(program, steps, inputs, outputs), compiled.script.text)
+    outputs = {buffer: Port(labels[1]) for buffer in buffers_in(fused.outputs[:returned])}
+    return GraphFacts(phase, ordered, _edges(fused, steps, inputs, outputs), compiled.script.text)
 
 
 def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[int, Timing]) -> dict[int, KernelFacts]:
-    program = compiled.program
-    launches = {number: step for number, step in enumerate(program.steps) if isinstance(step, Launch)}
+    fused = compiled.fused
+    launches = {number: step for number, step in enumerate(fused.steps) if isinstance(step, FusedKernel)}
     nodes = {number: origins.nodes(launch) for number, launch in launches.items()}
-    moved = {number: bytes_moved(launch, program.memory) for number, launch in launches.items()}
+    moved = {number: bytes_moved(launch, fused.memory) for number, launch in launches.items()}
     shared_by: Counter[fx.Node] = Counter()
     for number in launches:
         shared_by.update(dict.fromkeys(nodes[number], moved[number]))
@@ -144,7 +146,7 @@ def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[
             lines=lines_of(nodes[number]),
             tactic=compiled.kernels[number].code.schedule.tactic,
             reason=compiled.kernels[number].code.schedule.reason,
-            outputs=[_type(program.memory[buffer]) for buffer in _written(launch)],
+            outputs=[_type(fused.memory[buffer]) for buffer in _written(launch)],
             bytes=moved[number],
             eager_bytes=sum(eager[node] * moved[number] // (shared_by[node] or 1) for node in nodes[number]),
             timing=timings.get(number),
@@ -154,27 +156,27 @@ def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[
     }
 
 
-def _written(step: Launch | Call) -> list[Buffer]:
-    if isinstance(step, Call):
+def _written(step: FusedKernel | EagerCall) -> list[Buffer]:
+    if isinstance(step, EagerCall):
         return [memory.buffer for _, memory in step.results]
     return list(dict.fromkeys(store.buffer for store in step.kernel.stores))
 
 
 def _edges(
-    program: Program,
+    fused: FusedGraph,
     shown: Mapping[int, KernelFacts | EagerOp],
     inputs: Mapping[str, Port],
     outputs: Mapping[Buffer, Port],
 ) -> list[tuple[Any, Any, str]]:
     """A step that is not shown, such as a view made in eager, passes on what it reads."""
-    writers: dict[Buffer, list[Any]] = {b: [inputs[b.name]] for b in program.memory if b.name in inputs}
+    writers: dict[Buffer, list[Any]] = {b: [inputs[b.name]] for b in fused.memory if b.name in inputs}
     edges: list[tuple[Any, Any, str]] = []
 
     def connect(buffers: Iterable[Buffer], reader: Any) -> None:
-        edges.extend((writer, reader, _type(program.memory[b])) for b in buffers for writer in writers.get(b, ()))
+        edges.extend((writer, reader, _type(fused.memory[b])) for b in buffers for writer in writers.get(b, ()))
 
-    for number, step in enumerate(program.steps):
-        read = [load.buffer for load in step.kernel.loads] if isinstance(step, Launch) else buffers_in(step.inputs)
+    for number, step in enumerate(fused.steps):
+        read = [load.buffer for load in step.kernel.loads] if isinstance(step, FusedKernel) else buffers_in(step.inputs)
         if number in shown:
             connect(read, shown[number])
         sources = [shown[number]] if number in shown else [w for buffer in read for w in writers.get(buffer, ())]
@@ -189,7 +191,7 @@ def _type(memory: Memory) -> str:
     return f"{str(memory.buffer.dtype).removeprefix('torch.')}[{', '.join(map(str, memory.shape))}]"
 
 
-def bytes_moved(launch: Launch, memory: Mapping[Buffer, Memory]) -> int:
+def bytes_moved(launch: FusedKernel, memory: Mapping[Buffer, Memory]) -> int:
     """An element that is read several times counts once: the cache serves the rest."""
     moved = 0
     for accesses in (launch.kernel.loads, launch.kernel.stores):

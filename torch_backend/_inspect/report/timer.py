@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_backend._inspect.report.facts import Timing, bytes_moved
-from torch_backend._ir.program import Launch, Program
+from torch_backend._ir.graph import FusedGraph, FusedKernel
 from torch_backend._observe.watch import Watcher, unobserved
 from torch_backend._runtime.library import Function
 
@@ -19,8 +19,8 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 50, 0.02
 class Timer(Watcher):
     """Fills `timings`, by step. The last launch is the one that counts, so results are as without it."""
 
-    def __init__(self, program: Program, timings: dict[int, Timing]) -> None:
-        self._program, self._timings = program, timings
+    def __init__(self, fused: FusedGraph, timings: dict[int, Timing]) -> None:
+        self._fused, self._timings = fused, timings
         self._variables: Mapping[str, Any] = {}
 
     @contextlib.contextmanager
@@ -30,14 +30,14 @@ class Timer(Watcher):
 
     @unobserved()
     def launch(self, number: int, function: Function, *words: int) -> int:
-        launch = self._program.steps[number]
-        assert isinstance(launch, Launch)
+        launch = self._fused.steps[number]
+        assert isinstance(launch, FusedKernel)
         if number in self._timings:
             return function(*words)
         # What a kernel updates in place is put back before each launch. `.data` keeps autograd from seeing that.
         updated = {store.buffer for store in launch.kernel.stores} & {load.buffer for load in launch.kernel.loads}
         saved = [(tensor, tensor.clone()) for tensor in (self._variables[buffer.name].data for buffer in updated)]
-        elements = max(1, bytes_moved(launch, self._program.memory) // 8)
+        elements = max(1, bytes_moved(launch, self._fused.memory) // 8)
         source, target = torch.ones(2, elements, dtype=torch.int32, device=launch.device)
         ours: list[float] = []
         copies: list[float] = []

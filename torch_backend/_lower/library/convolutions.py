@@ -14,6 +14,7 @@ from torch_backend._lower.formulas.taps import combined, provided
 from torch_backend._lower.formulas.windows import slidings, tap_of
 from torch_backend._lower.library.site import Site, plus
 from torch_backend._lower.table import aten
+from torch_backend._ops.helper_calls import pack_convolution, packed_convolution
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
 
@@ -101,33 +102,17 @@ def _packed(site: Site, x: View, shape: Shape, *settings: Any) -> Any:
     stride, padding, dilation, _, _, groups = settings
     if not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
         return None
-    stride, padding, dilation = (list(pair) * (2 // len(pair)) for pair in (stride, padding, dilation))
+    stride, padding, dilation = (tuple(pair) * (2 // len(pair)) for pair in (stride, padding, dilation))
     freezer, norm = site.freezer, _only_user(site.node, _BATCH_NORM)
     normalized = norm and _only_user(norm, operator.getitem)
     statistics: tuple[Any, ...] = ()
     if norm and normalized and normalized.args[1] == 0 and all(a is None or freezer.holds(a) for a in norm.args[1:5]):
         statistics = (*norm.args[1:5], norm.args[6])
         freezer.absorbed.add(norm)
-    example = [hint(extent) for extent in x.shape]
-
-    def pack(weight: torch.Tensor, bias: torch.Tensor | None, *statistics: Any) -> tuple[Any, Any]:
-        if statistics:
-            gain, shift, mean, variance, epsilon = statistics
-            scale = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
-            bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
-            weight = weight * scale.view(-1, 1, 1, 1)
-        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, padding, stride, dilation, groups, example)
-        return packed, None if bias is None else bias.contiguous()
-
-    def convolve(x: torch.Tensor, packed: tuple[Any, Any]) -> torch.Tensor:
-        return torch.ops.mkldnn._convolution_pointwise.default(
-            x, *packed, padding, stride, dilation, groups, "none", [], ""
-        )
-
-    packed = freezer.once(pack, *site.node.args[1:3], *statistics)
-    return site.call(
-        convolve, site.builder.with_strides(x, _channels_last(x.shape)), packed, strides=_channels_last(shape)
-    )
+    settings, input_shape = (padding, stride, dilation, groups), [hint(extent) for extent in x.shape]
+    packed = freezer.once(pack_convolution, (settings, input_shape, *site.node.args[1:3], *statistics), {})
+    operand = site.builder.with_strides(x, _channels_last(x.shape))
+    return site.call(packed_convolution, settings, operand, packed, strides=_channels_last(shape))
 
 
 def _only_user(node: fx.Node, target: Any) -> fx.Node | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._ir.program import Opaque, leaves
+from torch_backend._ir.graph import Opaque, leaves
 from torch_backend._ir.view import View
 from torch_backend._lower.builder import Builder
 from torch_backend._lower.library.convolutions import convolution, convolution_backward

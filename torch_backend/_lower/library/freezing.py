@@ -1,17 +1,18 @@
 """`options={"freezing": True}`: what depends on weights alone is computed once.
 
 Weights reach us as graph inputs, and two instances of one class share a compile, so each result is
-kept by the weights that it came from (`once.py`).
+kept by the weights that it came from (`_runtime/once.py`).
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
+from torch_backend._ir.graph import EagerCall, FusedGraph, Opaque, Signature
 from torch_backend._lower.builder import Builder
-from torch_backend._lower.library.once import Once
 from torch_backend._lower.table import aten
 
 
@@ -38,24 +39,26 @@ class Freezer:
     def holds(self, node: Any) -> bool:
         return node in self._constant
 
-    def once(self, finish: Callable[..., Any], *args: Any, example: Any = None) -> Any:
-        """The value of `finish(*args)`, where the nodes in `args` are constant."""
-        needed = {arg for arg in args if isinstance(arg, fx.Node)}
+    def once(self, target: Any, args: Any, kwargs: Any, example: Any = None) -> Any:
+        """The value of a call whose arguments hold only constant nodes."""
+        needed = {arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, fx.Node)}
         for node in reversed(self._constant):
             if node in needed:
                 needed.update(node.all_input_nodes)
-        weights = [node for node in self._constant if node in needed and node.op == "placeholder"]
-        steps = [node for node in self._constant if node in needed and node.op != "placeholder"]
+        variables: dict[fx.Node, Any] = {
+            node: Opaque(f"frozen{n}") for n, node in enumerate(self._constant) if node in needed
+        }
 
-        def compute(*tensors: torch.Tensor) -> Any:
-            known = dict(zip(weights, tensors, strict=True))
-            for step in steps:
-                operands, settings = fx.node.map_arg((step.args, step.kwargs), known.__getitem__)
-                known[step] = step.target(*operands, **settings)  # type: ignore[operator]
-            return finish(*fx.node.map_arg(args, known.__getitem__))
+        def call(name: str, target: Any, *arguments: Any) -> EagerCall:
+            args, kwargs = fx.node.map_arg(arguments, variables.__getitem__)
+            return EagerCall(name, target, args, kwargs)
 
+        weights = [node for node in variables if node.op == "placeholder"]
+        steps = [call(variables[n].name, n.target, n.args, n.kwargs) for n in variables if n not in weights]
+        steps.append(call("result", target, args, kwargs))
+        body = FusedGraph(Signature([variables[weight].name for weight in weights], 1), steps, {}, [Opaque("result")])
         operands = [self._builder.as_traced(self._values[weight]) for weight in weights]
-        return self._builder.call(Once(compute), operands, {}, example, pure=True)
+        return self._builder.call(body, operands, {}, example, pure=True)
 
 
 def _is_static(node: fx.Node) -> bool:

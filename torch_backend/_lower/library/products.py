@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.program import Operand
+from torch_backend._ir.graph import Operand
 from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.builder import base_of
 from torch_backend._lower.library.site import Site, plus
+from torch_backend._ops.helper_calls import pack_matrix
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.layout import Shape, dense_strides
 from torch_backend._target import blas_is_at_home
@@ -55,10 +56,7 @@ def _onednn(site: Site, a: View, b: View, bias: View | None, frozen: bool) -> Vi
     builder, mkldnn = site.builder, torch.ops.mkldnn
     weight: Any
     if frozen:
-        rows = hint(a.shape[0])
-        weight = site.freezer.once(
-            lambda b: mkldnn._reorder_linear_weight(b.t().contiguous(), rows), site.node.args[-1]
-        )
+        weight = site.freezer.once(pack_matrix, (site.node.args[-1], hint(a.shape[0])), {})
     else:
         matrix = _matrix(site, b, dense=True)
         weight = matrix.memory.seen_as(b.shape[::-1], matrix.strides[::-1], matrix.offset)

@@ -15,15 +15,16 @@ import torch
 from torch import fx
 
 from torch_backend._graph.group import expansion
-from torch_backend._ir.program import Call, Launch, Memory, Opaque, Operand, Program, touched
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, Opaque, Operand, touched
 from torch_backend._ir.view import Computed, Read, Stored, View
 from torch_backend._lower.nodes import is_library
 from torch_backend._lower.translate import Translation
 from torch_backend._observe.origins import Origins, copied_from, lines_of
 from torch_backend._observe.verify.repro import write_repro
 from torch_backend._observe.verify.tolerance import compare
-from torch_backend._observe.watch import Watcher, unobserved, value_of
+from torch_backend._observe.watch import Watcher, unobserved
 from torch_backend._runtime.kernels import Loaded
+from torch_backend._symbolic.extents import value_of
 from torch_backend._symbolic.index import Index, dot
 from torch_backend._symbolic.layout import linear_form
 from torch_backend.errors import VerificationError
@@ -41,22 +42,22 @@ class _Check:
     nodes: list[fx.Node]
 
 
-def verifier(translation: Translation, program: Program, kernels: Mapping[int, Loaded]) -> Callable[[], Watcher]:
-    return functools.partial(_Verifier, _Plan(translation, program, kernels))
+def verifier(translation: Translation, fused: FusedGraph, kernels: Mapping[int, Loaded]) -> Callable[[], Watcher]:
+    return functools.partial(_Verifier, _Plan(translation, fused, kernels))
 
 
 class _Plan:
     """`places` has where each value that excerpts may start from lies, and after which step; -1 for an input."""
 
-    def __init__(self, translation: Translation, program: Program, kernels: Mapping[int, Loaded]) -> None:
-        self.translation, self.program, self.kernels = translation, program, kernels
+    def __init__(self, translation: Translation, fused: FusedGraph, kernels: Mapping[int, Loaded]) -> None:
+        self.translation, self.fused, self.kernels = translation, fused, kernels
         self.origins = Origins(translation)
         self.places: dict[View | Opaque, tuple[int, Operand | Opaque]] = {}
         self.checks: dict[int, _Check] = {}
-        launches = {n: step for n, step in enumerate(program.steps) if isinstance(step, Launch)}
+        launches = {n: step for n, step in enumerate(fused.steps) if isinstance(step, FusedKernel)}
         self.overwritten = {store.buffer for launch in launches.values() for store in launch.kernel.stores}
         self.overwritten |= {
-            step.results[0][1].buffer for step in program.steps if isinstance(step, Call) and step.into
+            step.results[0][1].buffer for step in fused.steps if isinstance(step, EagerCall) and step.into
         }
         self._note_eager_values()
         finished = {view: n for n, launch in launches.items() for view in launch.stored}  # The last part's launch.
@@ -73,15 +74,18 @@ class _Plan:
 
     def _note_eager_values(self) -> None:
         """Inputs, and those results of eager calls that are still there when the next step begins."""
-        steps = self.program.steps
-        ready = dict.fromkeys([*self.translation.inputs, *self.translation.constants], -1)
+        steps = self.fused.steps
+        ready = dict.fromkeys([*self.translation.inputs, *self.fused.signature.constants], -1)
         made: dict[str, int] = {}
         for number, step in enumerate(steps):
             used = [buffer.name for buffer in touched(step)]
-            used += [leaf.name for leaf in step.inputs if isinstance(leaf, Opaque)] if isinstance(step, Call) else []
+            used += (
+                [leaf.name for leaf in step.inputs if isinstance(leaf, Opaque)] if isinstance(step, EagerCall) else []
+            )
             ready |= {name: made[name] for name in used if name in made}
-            if isinstance(step, Call):
-                names = [step.name, *dict(step.bindings), *(memory.buffer.name for _, memory in step.results)]
+            if isinstance(step, EagerCall):
+                names = [step.name, *(binding.name for binding in step.bindings)]
+                names += [memory.buffer.name for _, memory in step.results]
                 made |= dict.fromkeys(names, number)
         for view, (node, _) in self.origins.results.items():
             if any(map(self.origins.is_folded, node.users)):  # Its memory holds its user's result.
@@ -165,7 +169,7 @@ class _Verifier(Watcher):
 
     @contextlib.contextmanager
     def step(self, number: int, variables: Mapping[str, Any]) -> Iterator[None]:
-        variables = {**self._plan.translation.constants, **variables}
+        variables = {**self._plan.fused.signature.constants, **variables}
         self._keep(number - 1, variables)
         yield
         if check := self._plan.checks.get(number):
@@ -203,8 +207,8 @@ class _Verifier(Watcher):
 
     def _judge(self, number: int, operands: list[Any], results: list[torch.Tensor]) -> None:
         plan = self._plan
-        check, code, launch = plan.checks[number], plan.kernels[number].code, plan.program.steps[number]
-        assert isinstance(launch, Launch)
+        check, code, launch = plan.checks[number], plan.kernels[number].code, plan.fused.steps[number]
+        assert isinstance(launch, FusedKernel)
         mismatch = compare(check.excerpt, operands, results)
         if mismatch is None:
             return
