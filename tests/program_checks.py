@@ -19,7 +19,7 @@ from torch_backend._capture.autograd import DECOMPOSITIONS
 from torch_backend._compile import compile_graph
 from torch_backend._ops import whole
 from torch_backend._options import Options
-from torch_backend._runtime import helpers
+from torch_backend._runtime import script
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -76,7 +76,7 @@ def _fenced_runner(module):
     def allocate(shape, strides, dtype):
         return fenced(shape, strides, dtype, at_end)
 
-    with mock.patch.dict(helpers.NAMES, empty=allocate, empty_large=allocate):
+    with mock.patch.dict(script.HELPERS, empty=allocate, empty_large=allocate):
         compiled = compile_graph(module, Options(strict=True))
 
     def run(args):

@@ -33,7 +33,7 @@ def kernels_and_calls(x, w):
 
 
 def resized(x):
-    return F.interpolate(x[None], scale_factor=1.5).roll(x.shape[0] // 2, 2) * torch.tensor([2.0])
+    return F.interpolate(x[None], int(x.shape[1] * 1.5)).roll(x.shape[0] // 2, 2) * torch.tensor([2.0])
 
 
 def mutating(cache, x):
@@ -71,7 +71,7 @@ CASES = {
     "symbolic": (kernels_and_calls, [(randn(n, n + 6), randn(8, 6)) for n in (5, 7)], {"dynamic": True}, sympy.Expr),
     "resized": (resized, [(randn(n, 2 * n + 1),) for n in (4, 7)], {"dynamic": True}, sympy.Float),
     "mutation": (mutating, [(randn(5, 9), randn(3, 9))], {}, ir.Launch),
-    "data-dependent": (data_dependent, [(randn(9), torch.tensor(n)) for n in (3, 5, 1)], {}, sympy.Symbol),
+    "data-dependent": (data_dependent, [(randn(9), torch.tensor([n])) for n in (3, 5, 1)], {}, sympy.Symbol),
     "failure": (lambda x, i: x[i] + 1, [indices(0, 4), indices(1, 7)], {}, Failure),
     "subgraph": (branching, [(randn(4, 5) + shift,) for shift in (9, -9)], {}, ir.Expect),
     "freezing": (Frozen(), [(randn(2, 3, 8, 8),) for _ in range(2)], {"options": {"freezing": True}}, ir.Cached),

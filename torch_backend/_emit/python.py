@@ -9,20 +9,7 @@ from typing import Any
 import sympy
 from torch.utils._sympy.printers import PythonPrinter
 
-from torch_backend._ir.program import (
-    AllocateTensor,
-    Assign,
-    Cached,
-    Call,
-    Conform,
-    Expect,
-    Launch,
-    Program,
-    Ref,
-    Release,
-    Step,
-    StridedView,
-)
+from torch_backend._ir import program as ir
 from torch_backend._symbolic.extents import FloorQuotient, IfNonnegative, Truncated
 
 _QUERIES = {None: "{}", "len": "len({})", "size": "size_of({}, {})", "stride": "{}.stride({})"}
@@ -37,7 +24,7 @@ class Script:
     names: Mapping[str, Any]
 
 
-def emit(program: Program, watched: bool = False) -> Script:
+def emit(program: ir.Program, watched: bool = False) -> Script:
     """If `watched`, each launch runs inside the context manager `watch(n, locals())`, and each call right after it."""
     writer = _ScriptWriter(watched)
     if program.inputs:
@@ -59,29 +46,29 @@ class _ScriptWriter:
     def add(self, *lines: str) -> None:
         self.lines += lines
 
-    def step(self, step: Step) -> None:
+    def step(self, step: ir.Step) -> None:
         match step:
-            case AllocateTensor():
+            case ir.AllocateTensor():
                 self.add(f"{step.name} = {self.allocation(step)}")
-            case Assign(name, value):
+            case ir.Assign(name, value):
                 self.add(f"{name} = {self.value(value)}")
                 match value:
-                    case Ref(base, (), None) | StridedView(base, offset=0) if base in self.addresses:
+                    case ir.Ref(base, (), None) | ir.StridedView(base, offset=0) if base in self.addresses:
                         self.addresses[name] = self.addresses[base]
-            case Launch():
+            case ir.Launch():
                 self.launch(step)
-            case Call():
+            case ir.Call():
                 self.call(step)
-            case Expect(value, traced, origin):
+            case ir.Expect(value, traced, origin):
                 found, expected = self.value(value), self.value(traced)
                 self.add(f"if {found} != {expected}: misjudged({found}, {expected}, {self.value(origin)})")
-            case Conform(name, traced, check, origin):
+            case ir.Conform(name, traced, check, origin):
                 arguments = self.values(traced.shape, traced.strides, traced.dtype, traced.device, origin)
                 self.add(f"{name} = {check}({name}, {arguments})")
-            case Release(names):
+            case ir.Release(names):
                 self.add(f"del {', '.join(names)}")
 
-    def allocation(self, step: AllocateTensor) -> str:
+    def allocation(self, step: ir.AllocateTensor) -> str:
         arguments = self.values(step.type.shape, step.type.strides, step.type.dtype)
         if step.type.device.name.partition(":")[0] != "cpu":
             return f"empty_on({arguments}, {self.value(step.type.device)})"
@@ -89,7 +76,7 @@ class _ScriptWriter:
             return f"recycled({arguments}, {self.value(math.prod(step.type.shape))})"
         return f"{'empty_large' if step.large else 'empty'}({arguments})"
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: ir.Launch) -> None:
         number = launch.number
         words = [*map(self.address, launch.buffers), *map(self.value, launch.sizes)]
         words += [f"fail{number}.address"] * bool(launch.kernel.failures)
@@ -97,7 +84,7 @@ class _ScriptWriter:
         line = f"if status := kernel{number}({', '.join(words)}): fail{number}(status)"
         self.lines += [f"with watch({number}, locals()):", "    " + line] if self.watched else [line]
 
-    def call(self, call: Call) -> None:
+    def call(self, call: ir.Call) -> None:
         if self.watched:
             self.add(f"with watch({call.number}, locals()): pass")
         args = [*map(self.value, call.args)]
@@ -121,9 +108,9 @@ class _ScriptWriter:
 
     def value(self, value: Any) -> str:
         match value:
-            case Ref(variable, items, query, dim):
+            case ir.Ref(variable, items, query, dim):
                 return _QUERIES[query].format(variable + "".join(f"[{item}]" for item in items), dim)
-            case StridedView(base, shape, strides, offset, tracked):
+            case ir.StridedView(base, shape, strides, offset, tracked):
                 return f"{'tracked_view' if tracked else 'view'}({base}, {self.values(shape, strides, offset)})"
             case None | int() | sympy.Integer() | sympy.Symbol():
                 return str(value)
@@ -136,7 +123,7 @@ class _ScriptWriter:
             case tuple():
                 return f"({self.values(*value)}{',' * (len(value) == 1)})"
         # Names and strings from the user's graph never become part of the text.
-        self.names[name := f"constant{len(self.names)}"] = emit(value.body) if isinstance(value, Cached) else value
+        self.names[name := f"constant{len(self.names)}"] = emit(value.body) if isinstance(value, ir.Cached) else value
         return name
 
     def extent(self, x: sympy.Expr) -> str:

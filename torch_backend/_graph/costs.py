@@ -20,7 +20,7 @@ _TAP = 3  # One more load of the same input, as in a stencil.
 _CROSSED_TAP = 16  # The same, or a lookup, against the input's layout: a gather, or a tile of its own.
 _AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
 _MOST_SOURCES = 16
-_MOST_REPEATED_BYTES = 8  # An element. Else every layer of a small model would add up all the residuals before it.
+_MOST_REPEATED_BYTES = 8  # Read again for one element. Else each layer would add up all earlier residuals.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Rates:
 
     @property
     def byte(self) -> float:
-        """Moving one to or from memory. It takes as long whatever the width of the arithmetic."""
+        """The cost of moving a byte to or from memory, which is more operations where vectors are wider."""
         return 3 * self.lanes / 16
 
 
@@ -116,7 +116,7 @@ def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], rat
         else:
             count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= rates.table else axes)
         total[in_reduction] += min(count, hint(read.view.numel)) if guarded and read.axes >= set(axes) else count
-    return max(total.values())  # What two passes over a row share is kept for the row.
+    return max(total.values())  # Passes over one row share a cached copy, so only the busiest counts.
 
 
 def cheaper_in_memory(

@@ -17,7 +17,7 @@ from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
-from torch_backend._ir.view import Assembled, Computed, Read, Stored, View
+from torch_backend._ir.view import Assembled, Computed, Read, View
 from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.layout import only_axes, points, stride_order
 from torch_backend._symbolic.node import find
@@ -29,7 +29,7 @@ _MOST_DEPTH = 100
 _MOST_INDEX_DEPTH = 24
 _MOST_REPEATED_OPS = 256
 _MOST_USES = 64
-_SIBLINGS = 8  # How many of the following kernels are searched for one.
+_SIBLINGS = 8  # How many kernels are searched for one with the same axes and inputs, to fuse horizontally.
 
 
 def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
@@ -88,13 +88,10 @@ class _Fusion:
         self.read_before.update(read.view for read in reads)
 
     def _store_source_instead(self, view: View, read: Read) -> None:
-        """A result that only renames a row's statistic, as a norm's mean does, gives that its memory and is free."""
+        """Where a result only reshapes a reduction's, as a norm's mean does, store the latter in its buffer."""
         source, summary, memory = read.view, self.summaries[read.view], self.memory_of[view]
-        if (
-            source in self.memory_of
-            or source not in self.read_before
-            or not (summary.reduces or summary.after_reduction)
-        ):
+        is_statistic = summary.reduces or summary.after_reduction
+        if source in self.memory_of or source not in self.read_before or not is_statistic:
             return
         indices = [index for index in read.indices if index != 0]
         if (
@@ -110,11 +107,7 @@ class _Fusion:
 
     def steps(self) -> list[FusedKernel | EagerCall]:
         for position, item in reversed(list(enumerate(self.order))):
-            if (
-                isinstance(item, View)
-                and not isinstance(item, Stored)
-                and (item in self.readers or item in self.memory_of)
-            ):
+            if isinstance(item, Computed | Assembled) and (item in self.readers or item in self.memory_of):
                 self._place(item, position)
         placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, EagerCall)]
         placed += [(group.position, group.launch(self.memory_of.__getitem__)) for group in self.groups]
@@ -127,13 +120,10 @@ class _Fusion:
         elif isinstance(view, Assembled):
             self._assemble(view, position, self._assign_buffer(view, readers))
         else:
-            deadline = (
-                self.first_call.get(self.memory_of[view].buffer, len(self.order))
-                if view in self.memory_of
-                else len(self.order)
-            )
+            memory = self.memory_of.get(view)
+            deadline = self.first_call.get(memory.buffer, len(self.order)) if memory else len(self.order)
             side_output = self._side_output(view, readers[0]) if readers and readers[0].position < deadline else None
-            if view not in self.memory_of and self._should_inline(view, readers, side_output is not None):
+            if memory is None and self._should_inline(view, readers, side_output is not None):
                 for group in readers:
                     self._inline(view, group)
             elif side_output is not None:
@@ -167,7 +157,7 @@ class _Fusion:
             return len(readers) == 1
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
-            return True  # Storing a row's statistic would part the reduction from the row.
+            return True  # Storing a row's statistic would take the reduction out of the kernel that reads the row.
         rates = self.rates(readers[0].device)
         counts = [
             evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, rates)
@@ -178,7 +168,7 @@ class _Fusion:
         return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, rates)
 
     def _side_output(self, view: View, group: FusionGroup) -> Read | None:
-        """The read at which `group` could store the view as well as use it."""
+        """The read at which `group` could store the view as a further output, as well as use it."""
         if len(self.readers[view]) == 1 and view not in self.memory_of:
             return None
         direct = [(read, use) for read, use in group.uses[view].items() if read.axes <= set(group.axes)]

@@ -13,26 +13,10 @@ import torch
 
 from torch_backend._graph.checks import checks_for
 from torch_backend._graph.memory import plan_memory
+from torch_backend._ir import program as ir
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, Opaque, Operand
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.program import (
-    AllocateTensor,
-    Assign,
-    Cached,
-    Call,
-    Conform,
-    Device,
-    Expect,
-    Global,
-    Launch,
-    Program,
-    Ref,
-    Release,
-    Step,
-    StridedView,
-    TensorType,
-)
 from torch_backend._symbolic.extents import to_sympy
 from torch_backend._symbolic.index import Index, Size, grouped, hint, product
 from torch_backend._symbolic.node import replace
@@ -42,7 +26,7 @@ _LARGE_BYTES = 1 << 20
 _PLACE = Size(sympy.Symbol("place", integer=True), None, 1 << 10)
 
 
-def linearize(graph: FusedGraph) -> tuple[Program, dict[str, Any]]:
+def linearize(graph: FusedGraph) -> tuple[ir.Program, dict[str, Any]]:
     """The program, and the constants to give beside it: the module's, and any argument that has no plain form."""
     constants = dict(graph.signature.constants)
     return _Linearizer(graph, constants).program(), constants
@@ -53,63 +37,63 @@ class _Linearizer:
         self.graph, self.constants = graph, constants
         self.lifetimes, self.checks = plan_memory(graph), checks_for(graph)
 
-    def program(self) -> Program:
+    def program(self) -> ir.Program:
         graph, signature = self.graph, self.graph.signature
-        steps: list[Step] = [*signature.bindings]
+        steps: list[ir.Step] = [*signature.bindings]
         for memory in signature.unchecked:
             steps.append(self._conform(memory, "A gradient or a saved tensor of the backward pass"))
         for number, step in enumerate(graph.steps):
             steps += self._allocations(number)
             steps += [_launch(number, step)] if isinstance(step, FusedKernel) else self._call(number, step)
-            if number in self.lifetimes.dead:
-                steps.append(Release(tuple(self.lifetimes.dead[number])))
+            if number in self.lifetimes.released:
+                steps.append(ir.Release(tuple(self.lifetimes.released[number])))
         steps += self._allocations(len(graph.steps))
         # Autograd notices by its version counter that a saved tensor has changed before the backward pass.
         outputs = (self._plain(value, tracked=n >= signature.returned) for n, value in enumerate(graph.outputs))
-        return Program(tuple(signature.inputs), tuple(steps), tuple(outputs))
+        return ir.Program(tuple(signature.inputs), tuple(steps), tuple(outputs))
 
-    def _allocations(self, number: int) -> Iterator[Step]:
-        for buffer in self.lifetimes.born.get(number, ()):
-            memory, donor = self.graph.memory[buffer], self.lifetimes.donors.get(buffer)
-            if donor is None:
+    def _allocations(self, number: int) -> Iterator[ir.Step]:
+        for buffer in self.lifetimes.allocated.get(number, ()):
+            memory, previous = self.graph.memory[buffer], self.lifetimes.reuses.get(buffer)
+            if previous is None:
                 large = hint(product(memory.shape)) * buffer.dtype.itemsize >= _LARGE_BYTES
-                yield AllocateTensor(
+                yield ir.AllocateTensor(
                     buffer.name, self._type(memory), large, large and buffer in self.lifetimes.recycled
                 )
             else:
-                yield Assign(buffer.name, self._plain(donor.seen_as(memory.shape, memory.strides, 0)))
-                yield Release((donor.buffer.name,))
+                yield ir.Assign(buffer.name, self._plain(previous.seen_as(memory.shape, memory.strides, 0)))
+                yield ir.Release((previous.buffer.name,))
 
-    def _call(self, number: int, call: EagerCall) -> list[Step]:
+    def _call(self, number: int, call: EagerCall) -> list[ir.Step]:
         op, args, kwargs = self._plain(call.target), self._plain(call.args), self._plain(tuple(call.kwargs.items()))
         if call.into:
-            return [Call(number, None, op, args, (*kwargs, ("out", Ref(call.results[0][1].buffer.name))))]
+            return [ir.Call(number, None, op, args, (*kwargs, ("out", ir.Ref(call.results[0][1].buffer.name))))]
         origin = f"The result of {getattr(call.target, '_name', None) or getattr(call.target, '__name__', 'a call')}"
-        steps: list[Step] = [Call(number, call.name, op, args, kwargs), *call.bindings]
-        steps += [Expect(value, to_sympy(traced), origin) for value, traced in call.assumptions]
+        steps: list[ir.Step] = [ir.Call(number, call.name, op, args, kwargs), *call.bindings]
+        steps += [ir.Expect(value, to_sympy(traced), origin) for value, traced in call.assumptions]
         for result, memory in call.results:
             if result.items:
-                steps.append(Assign(memory.buffer.name, result))
+                steps.append(ir.Assign(memory.buffer.name, result))
             steps.append(self._conform(memory, origin))
         if any(result.items for result, _ in call.results):
-            steps.append(Release((call.name,)))
+            steps.append(ir.Release((call.name,)))
         return steps
 
-    def _conform(self, memory: Memory, origin: str) -> Conform:
-        return Conform(memory.buffer.name, self._type(memory), self.checks[memory.buffer], origin)
+    def _conform(self, memory: Memory, origin: str) -> ir.Conform:
+        return ir.Conform(memory.buffer.name, self._type(memory), self.checks[memory.buffer], origin)
 
-    def _type(self, memory: Memory) -> TensorType:
-        return TensorType(*self._plain((memory.shape, memory.strides, memory.buffer.dtype, memory.device)))
+    def _type(self, memory: Memory) -> ir.TensorType:
+        return ir.TensorType(*self._plain((memory.shape, memory.strides, memory.buffer.dtype, memory.device)))
 
     def _plain(self, value: Any, tracked: bool = False) -> Any:
         match value:
             case Operand(memory, None):
-                return Ref(memory.buffer.name)
+                return ir.Ref(memory.buffer.name)
             case Operand(memory, geometry):
                 shape, strides, offset = self._plain(geometry)
-                return StridedView(memory.buffer.name, shape, strides, offset, tracked)
+                return ir.StridedView(memory.buffer.name, shape, strides, offset, tracked)
             case Opaque(name):
-                return Ref(name)
+                return ir.Ref(name)
             case Index():
                 return to_sympy(value)
             case list():
@@ -117,15 +101,15 @@ class _Linearizer:
             case tuple():
                 return tuple(self._plain(item) for item in value)
             case torch.device():
-                return Device(str(value))
+                return ir.Device(str(value))
             case FusedGraph():
-                return Cached(_Linearizer(value, self.constants).program())
+                return ir.Cached(_Linearizer(value, self.constants).program())
         if value is None or type(value) in (bool, int, float, complex, str):
             return value
         if qualified := _qualified_name(value):
-            return Global(qualified)
+            return ir.Global(qualified)
         self.constants[name := f"object{len(self.constants)}"] = value
-        return Ref(name)
+        return ir.Ref(name)
 
 
 def _qualified_name(value: Any) -> str | None:
@@ -144,7 +128,7 @@ def _qualified_name(value: Any) -> str | None:
         return None
 
 
-def _launch(number: int, fused: FusedKernel) -> Launch:
+def _launch(number: int, fused: FusedKernel) -> ir.Launch:
     """Name buffers by position, and pass a part's place in its tensor as an argument: more kernels are then equal."""
     kernel, target = fused.kernel, target_for(fused.device)
     buffers = {Buffer(f"p{n}", old.dtype, None): old for n, old in enumerate(kernel.buffers)}
@@ -156,4 +140,4 @@ def _launch(number: int, fused: FusedKernel) -> Launch:
     names = tuple(buffers[buffer].name for buffer in kernel.buffers)
     sizes = tuple(to_sympy(start if size is _PLACE else size) for size in kernel.sizes)
     emulated = isinstance(target, CudaTarget) and target.emulated
-    return Launch(number, kernel, Device(str(fused.device)), names, sizes, emulated)
+    return ir.Launch(number, kernel, ir.Device(str(fused.device)), names, sizes, emulated)

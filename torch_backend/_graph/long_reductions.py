@@ -1,4 +1,4 @@
-"""Share out a long reduction whose few rows would leave threads idle.
+"""Split a long reduction whose few rows would leave threads idle.
 
 out = sum(x[r] for r in 0..n)
     =>  for p in 0..parts: partial[p] = sum(x[p * chunk + r] for r in 0..chunk);  out = sum(partial[p] for p)

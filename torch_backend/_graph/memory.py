@@ -1,4 +1,4 @@
-"""When each tensor of a program is allocated and dropped, and which dead one it takes the place of."""
+"""When each tensor of a program is allocated and dropped, and which dead one's memory it reuses."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -14,17 +14,17 @@ from torch_backend._symbolic.layout import is_dense
 class Lifetimes:
     """By step: the buffers to allocate before it, and the variables to drop after it.
 
-    `recycled` outputs may take memory that an earlier call returned.
+    `reuses` has the released tensor whose memory a buffer takes. `recycled` outputs may take an earlier run's.
     """
 
-    born: Mapping[int, Sequence[Buffer]]
-    dead: Mapping[int, Sequence[str]]
-    donors: Mapping[Buffer, Memory]
+    allocated: Mapping[int, Sequence[Buffer]]
+    released: Mapping[int, Sequence[str]]
+    reuses: Mapping[Buffer, Memory]
     recycled: Collection[Buffer]
 
 
 def plan_memory(graph: FusedGraph) -> Lifetimes:
-    """A buffer that dies is offered to the very next allocations only: holding it longer would raise the peak."""
+    """A released buffer is offered to the very next allocations only: holding it longer would raise the peak."""
     end, constants = len(graph.steps), graph.signature.constants
     given = {*graph.signature.inputs, *constants}
     first: dict[Buffer, int] = {}
@@ -43,25 +43,25 @@ def plan_memory(graph: FusedGraph) -> Lifetimes:
         last[buffer.name] = end
     last |= {leaf.name: end for leaf in leaves(graph.outputs) if isinstance(leaf, Opaque)}
 
-    born, dead, donors = defaultdict(list), defaultdict(list), {}
+    allocated, released, reuses = defaultdict(list), defaultdict(list), {}
     for buffer, number in first.items():
         if buffer not in foreign:
-            born[number].append(buffer)
+            allocated[number].append(buffer)
     for name, number in last.items():
         if number < end and name not in constants:
-            dead[number].append(name)
+            released[number].append(name)
     ours = {b.name: graph.memory[b] for b in first if b not in foreign and b not in shared}
-    for number, buffers in born.items():
+    for number, buffers in allocated.items():
         for buffer in buffers:
-            spare = (ours[name] for name in dead.get(number - 1, ()) if name in ours)
-            donor = next((memory for memory in spare if _can_hold(memory, graph.memory[buffer])), None)
-            if donor is not None:
-                donors[buffer] = donor
-                dead[number - 1].remove(donor.buffer.name)
+            spare = (ours[name] for name in released.get(number - 1, ()) if name in ours)
+            previous = next((memory for memory in spare if _can_hold(memory, graph.memory[buffer])), None)
+            if previous is not None:
+                reuses[buffer] = previous
+                released[number - 1].remove(previous.buffer.name)
     # Memory waiting for an output would add to the peak of whatever eager calls come before it.
     outputs = [] if any(isinstance(step, EagerCall) for step in graph.steps) else buffers_in(graph.outputs)
     recycled = {b for b in outputs if is_dense(graph.memory[b].shape, graph.memory[b].strides)}
-    return Lifetimes(dict(born), {number: names for number, names in dead.items() if names}, donors, recycled)
+    return Lifetimes(dict(allocated), {number: names for number, names in released.items() if names}, reuses, recycled)
 
 
 def _can_hold(old: Memory, new: Memory) -> bool:

@@ -95,12 +95,9 @@ class Builder:
         """The view with the strides that eager gives it, sharing memory with its base as in eager."""
         example, base = self.examples[view], base_of(view)
         strides, base_strides = self.sizes.shape(example.stride()), self.sizes.shape(self.examples[base].stride())
-        if not isinstance(base, Stored) and any(
-            s == 0 and n != 1 for n, s in zip(base.shape, base_strides, strict=True)
-        ):
-            self.assign_buffer(
-                base, dense_strides(base.shape), example.device
-            )  # Traced as expanded, which eager's is not.
+        expanded = any(stride == 0 and n != 1 for n, stride in zip(base.shape, base_strides, strict=True))
+        if expanded and not isinstance(base, Stored):  # Tracing says so of some results that are dense in eager.
+            self.assign_buffer(base, dense_strides(base.shape), example.device)
             return self.as_strided(view) or self.with_strides(view, dense_strides(view.shape))
         if base not in self.memory_of or same_strides(base.shape, self.memory_of[base].strides, base_strides):
             memory = self.assign_buffer(base, base_strides, example.device)

@@ -2,7 +2,7 @@
 
 A rule takes the traced result (a `Spec`, or a tuple of them for several results, with None for an
 absent one) and then the op's arguments, with tensors as views and symbolic ints as extents. It
-returns a view for each result, or raises `Rejected`. The frontend gives results eager's strides.
+returns a view for each result, or raises `Rejected`. `translate.py` gives results eager's strides.
 """
 
 from collections.abc import Callable

@@ -1,19 +1,6 @@
 """What passes and rules ask of ranges: the proofs of `index.py`, and the operations that are built on them."""
 
-from torch_backend._symbolic.index import Extent, Ix, bounds, decide, floor_divide, negative, nonnegative, pick, reduced
-
-__all__ = [
-    "bounds",
-    "ceil_divide",
-    "decide",
-    "floor_divide",
-    "maximum",
-    "minimum",
-    "negative",
-    "nonnegative",
-    "pick",
-    "reduced",
-]
+from torch_backend._symbolic.index import Extent, Ix, bounds, decide, floor_divide, negative, nonnegative, pick, reduced  # noqa: F401
 
 
 def maximum(a: Ix, b: Ix) -> Ix:
