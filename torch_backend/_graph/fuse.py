@@ -6,7 +6,7 @@ be stored becomes one more output of its first reader or of a sibling, or else s
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,10 @@ import torch
 from torch_backend._graph.costs import Rates, Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
 from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
-from torch_backend._graph.long_reductions import share_long_reductions
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.program import Call, Graph, Launch, Memory, Opaque, Program, buffers_in, leaves
-from torch_backend._ir.view import Assembled, Computed, Read, Stored, View
-from torch_backend._symbolic.index import Axis, Extent
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
+from torch_backend._ir.view import Assembled, Computed, Read, View
+from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.layout import only_axes, points, stride_order
 from torch_backend._symbolic.node import find
 from torch_backend._target import Target
@@ -30,35 +29,22 @@ _MOST_DEPTH = 100
 _MOST_INDEX_DEPTH = 24
 _MOST_REPEATED_OPS = 256
 _MOST_USES = 64
-_SIBLINGS = 8  # How many of the following kernels are searched for one.
+_SIBLINGS = 8  # How many kernels are searched for one with the same axes and inputs, to fuse horizontally.
 
 
-def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> Program:
+def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
     fusion = _Fusion(graph, target_for)
     steps = _needed(fusion.steps(), graph)
     memory = {each.buffer: each for each in (*fusion.memory_of.values(), *graph.memory_of.values())}
-    program = in_place(Program(steps, memory, graph.outputs), graph.write_backs)
-
-    def shared(launch: Launch) -> Iterator[Launch]:
-        def allocate(length: Extent, dtype: torch.dtype) -> Buffer:
-            buffer = Buffer(f"partial{len(memory)}", dtype, None)
-            memory[buffer] = Memory(buffer, (length,), (1,), launch.device)
-            return buffer
-
-        *early, last = share_long_reductions(launch.kernel, target_for(launch.device), allocate)
-        yield from (Launch(kernel, launch.device, launch.views, {}) for kernel in early)
-        yield Launch(last, launch.device, launch.views, launch.stored)
-
-    steps = [new for step in program.steps for new in (shared(step) if isinstance(step, Launch) else [step])]
-    return Program(steps, memory, program.outputs)
+    return in_place(FusedGraph(graph.signature, steps, memory, graph.outputs), graph.write_backs)
 
 
-def _needed(steps: list[Launch | Call], graph: Graph) -> list[Launch | Call]:
+def _needed(steps: list[FusedKernel | EagerCall], graph: Graph) -> list[FusedKernel | EagerCall]:
     """Without the pure calls that nothing turned out to use."""
-    read = [leaf for step in steps if isinstance(step, Call) for leaf in step.inputs] + leaves(graph.outputs)
+    read = [leaf for step in steps if isinstance(step, EagerCall) for leaf in step.inputs] + leaves(graph.outputs)
     used = {leaf.name for leaf in read if isinstance(leaf, Opaque)} | {buffer.name for buffer in buffers_in(read)}
-    used |= {buffer.name for step in steps if isinstance(step, Launch) for buffer in step.kernel.buffers}
-    return [step for step in steps if isinstance(step, Launch) or not step.pure or step.name in used]
+    used |= {buffer.name for step in steps if isinstance(step, FusedKernel) for buffer in step.kernel.buffers}
+    return [step for step in steps if isinstance(step, FusedKernel) or not step.pure or step.name in used]
 
 
 def _reads(view: View) -> list[Read]:
@@ -73,7 +59,7 @@ class _Fusion:
         self.graph = graph
         self.rates = functools.cache(lambda device: Rates.of(target_for(device)))
         self.memory_of = dict(graph.memory_of)
-        self.order: list[View | Call] = []
+        self.order: list[View | EagerCall] = []
         self.summaries: dict[View, Summary] = {}
         self.readers: dict[View, list[FusionGroup]] = {}
         self.read_before: set[View] = set()
@@ -102,13 +88,10 @@ class _Fusion:
         self.read_before.update(read.view for read in reads)
 
     def _store_source_instead(self, view: View, read: Read) -> None:
-        """A result that only renames a row's statistic, as a norm's mean does, gives that its memory and is free."""
+        """Where a result only reshapes a reduction's, as a norm's mean does, store the latter in its buffer."""
         source, summary, memory = read.view, self.summaries[read.view], self.memory_of[view]
-        if (
-            source in self.memory_of
-            or source not in self.read_before
-            or not (summary.reduces or summary.after_reduction)
-        ):
+        is_statistic = summary.reduces or summary.after_reduction
+        if source in self.memory_of or source not in self.read_before or not is_statistic:
             return
         indices = [index for index in read.indices if index != 0]
         if (
@@ -122,15 +105,11 @@ class _Fusion:
             )
             self.summaries[source] = replace(summary, strides=self.memory_of[source].strides)
 
-    def steps(self) -> list[Launch | Call]:
+    def steps(self) -> list[FusedKernel | EagerCall]:
         for position, item in reversed(list(enumerate(self.order))):
-            if (
-                isinstance(item, View)
-                and not isinstance(item, Stored)
-                and (item in self.readers or item in self.memory_of)
-            ):
+            if isinstance(item, Computed | Assembled) and (item in self.readers or item in self.memory_of):
                 self._place(item, position)
-        placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, Call)]
+        placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, EagerCall)]
         placed += [(group.position, group.launch(self.memory_of.__getitem__)) for group in self.groups]
         return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 
@@ -141,13 +120,10 @@ class _Fusion:
         elif isinstance(view, Assembled):
             self._assemble(view, position, self._assign_buffer(view, readers))
         else:
-            deadline = (
-                self.first_call.get(self.memory_of[view].buffer, len(self.order))
-                if view in self.memory_of
-                else len(self.order)
-            )
+            memory = self.memory_of.get(view)
+            deadline = self.first_call.get(memory.buffer, len(self.order)) if memory else len(self.order)
             side_output = self._side_output(view, readers[0]) if readers and readers[0].position < deadline else None
-            if view not in self.memory_of and self._should_inline(view, readers, side_output is not None):
+            if memory is None and self._should_inline(view, readers, side_output is not None):
                 for group in readers:
                     self._inline(view, group)
             elif side_output is not None:
@@ -181,7 +157,7 @@ class _Fusion:
             return len(readers) == 1
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
-            return True  # Storing a row's statistic would part the reduction from the row.
+            return True  # Storing a row's statistic would take the reduction out of the kernel that reads the row.
         rates = self.rates(readers[0].device)
         counts = [
             evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, rates)
@@ -192,7 +168,7 @@ class _Fusion:
         return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, rates)
 
     def _side_output(self, view: View, group: FusionGroup) -> Read | None:
-        """The read at which `group` could store the view as well as use it."""
+        """The read at which `group` could store the view as a further output, as well as use it."""
         if len(self.readers[view]) == 1 and view not in self.memory_of:
             return None
         direct = [(read, use) for read, use in group.uses[view].items() if read.axes <= set(group.axes)]

@@ -1,13 +1,23 @@
-"""What the generated Python calls: allocation, views, and turning a kernel's status into an exception."""
+"""From a printed script to a function: the helpers that it calls, and the values of its other names."""
 
 import ctypes
-from collections.abc import Sequence
+import math
+import pkgutil
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from torch_backend._emit.python import Script
 from torch_backend._ir.expr import Failure
+from torch_backend._ir.program import Device, Global
 from torch_backend._runtime import allocation, conform
+from torch_backend._runtime.kernels import Loaded
+from torch_backend._runtime.library import Function
+from torch_backend._runtime.once import Once
+
+Run = Callable[[list[Any]], Any]
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -38,7 +48,7 @@ class Failures:
         raise failure.kind(failure.message.format(*self._details))
 
 
-NAMES: dict[str, Any] = {
+HELPERS: dict[str, Any] = {
     "empty": allocation.empty,
     "empty_large": allocation.empty_large,
     "recycled": allocation.recycled,
@@ -52,3 +62,31 @@ NAMES: dict[str, Any] = {
     "with_traced_strides": conform.with_traced_strides,
     "bounds": bounds,
 }
+
+
+def load_script(script: Script, constants: Mapping[str, Any], kernels: Mapping[int, Loaded]) -> Run:
+    scope = {"math": math, "torch": torch, **HELPERS, **constants}
+    scope |= {name: _resolved(value, constants) for name, value in script.names.items()}
+    for number, loaded in kernels.items():
+        scope[f"kernel{number}"] = loaded.function
+        scope[f"fail{number}"] = Failures(loaded.code.kernel.failures)
+    exec(compile(script.text, "<restride>", "exec"), scope)
+    return scope["run"]
+
+
+def _resolved(value: Any, constants: Mapping[str, Any]) -> Any:
+    match value:
+        case Global(name):
+            return pkgutil.resolve_name(name)
+        case Device(name):
+            return torch.device(name)
+        case Script():
+            body = load_script(value, constants, {})
+            return Once(lambda *weights: body([*weights])[0])
+    return value
+
+
+def with_launchers(run: Run, functions: Mapping[int, Function], **names: Any) -> Run:
+    """The same script, launching through other functions."""
+    names |= {f"kernel{number}": function for number, function in functions.items()}
+    return types.FunctionType(run.__code__, run.__globals__ | names)
