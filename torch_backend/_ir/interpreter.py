@@ -1,6 +1,6 @@
-"""What a kernel means, in numpy: the reference that the loop rewrites are held to.
+"""What a kernel or a nest means, in numpy: the reference that passes and primitives are held to.
 
-Each loop axis is one dimension of the arrays. An access that is in use and out of bounds raises IndexError.
+A loop whose iterations are independent is one dimension of the arrays. An access out of bounds raises IndexError.
 """
 
 from __future__ import annotations
@@ -14,14 +14,17 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Reduce, identity
-from torch_backend._ir.kernel import Kernel, Stage
+from torch_backend._ir.kernel import Kernel, Store
+from torch_backend._ir.loops import Allocate, Assign, Block, For, If, Kind, Statement, nest_of, stores_in
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Size, Sum
+from torch_backend._symbolic.node import find
 
 _ALIASES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "round": "rint", "pow": "power"}
 _ALIASES |= {"min": "minimum", "max": "maximum", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
 _ALIASES |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "invert", "rem": "fmod"}
 _ALIASES |= {"shl": "left_shift", "shr": "right_shift"}
 _ALIASES |= {name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()}
+_UNSET = 77  # In a local buffer, so that a read before the first store shows.
 _OTHERS: dict[str, Any] = {
     "fma": lambda a, b, c: np.longdouble(a) * b + c,
     "quot": lambda a, b: (a - np.fmod(a, b)) // b,
@@ -29,12 +32,10 @@ _OTHERS: dict[str, Any] = {
 }
 
 
-def interpret(kernel: Kernel, buffers: Mapping[Buffer, np.ndarray], sizes: Mapping[Size, int]) -> None:
-    """Run the kernel on flat arrays, as `to_array` makes them, changing those that it stores to."""
-    outer = _Scope(dict(buffers), dict(sizes), (), np.True_).over(kernel.outer)
+def interpret(code: Kernel | Statement, buffers: Mapping[Buffer, np.ndarray], sizes: Mapping[Size, int]) -> None:
+    """Run it on flat arrays, as `to_array` makes them, changing those that it stores to."""
     with np.errstate(all="ignore"):
-        for stage in kernel.stages:
-            outer.run(stage)
+        _Scope(dict(buffers), dict(sizes), (), np.True_).run(nest_of(code) if isinstance(code, Kernel) else code)
 
 
 def evaluate(index: Any, axes: Sequence[Axis], sizes: Mapping[Size, int]) -> np.ndarray:
@@ -131,20 +132,53 @@ class _Scope:
             raise IndexError(f"{buffer}[{index}] is out of bounds")
         return places
 
-    def run(self, stage: Stage) -> None:
-        inner = self.over(stage.inner)
-        results = [np.broadcast_to(inner[store.value], inner.shape) for store in stage.stores]
-        for store, values in zip(stage.stores, results, strict=True):
-            buffer, scope = store.buffer, inner
-            if buffer.length is not None:
-                self.memory.setdefault(buffer, np.zeros((self[buffer.length], *self.shape), values.dtype))
-            if store.combine and store.index == 0:
-                dims, start = tuple(range(len(stage.inner))), self[identity(store.combine, buffer.dtype)]
-                scope, values = (
-                    self,
-                    np.asarray(_function(store.combine).reduce(values, dims, values.dtype, initial=start)),
-                )
-            elif store.combine:
-                assert stage.inner == (store.index,), "a scan runs along its stage's one axis"
-                values = _function(store.combine).accumulate(values, 0, values.dtype)
-            self.memory[buffer][scope._places(buffer, store.index)] = values[scope.used]
+    def run(self, statement: Statement) -> None:
+        match statement:
+            case _ if not self.used.any():
+                return
+            case Block(parts):
+                for part in parts:
+                    self.run(part)
+            case For():
+                self._loop(statement)
+            case If(condition, then, otherwise):
+                value = np.asarray(self.where(True)[condition])
+                holds = value if value.dtype == np.bool_ else value >= 0
+                self.where(holds).run(then)
+                self.where(~holds).run(otherwise)
+            case Allocate(buffer, _, body):
+                unset = to_array(torch.tensor(_UNSET).to(buffer.dtype))
+                memory = self.memory | {buffer: np.full((self[buffer.length], *self.shape), unset)}
+                _Scope(memory, self.bound, self.shape, self.used).run(body)
+            case Assign(stores):
+                now = self.where(True)  # Knows no value from before the last store.
+                for store, places, values in [(s, now._places(s.buffer, s.index), now[s.value]) for s in stores]:
+                    self._store(store, places, np.broadcast_to(values, self.shape)[self.used])
+
+    def _loop(self, loop: For) -> None:
+        start, stop = self[loop.start], self[loop.stop]
+        count = max(int(np.broadcast_to(stop - start, self.shape)[self.used].max()), 0)
+        assert count <= self[loop.longest] or not count, f"the loop over {loop.axis} is longer than it says"
+        at_once = loop.kind is Kind.GPU_THREAD or _is_independent(loop)  # In lockstep, threads pass every barrier.
+        shape = (count, *self.shape) if at_once else self.shape
+        for step in [np.arange(count).reshape(-1, *[1] * len(self.shape))] if at_once else range(count):
+            bound = self.bound | {loop.axis: start + step}
+            _Scope(self.memory, bound, shape, self.used & (start + step < stop)).run(loop.body)
+
+    def _store(self, store: Store, places: tuple[np.ndarray, ...], values: np.ndarray) -> None:
+        array = self.memory[store.buffer]
+        if store.combine is None:
+            array[places] = values
+        else:
+            precise = array.astype(np.float64) if store.buffer.dtype.is_floating_point else array
+            _function(store.combine).at(precise, places, values)
+            array[...] = precise
+
+
+def _is_independent(loop: For) -> bool:
+    """Whether no iteration can read what another stores, nor choose by data to store where another does."""
+    stores = stores_in(loop)
+    own = {allocation.buffer for allocation in find(Allocate, loop)}
+    carried = {store.buffer for store in stores if store.buffer.length is not None} - own
+    scatters = any(not isinstance(store.index, int) and store.index.reads for store in stores)
+    return not scatters and carried.isdisjoint(load.buffer for load in find(Load, loop))

@@ -7,8 +7,9 @@ from typing import Any
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Iota, Load, Reduce
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.nest import Accumulate, Body, Branch, Loop, Nest, Packed, Span, Tiles, Vectors
-from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Sum
+from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Prefetch, Statement, block, nest_of
+from torch_backend._ir.schedule import Variant
+from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum
 from torch_backend._symbolic.node import Node, walk
 
 _INFIX = dict(zip("add sub mul div eq ne lt le and or xor shl shr".split(), "+ - * / == != < <= & | ^ << >>".split()))
@@ -16,57 +17,53 @@ _LONGEST = 60  # A longer expression gets a name and a line of its own.
 
 
 def kernel_text(kernel: Kernel) -> str:
-    body: list[str] = []
-    for stage in kernel.stages:
-        body += _over(stage.inner, _Values(stage.stores).lines)
-    return "\n".join(_over(kernel.outer, body))
+    return nest_text(nest_of(kernel))
 
 
-def nest_text(nest: Nest) -> str:
-    lines = [f"# {nest.tactic}: {nest.reason}"]
-    if nest.requires:
-        lines.append("# only if " + " and ".join(f"{size} == {value}" for size, value in nest.requires.items()))
-    if nest.streamed:
-        condition = f", only if {_bare(str(nest.excess))} >= 0" * (not isinstance(nest.excess, int))
-        lines.append(f"# streams {', '.join(sorted(map(str, nest.streamed)))} past the caches{condition}")
-    return "\n".join([*lines, *_body(nest.setup), *_over(nest.shared, list(_body(nest.body)), "parallel for")])
+def nest_text(nest: Statement) -> str:
+    return "\n".join(_lines(nest))
 
 
-def _under(head: str, lines: Any) -> list[str]:
-    return [f"{head}:", *(f"  {line}" for line in lines)]
+def variant_text(variant: Variant) -> str:
+    lines = [f"# {variant.tactic}: {variant.reason}", *[f"# {variant.numbers}"] * (variant.numbers is not None)]
+    conditions = [f"{size} == {value}" for size, value in variant.sizes.items()]
+    conditions += [f"{_bare(str(condition))} >= 0" for condition in variant.requires]
+    return "\n".join([*lines, *[f"# only if {' and '.join(conditions)}"] * bool(conditions), *_lines(variant.nest)])
 
 
-def _ranges(axes: Sequence[Axis]) -> str:
-    return ", ".join(_range(Span.whole(axis)) for axis in axes)
+def _under(head: str, body: Statement) -> list[str]:
+    return [f"{head}:", *(f"  {line}" for line in _lines(body))]
 
 
-def _range(span: Span) -> str:
-    return f"{span.axis} in [{_bare(str(span.start))}, {_bare(str(span.stop))})"
+def _range(axis: Axis, start: Ix, stop: Ix) -> str:
+    return f"{axis} in [{_bare(str(start))}, {_bare(str(stop))})"
 
 
-def _over(axes: Sequence[Axis], lines: list[str], keyword: str = "for") -> list[str]:
-    return _under(f"{keyword} {_ranges(axes)}", lines) if axes else lines
-
-
-def _body(body: Body) -> Iterator[str]:
-    for statement in body:
-        match statement:
-            case Loop():
-                yield from _under(f"for {_range(statement.span)}", _body(statement.body))
-            case Branch():
-                yield from _under(f"if {statement.condition} >= 0", _body(statement.then))
-                yield from _under("else", _body(statement.otherwise)) if statement.otherwise else ()
-            case Vectors():
-                lines = _Values([store for group in statement.groups for store in group]).lines
-                yield from _under(f"vector for {_range(statement.span)}", lines) if statement.span else lines
-            case Accumulate():
-                totals = ", ".join(f"{buffer} by {op}" for buffer, op in statement.totals)
-                yield from _under(f"accumulate {totals} in registers", _body(statement.body))
-            case Tiles():
-                crossed = ", ".join(str(tile.loads[0].buffer) for tile in statement.tiles)
-                yield from _under(f"tiles of {crossed} for {_range(statement.rows)}", _body((statement.vectors,)))
-            case Packed():
-                yield from _under(f"packed for {_range(statement.span)}", _Values([statement.store]).lines)
+def _lines(statement: Statement) -> Iterator[str]:
+    match statement:
+        case Block(parts):
+            for part in parts:
+                yield from _lines(part)
+        case For(axis, start, stop, _, kind, lanes, body):
+            yield from _under(f"{kind.value} {_range(axis, start, stop)}{f' by {lanes}' * (lanes > 1)}", body)
+        case If(condition, then, otherwise):
+            values = _Values([condition])
+            yield from values.lines
+            yield from _under(f"if {values.alone(condition)}{' >= 0' * (not isinstance(condition, Expr))}", then)
+            yield from _under("else", otherwise) if otherwise is not block() else ()
+        case Allocate(buffer, space, body):
+            yield f"{space.value} {buffer}: {NAMES[buffer.dtype]}[{_bare(str(buffer.length))}]"
+            yield from _lines(body)
+        case Assign(stores):
+            values = _Values(stores)
+            yield from values.lines
+            for store in stores:
+                sign = f"{_INFIX.get(store.combine, store.combine)}=" if store.combine else "="
+                yield f"{store.buffer}[{values.alone(store.index)}] {sign} {values.alone(store.value)}"
+        case Prefetch(buffer, index, level):
+            yield f"prefetch {buffer}[{_bare(str(index))}] into L{level}"
+        case Barrier():
+            yield "barrier"
 
 
 def _bare(text: str) -> str:
@@ -80,14 +77,14 @@ def _bare(text: str) -> str:
 
 
 class _Values:
-    """Stores, after lines that name the values which are long or used twice. The text stays linear in their size."""
+    """`lines` name the values under `roots` that are long or used twice, so the text stays linear in their size."""
 
-    def __init__(self, stores: Sequence[Store]) -> None:
+    def __init__(self, roots: Sequence[Any]) -> None:
         self.lines: list[str] = []
         self._texts: dict[Node, str] = {}
-        nodes = list(walk(stores))
+        nodes = list(walk(roots))
         uses = Counter(child for node in nodes for child in node.children if isinstance(child, Node))
-        stored = {store.value for store in stores}
+        stored = {root.value for root in roots if isinstance(root, Store)}
         for node in nodes:
             if not isinstance(node, Store):
                 text = self._format(node)
@@ -96,18 +93,15 @@ class _Values:
                     self.lines.append(f"v{len(self.lines)} = {_bare(text)}")
                     text = f"v{len(self.lines) - 1}"
                 self._texts[node] = text
-        for store in stores:
-            sign = f"{_INFIX.get(store.combine, store.combine)}=" if store.combine else "="
-            self.lines.append(f"{store.buffer}[{self._alone(store.index)}] {sign} {self._alone(store.value)}")
 
     def _text(self, item: Any) -> str:
         return self._texts[item] if isinstance(item, Node) else str(item)
 
-    def _alone(self, item: Any) -> str:
+    def alone(self, item: Any) -> str:
         return _bare(self._text(item))
 
     def _format(self, node: Node) -> str:
-        text, alone = self._text, self._alone
+        text, alone = self._text, self.alone
         match node:
             case Const():
                 return node.text
@@ -126,7 +120,8 @@ class _Values:
                 return f"checked({alone(node.value)}, {alone(node.ok)})"
             case Reduce():
                 upto = "" if node.upto is None else f" up to {alone(node.upto)}"
-                return f"{'sum' if node.op == 'add' else node.op}({alone(node.value)} for {_ranges(node.over)}{upto})"
+                ranges = ", ".join(_range(axis, axis.start, axis.stop) for axis in node.over)
+                return f"{'sum' if node.op == 'add' else node.op}({alone(node.value)} for {ranges}{upto})"
             case Lookup():
                 return f"index({alone(node.value)})"
             case Div():
