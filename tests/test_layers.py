@@ -90,8 +90,8 @@ def test_no_two_classes_share_a_name():
 
 def test_no_two_files_share_a_name():
     """But for the `cpu` and `cuda` halves of a stage, and the files that those two both have."""
-    merged = {module.replace("/cuda/", "/cpu/") for module in TEXTS}
-    names = ((Path(module).stem, module) for module in sorted(merged))
+    mirrored = {module.replace("/cpu/", "/cuda/") for module in TEXTS if "/cpu/" in module}
+    names = ((Path(module).stem, module) for module in TEXTS if module not in mirrored)
     assert repeated(pair for pair in names if pair[0] not in ("__init__", "cpu", "cuda")) == {}
 
 

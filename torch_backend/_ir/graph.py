@@ -94,7 +94,7 @@ class FusedKernel:
 
 
 @dataclass(frozen=True)
-class Signature:
+class GraphSignature:
     """`inputs` name the arguments, `bindings` find the sizes in them, and no guard has checked the `unchecked` ones.
 
     The outputs after the first `returned` are saved for the backward pass. `constants` are the module's attributes.
@@ -114,7 +114,7 @@ class Graph:
     `write_backs` are views at the end whose memory is an input that the graph mutates.
     """
 
-    signature: Signature
+    signature: GraphSignature
     items: Sequence[View | EagerCall]
     memory_of: Mapping[View, Memory]
     write_backs: Sequence[View]
@@ -123,7 +123,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class FusedGraph:
-    signature: Signature
+    signature: GraphSignature
     steps: Sequence[FusedKernel | EagerCall]
     memory: Mapping[Buffer, Memory]
     outputs: Sequence[Any]

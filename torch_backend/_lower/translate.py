@@ -12,7 +12,7 @@ from torch import fx
 import torch_backend._lower.rules  # noqa: F401 - fills the rule table.
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
-from torch_backend._ir.graph import Graph, Opaque, Operand, Signature, leaves
+from torch_backend._ir.graph import Graph, GraphSignature, Opaque, Operand, leaves
 from torch_backend._ir.program import Assign, Ref
 from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
 from torch_backend._lower.builder import Builder, base_of, copy_of
@@ -107,7 +107,7 @@ class _Translator:
                 self.values[node] = self._node(node)
         moved = self._saved_in_other_layouts()
         outputs = [moved.get(result) or self._for_eager(result) for result in leaves(self.nodes[-1].args)]
-        signature = Signature(inputs, returned_count(self.nodes[-1]), bindings, unchecked, self.constants)
+        signature = GraphSignature(inputs, returned_count(self.nodes[-1]), bindings, unchecked, self.constants)
         graph = Graph(signature, self.builder.items, memory_of, self._write_backs(), outputs)
         orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
         return Translation(graph, self.values, self.refusals, orders)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from torch_backend._ir.graph import EagerCall, FusedGraph, Opaque, Signature
+from torch_backend._ir.graph import EagerCall, FusedGraph, GraphSignature, Opaque
 from torch_backend._lower.builder import Builder
 from torch_backend._lower.table import aten
 
@@ -56,7 +56,9 @@ class Freezer:
         weights = [node for node in variables if node.op == "placeholder"]
         steps = [call(variables[n].name, n.target, n.args, n.kwargs) for n in variables if n not in weights]
         steps.append(call("result", target, args, kwargs))
-        body = FusedGraph(Signature([variables[weight].name for weight in weights], 1), steps, {}, [Opaque("result")])
+        body = FusedGraph(
+            GraphSignature([variables[weight].name for weight in weights], 1), steps, {}, [Opaque("result")]
+        )
         operands = [self._builder.as_traced(self._values[weight]) for weight in weights]
         return self._builder.call(body, operands, {}, example, pure=True)
 
