@@ -13,11 +13,11 @@ import torch
 from program_checks import traced
 from support import TOLERANCE
 
-from torch_backend._frontend.kernels import generate
-from torch_backend._frontend.translate import translate
+from torch_backend._graph.fuse import fuse
 from torch_backend._ir.interpreter import interpret, to_array
+from torch_backend._lower.translate import translate
 from torch_backend._runtime.cpu import recipe
-from torch_backend._schedule.fuse import fuse
+from torch_backend._runtime.kernels import generate
 from torch_backend._symbolic.index import hint
 
 GCC, CLANG = "aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"
