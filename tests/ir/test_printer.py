@@ -4,7 +4,7 @@ from support import compile_recorded
 
 from torch_backend._ir.expr import Buffer, Load, cases, const
 from torch_backend._ir.kernel import Store, pointwise_kernel
-from torch_backend._ir.printer import kernel_text, nest_text
+from torch_backend._ir.printer import kernel_text, variant_text
 from torch_backend._symbolic.index import Axis
 
 i = Axis("i", 0, 8)
@@ -44,5 +44,5 @@ def test_every_store_of_a_nest_is_printed(fn):
     compiled(torch.randn(64, 96))
     assert record.kernels
     for code in record.kernels:
-        for text in (kernel_text(code.kernel), *map(nest_text, code.schedule.nests)):
+        for text in (kernel_text(code.kernel), *map(variant_text, code.schedule.variants)):
             assert all(f" {store.buffer}[" in text for store in code.kernel.stores)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from program_checks import check_compiled, check_static, check_symbolic
 
+from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._target import cpu_target_names
 
-TARGETS = ("avx512", "avx2", "generic", "cuda-emulator")
+TARGETS = ("avx512", "avx2", "generic", "cuda-emulator", "neon")
 
 
 @pytest.fixture(params=TARGETS)
@@ -49,8 +50,8 @@ def test_looking_ahead(seeds, describe_cpu):
 
 
 def test_tactics_meant_for_longer_loops(seeds, monkeypatch):
-    monkeypatch.setattr("torch_backend._schedule.cpu.long_rows._LEAST_BLOCKS", 0)
-    monkeypatch.setattr("torch_backend._schedule.cpu.rows._LONG_ROW", 2)
+    monkeypatch.setitem(vars(TUNING), "least_joined_blocks", 0)
+    monkeypatch.setitem(vars(TUNING), "aligned_row", 2)
     for batch in batches(seeds(60_000, 10, 300), 10):
         check_static(batch)
 

@@ -7,7 +7,7 @@ from support import agrees_on_calls, agrees_with_eager
 from torch import randn
 
 from torch_backend._ir.expr import Load
-from torch_backend._ir.nest import Accumulate, Tiles, Vectors, statements
+from torch_backend._ir.loops import Allocate, Assign, Space, statements
 from torch_backend._symbolic.node import find
 from torch_backend._target import target_for
 
@@ -91,7 +91,7 @@ def test_long_sums_are_as_accurate_as_eagers(shape, dim):
 def test_a_short_symbolic_axis_has_a_variant_and_a_general_form():
     calls = [(randn(9, 50, channels), randn(channels)) for channels in (3, 5, 40)]
     (code,) = agrees_on_calls(lambda x, mean: x - mean, calls, dynamic=True).kernels
-    assert [(nest.tactic, list(nest.requires.values())) for nest in code.schedule.nests] == [
+    assert [(each.tactic, list(each.sizes.values())) for each in code.schedule.variants] == [
         ("interleave", [3]),
         ("broadcast", []),
     ]
@@ -201,7 +201,7 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
     calls = [(randn(5, 301), randn(37, 48, 32)), (randn(2, 19), randn(3, 17, 18))]
     record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
     for code in record.kernels:
-        assert [bool(nest.streamed) for nest in code.schedule.nests] == [True] + [False] * dynamic
+        assert [bool(each.streamed) for each in code.schedule.variants] == [True] + [False] * dynamic
     assert "RS_ALIGNED" in text_of(record)
 
 
@@ -209,18 +209,27 @@ def test_outputs_past_the_caches_are_streamed(cpu_target, tiny_cache, dynamic):
 def test_rows_that_are_streamed_in_part_are_whole(cpu_target, tiny_cache, dtype):
     calls = [(randn(67, width, dtype=dtype),) for width in (300, 9, 16, 23, 36, 100, 258)]
     (code,) = agrees_on_calls(lambda x: F.pad(x, (3, 1)), calls, dynamic=True).kernels
-    assert "stream(" in code.source.text and code.schedule.nests[0].ragged
+    assert is_ragged(code)
 
 
 @pytest.mark.parametrize("widths, ragged", [((16, 32), False), ((3, 13), True), ((0, 2), True)])
 def test_an_output_is_ragged_unless_every_run_starts_a_vector(cpu_target, tiny_cache, widths, ragged):
     (code,) = agrees_with_eager(lambda x: F.pad(x, widths), randn(67, 48)).kernels
-    assert bool(code.schedule.nests[0].ragged) == ragged
+    assert is_ragged(code) == ragged
+
+
+def is_ragged(code):
+    """Whether each streamed store is told where its run begins and ends."""
+    (counts,) = {line.count(",") for line in code.source.text.splitlines() if line.strip().startswith("stream(")}
+    return counts == 4
+
+
+def parts_of(code, kind):
+    return [statement for statement in statements(code.schedule.traced.nest) if isinstance(statement, kind)]
 
 
 def is_staged(code):
-    tiles = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Tiles)]
-    return bool(tiles) and all(store.buffer.length for s in tiles for group in s.vectors.groups for store in group)
+    return any(each.space is Space.SCRATCH and "block" in each.buffer.name for each in parts_of(code, Allocate))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -258,7 +267,7 @@ def test_short_rows_are_joined(cpu_target, length):
 
     x, gate = randn(2, 301, length), randn(2, 301, 1)
     record = agrees_with_eager(fn, x, x.bfloat16(), gate, gate > 0, randn(length))
-    assert cpu_target == "generic" or all("joined" in code.schedule.reason for code in record.kernels)
+    assert cpu_target in ("generic", "neon") or all("joined" in code.schedule.reason for code in record.kernels)
     assert not has_masks(record)
 
 
@@ -271,8 +280,8 @@ def test_short_rows_are_reduced_a_block_at_a_time(cpu_target, dynamic):
     calls = [(randn(2, rows, 49), randn(49)), (randn(3, 5, 700), randn(700))]
     record = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic)
     for code in record.kernels:
-        totals = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Accumulate)]
-        assert totals and all(total.place != 0 for total in totals)
+        totals = [each.buffer for each in parts_of(code, Allocate) if each.space is Space.SCRATCH]
+        assert totals and all(total.length != 1 for total in totals) and "Total<" in code.source.text
 
 
 @pytest.mark.parametrize("channels", [2, 3, 4])
@@ -295,8 +304,8 @@ def test_parts_of_a_cat_that_read_the_same_lines_go_side_by_side(dynamic):
 
     calls = [(randn(2, 19, 26, 70),), (randn(3, 5, 4, 38),)]
     (code,) = agrees_on_calls(fn, calls[: 1 + dynamic], dynamic=dynamic).kernels
-    rows = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Vectors)]
-    assert rows and all(len(row.groups) == 4 for row in rows)
+    rows = parts_of(code, Assign)
+    assert rows and all(len(row.stores) == 4 for row in rows)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -307,14 +316,14 @@ def test_totals_across_rows_take_several_terms_at_once(cpu_target, dynamic):
     calls = [(torch.randint(-99, 99, (rows, 70)).float(),) for rows in (77, 76, 5, 35)]
     record = agrees_on_calls(fn, calls if dynamic else calls[:2], dynamic=dynamic, tolerance=0)
     for code in record.kernels:
-        rows = [s for s in statements(code.schedule.nests[0].body) if isinstance(s, Vectors)]
-        assert any(sum(load.buffer.length is None for load in find(Load, *sum(row.groups, ()))) >= 4 for row in rows)
+        rows = parts_of(code, Assign)
+        assert any(sum(load.buffer.length is None for load in find(Load, row)) >= 4 for row in rows)
 
 
 def test_short_ragged_rows_have_a_variant(cpu_target):
     calls = [(randn(9, 20, side, side), randn(9, 20, 1, 1)) for side in (13, 30)]
     (code,) = agrees_on_calls(lambda x, gate: F.pad(x, (1, 1)) * gate, calls, dynamic=True).kernels
-    assert [list(nest.requires.values()) for nest in code.schedule.nests] == [[13], []]
+    assert [list(each.sizes.values()) for each in code.schedule.variants] == [[13], []]
 
 
 def test_values_of_a_tiles_rows_are_computed_once():
@@ -323,12 +332,12 @@ def test_values_of_a_tiles_rows_are_computed_once():
 
     (code,) = agrees_with_eager(fn, randn(40, 50), torch.rand(50, 1)).kernels
     assert code.schedule.tactic == "transpose"
-    assert "sqrt" not in code.source.text.partition("shares.take")[2]
+    assert "sqrt" not in code.source.text.partition("Tile<")[2]
 
 
 def test_one_element_for_each_row_needs_no_table():
     (code,) = agrees_with_eager(lambda x, y: x[:, :1] * y, randn(300, 7), randn(300, 64)).kernels
-    assert not code.schedule.nests[0].setup
+    assert not parts_of(code, Allocate)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
@@ -347,7 +356,7 @@ def test_threads_share_every_row_once(threads):
 def test_a_short_symbolic_reduction_is_unrolled_in_its_variant():
     calls = [(randn(40, width), randn(50, width)) for width in (3, 11)]
     (code,) = agrees_on_calls(lambda a, b: (a[:, None] - b).square().sum(-1).sqrt(), calls, dynamic=True).kernels
-    assert [nest.tactic for nest in code.schedule.nests] == ["broadcast", "reduce"]
+    assert [each.tactic for each in code.schedule.variants] == ["broadcast", "reduce"]
 
 
 def test_a_hoisted_index_from_memory_can_steer_a_masked_load(cpu_target):

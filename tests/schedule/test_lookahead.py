@@ -7,7 +7,7 @@ from support import agrees_on_calls, agrees_with_eager
 from torch import randn
 
 from torch_backend._ir.expr import Load
-from torch_backend._ir.nest import Packed, Vectors, statements
+from torch_backend._ir.loops import Kind, Prefetch, loops_in, stores_in
 from torch_backend._symbolic.node import find
 
 
@@ -20,13 +20,12 @@ def distances(record):
     """In elements, for the inputs and for the outputs of the only kernel."""
     (code,) = record.kernels
     inputs, outputs = set(), set()
-    for run in statements(code.schedule.nests[0].body):
-        if isinstance(run, Vectors | Packed):
-            stores = [run.store] if isinstance(run, Packed) else [store for group in run.groups for store in group]
-            for found, accesses in ((inputs, find(Load, *stores)), (outputs, stores)):
-                for place in run.upcoming:
-                    first = next((access for access in accesses if access.buffer is place.buffer), None)
-                    found.update([place.index - first.index] if first else [])
+    for loop in loops_in(code.schedule.traced.nest):
+        stores, fetches = stores_in(loop), find(Prefetch, loop) if loop.kind is Kind.VECTOR else []
+        for found, accesses in ((inputs, find(Load, *stores)), (outputs, stores)):
+            for place in (fetch for fetch in fetches if fetch.level == 1):
+                first = next((access for access in accesses if access.buffer is place.buffer), None)
+                found.update([place.index - first.index] if first else [])
     assert ("prefetch_near(" in code.source.text) == bool(inputs or outputs)
     return inputs, outputs
 
@@ -39,7 +38,7 @@ def test_short_rows_that_follow_each_other_are_one_run(cpu_target, dtype, ahead)
 
 def test_a_vector_prefetches_each_line_that_it_takes(cpu_target):
     record = agrees_with_eager(lambda x: x[:, 0] + x[:, 1] + x[:, 3], randn(9001, 4))
-    assert len(distances(record)[0]) == {"avx512": 4, "avx2": 2, "generic": 1}[cpu_target]
+    assert len(distances(record)[0]) == {"avx512": 4, "avx2": 2, "neon": 1, "generic": 1}[cpu_target]
 
 
 def test_rows_with_gaps_look_at_the_same_part_of_a_later_row():

@@ -1,255 +1,186 @@
-"""Print a CPU schedule as C++. The text is the same for every vector width."""
+"""Print a CPU schedule as C++."""
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import torch
-
-from torch_backend._emit.cpu_values import Lines, Values, literal
 from torch_backend._emit.source import ENTRY, Source
 from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import Apply, Buffer, Expr, Load, identity
+from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.nest import (
-    Accumulate,
-    Body,
-    Branch,
-    Loop,
-    Nest,
-    Packed,
-    Schedule,
-    Tile,
-    Tiles,
-    Vectors,
-    statements,
-)
-from torch_backend._symbolic.index import Axis, Ix, product, stride_along
-from torch_backend._symbolic.node import substitute
+from torch_backend._ir.loops import Allocate, Block, For, If, Kind, Statement, band, loops_in, statements
+from torch_backend._ir.machine import Checked, Choice, Compute, Instruction, VectorLoop
+from torch_backend._ir.schedule import Schedule
+from torch_backend._schedule.cpu.plan import CpuVariant
+from torch_backend._schedule.cpu.select_values import integer
+from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Sum, product
 
-_STACK_BYTES = 1 << 15  # For one local buffer.
+_STACK_BYTES = 1 << 15  # For one local buffer. A larger one goes on the heap.
 
 
-def emit(schedule: Schedule) -> Source:
-    kernel = schedule.kernel
-    out = Lines(kernel.failures)
+def emit(schedule: Schedule[CpuVariant]) -> Source:
+    """A task for each variant, and an entry point that gives the first that applies to the threads."""
+    out, kernel = _Code(), schedule.kernel
     out.add('#include "cpu/kernel.h"')
-    for number, nest in enumerate(schedule.nests):
-        out.add(f"// {nest.tactic}: {nest.reason}.")
+    for number, variant in enumerate(schedule.variants):
+        out.add(f"// {variant.tactic}: {variant.reason}.")
         with out.block(f"static int {ENTRY}_{number}(const i64* args, Shares shares) {{"):
-            _declare_buffers(out, kernel)
-            _declare_sizes(out, kernel)
-            _Printer(out, nest).task()
+            out.declare_buffers(kernel)
+            out.declare_sizes(kernel)
+            for buffer in dict.fromkeys(s.buffer for s in statements(variant.code) if isinstance(s, Allocate)):
+                out.allocate(buffer)
+            out.statement(variant.code)
+            out.add("return 0;")
     with out.block(f'extern "C" __attribute__((visibility("default"))) int {ENTRY}(const i64* args) {{'):
-        _declare_sizes(out, kernel)
-        for number, nest in enumerate(schedule.nests):
-            tests = [f"{out.names[size]} == {value}" for size, value in nest.requires.items()]
-            tests += [] if isinstance(nest.excess, int) else [f"{Values(out).scalar(nest.excess)} >= 0"]
-            count, work = map(Values(out).scalar, (product(axis.extent for axis in nest.shared), nest.work))
-            launch = f"return run({ENTRY}_{number}, args, {count}, {work}, {schedule.grain});"
+        out.declare_sizes(kernel)
+        for number, variant in enumerate(schedule.variants):
+            tests = [f"{out.text(size)} == {value}" for size, value in variant.sizes.items()]
+            tests += [f"{out.text(condition)} >= 0" for condition in variant.requires]
+            count = product(loop.longest for loop in loops_in(variant.code) if loop.kind is Kind.CPU_THREAD)
+            launch = (
+                f"return run({ENTRY}_{number}, args, {out.text(count)}, {out.text(variant.work)}, {variant.grain});"
+            )
             out.add(f"if ({' && '.join(tests)}) {launch}" if tests else launch)
     return Source.named_by_content("\n".join(out.lines) + "\n")
 
 
-def _declare_buffers(out: Lines, kernel: Kernel) -> None:
-    written = {store.buffer for store in kernel.stores}
-    for position, buffer in enumerate(kernel.buffers):
-        kind = f"{'' if buffer in written else 'const '}{NAMES[buffer.dtype]}*"
-        name = out.names[buffer] = f"{'out' if buffer in written else 'in'}{position}"
-        out.add(f"{kind} {name} = ({kind})args[{position}];")
-    if kernel.failures:
-        out.add(f"i64* details = (i64*)args[{len(kernel.buffers) + len(kernel.sizes)}];")
+class _Code:
+    """Indented lines, and the text that stands for each node that the open blocks have computed."""
 
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._known: ChainMap[Any, str] = ChainMap()
+        self._count = 0
 
-def _declare_sizes(out: Lines, kernel: Kernel) -> None:
-    for position, size in enumerate(kernel.sizes):
-        out.names[size] = f"s{position}"
-        out.add(f"const i64 s{position} = args[{len(kernel.buffers) + position}];")
+    def add(self, line: str) -> None:
+        self.lines.append("  " * (len(self._known.maps) - 1) + line)
 
+    @contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.add(opening)
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.add(closing)
 
-class _Printer:
-    def __init__(self, out: Lines, nest: Nest) -> None:
-        self.out, self.nest = out, nest
-        self.scans = False  # Of the `Accumulate` being printed.
+    def declare_buffers(self, kernel: Kernel) -> None:
+        written = {store.buffer for store in kernel.stores}
+        for position, buffer in enumerate(kernel.buffers):
+            kind = f"{'' if buffer in written else 'const '}{NAMES[buffer.dtype]}*"
+            name = self._known[buffer] = f"{'out' if buffer in written else 'in'}{position}"
+            self.add(f"{kind} {name} = ({kind})args[{position}];")
+        if kernel.failures:
+            self.add(f"i64* details = (i64*)args[{len(kernel.buffers) + len(kernel.sizes)}];")
 
-    def task(self) -> None:
-        for buffer in _locals(self.nest.setup + self.nest.body):
-            self._allocate(buffer)
-        self._body(self.nest.setup)
-        with self.out.block("for (Share share; shares.take(share);) {"):
-            self._shared(self.nest.shared, "share")
-        if self.nest.streamed:
-            self.out.add("end_streaming();")
-        self.out.add("return 0;")
+    def declare_sizes(self, kernel: Kernel) -> None:
+        for position, size in enumerate(kernel.sizes):
+            self._known[size] = f"s{position}"
+            self.add(f"const i64 s{position} = args[{len(kernel.buffers) + position}];")
 
-    def _index(self, x: Ix) -> str:
-        return Values(self.out).scalar(x)
-
-    def _allocate(self, buffer: Buffer) -> None:
-        assert buffer.length is not None
-        kind, name = NAMES[buffer.dtype], self.out.fresh("local")
-        self.out.names[buffer] = name
+    def allocate(self, buffer: Buffer) -> None:
+        kind, name = NAMES[buffer.dtype], self._name(buffer, "local")
         if isinstance(buffer.length, int) and buffer.length * buffer.dtype.itemsize <= _STACK_BYTES:
-            self.out.add(f"{'alignas(64) ' * (buffer.length > 1)}{kind} {name}[{max(buffer.length, 1)}];")
+            self.add(f"{'alignas(64) ' * (buffer.length > 1)}{kind} {name}[{max(buffer.length, 1)}];")
         else:
-            self.out.add(f"Heap<{kind}> {name}_heap({self._index(buffer.length)});")
-            self.out.add(f"if (!{name}_heap.block) return OUT_OF_MEMORY;")
-            self.out.add(f"{kind}* {name} = {name}_heap.aligned();")
+            self.add(f"Heap<{kind}> {name}_heap({self.text(buffer.length)});")
+            self.add(f"if (!{name}_heap.block) return OUT_OF_MEMORY;")
+            self.add(f"{kind}* {name} = {name}_heap.aligned();")
 
-    def _name(self, axis: Axis) -> str:
-        name = self.out.names[axis] = self.out.fresh("x")
-        return name
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Block() | Allocate():
+                for child in statement.children:
+                    if isinstance(child, Statement):
+                        self.statement(child)
+            case For(kind=Kind.CPU_THREAD):
+                with self.block("for (Share share; shares.take(share);) {"):
+                    self._shared([loop for loop in band(statement)[0] if loop.kind is Kind.CPU_THREAD], "share")
+            case For(axis, start, _, longest, Kind.UNROLLED, _, body):
+                with self.block(
+                    f"RS_UNROLL for (int k = 0; k < {longest}; k++) if (k < {self.text(statement.length)}) {{"
+                ):
+                    self._declare(axis, "const i64", f"{self.text(start)} + k")
+                    self._known[axis - start] = (
+                        "k"  # A constant to the compiler, so what it indexes stays in registers.
+                    )
+                    self.statement(body)
+            case For(axis, start, stop, _, _, _, body):
+                first, last, i = self.text(start), self.text(stop), self._name(axis, "x")
+                with self.block(f"for (i64 {i} = {first}; {i} < {last}; {i}++) {{"):
+                    self.statement(body)
+            case If(condition, then, otherwise):
+                for opening, arm in ((f"if ({self.text(condition)} >= 0) {{", then), ("else {", otherwise)):
+                    with self.block(opening):
+                        self.statement(arm)
+            case VectorLoop(macro, axis, operands, lengths, hoisted, body):
+                tests = " && ".join(f"{self.text(length)} > 0" for length in lengths)
+                with self.block(f"if ({tests}) {{" if tests else "{"):
+                    arguments = self._texts([*hoisted, *operands])[len(hoisted) :]
+                    with self.block(f"{macro}{self._name(axis, 'x')}, {', '.join(arguments)},", ")"):
+                        self.statement(body)
+            case Compute(values, effects, body):
+                with self.block("{"):
+                    for effect in self._texts([*values, *effects])[len(values) :]:
+                        self.add(f"{effect};")
+                    self.statement(body)
 
-    def _shared(self, axes: tuple[Axis, ...], share: str) -> None:
-        if not axes:
-            return self._body(self.nest.body)
-        below, extent = self._index(product(axis.extent for axis in axes[1:])), self._index(axes[0].extent)
-        i = self._name(axes[0])
+    def _shared(self, loops: Sequence[For], share: str) -> None:
+        """The part of the loops whose flattened indices lie in the thread's `share`."""
+        loop, *inner = loops
+        below, extent = self.text(product(each.longest for each in inner)), self.text(loop.longest)
+        i = self._name(loop.axis, "x")
         ends = f"{i} = {share}.first({below}), {i}_stop = {share}.stop({below}, {extent})"
-        with self.out.block(f"for (i64 {ends}; {i} < {i}_stop; {i}++) {{"):
-            if axes[1:]:
-                self.out.add(f"const Share {i}_share = {share}.within({i}, {below});")
-            self._shared(axes[1:], f"{i}_share")
+        with self.block(f"for (i64 {ends}; {i} < {i}_stop; {i}++) {{"):
+            if not inner:
+                return self.statement(loop.body)
+            self.add(f"const Share {i}_share = {share}.within({i}, {below});")
+            self._shared(inner, f"{i}_share")
 
-    def _body(self, body: Body) -> None:
-        out = self.out
-        for statement in body:
-            match statement:
-                case Loop(span, inner):
-                    start, stop, i = self._index(span.start), self._index(span.stop), self._name(span.axis)
-                    with out.block(f"for (i64 {i} = {start}; {i} < {stop}; {i}++) {{"):
-                        self._body(inner)
-                case Branch(condition, then, otherwise):
-                    with out.block(f"if ({self._index(condition)} >= 0) {{"):
-                        self._body(then)
-                    with out.block("else {"):
-                        self._body(otherwise)
-                case Tiles():
-                    self._tiles(statement)
-                case Packed():
-                    self._packed(statement)
-                case Accumulate():
-                    self._accumulate(statement)
-                case Vectors():
-                    self._vectors(statement)
+    def text(self, x: Any) -> str:
+        """Adds the lines that compute `x`. An index is the one of a vector's first lane."""
+        match x:
+            case int():
+                return integer(x)
+            case _ if x in self._known:
+                return self._known[x]
+            case Instruction(form, operands, declaration):
+                text = form.format(*self._texts(operands))
+                return self._declare(x, declaration, text) if declaration else text
+            case Sum():
+                terms = ([integer(c)] * (c != 1 or not atoms) + self._texts(atoms) for atoms, c in x.terms)
+                text = " + ".join(" * ".join(term) for term in terms)
+                return f"({text.replace('+ -1 * ', '- ').replace('+ -', '- ')})"
+            case Div():
+                return self._declare(x, "const i64", "floor_div({}, {})".format(*self._texts(x.children)))
+            case Pick():
+                return self._declare(x, "const i64", "{} >= 0 ? {} : {}".format(*self._texts(x.children[:3])))
+            case Lookup():
+                return self._declare(x, "const i64", f"lane({self.text(x.value)}, 0)")
+            case Choice(condition, then, otherwise, kind):
+                test, name = self.text(condition), self._name(x, "v")
+                self.add(f"{kind} {name};")
+                for opening, side in ((f"if ({test} >= 0) {{", then), ("else {", otherwise)):
+                    with self.block(opening):
+                        self.add(f"{name} = {self.text(side)};")
+                return name
+        assert isinstance(x, Checked), f"{x} has no value here"
+        with self.block(f"if (u32 bad = {self.text(x.failed)}) {{"):
+            for position, detail in enumerate(x.details):
+                self.add(f"details[{position}] = lane({self.text(detail)}, __builtin_ctz(bad));")
+            self.add(f"return {x.status};")
+        self._known[x] = self.text(x.value)
+        return self._known[x]
 
-    def _accumulate(self, statement: Accumulate) -> None:
-        self.scans = statement.scans
-        with self.out.block("{"):
-            for buffer, op in statement.totals:
-                kind, start = NAMES[buffer.dtype], literal(identity(op, buffer.dtype))
-                total = f"{'Scan' if statement.scans else 'Total'}<by_{op}, Vec<{kind}>>"
-                self.out.add(f"{total} {self.out.names[buffer]}_total{{splat<{kind}>({start})}};")
-            self._body(statement.body)
-            for buffer, _ in () if statement.scans else statement.totals:
-                name = self.out.names[buffer]
-                self.out.add(f"store({name} + {self._index(statement.place)}, {name}_total.result(), 1);")
+    def _texts(self, nodes: Sequence[Any]) -> list[str]:
+        return [self.text(node) for node in nodes]
 
-    def _vectors(self, statement: Vectors) -> None:
-        values, span = Values(self.out), statement.span
-        if span is None:
-            with self.out.block("{"):
-                return self._stores(values, statement)
-        start, stop = values.scalar(span.start), values.scalar(span.stop)
-        with self.out.block(f"if ({start} < {stop}) {{"):
-            values.hoist(statement, span.axis)
-            loop, store = f"VECTORS({self._name(span.axis)}, {start}, {stop},", statement.groups[0][0]
-            if statement.aligns:
-                first = self._index(substitute(store.index, {span.axis: span.start}))
-                loop = f"ALIGNED_{loop} {self.out.names[store.buffer]} + {first},"
-            with self.out.block(f"RS_{loop}", ")"):
-                self._look_ahead(values, statement)
-                self._stores(values, statement)
+    def _name(self, node: Any, prefix: str) -> str:
+        self._count += 1
+        self._known[node] = f"{prefix}{self._count}"
+        return self._known[node]
 
-    def _look_ahead(self, values: Values, statement: Vectors | Packed) -> None:
-        for load in statement.upcoming:
-            self.out.add(f"prefetch_near({self.out.names[load.buffer]} + {values.scalar(load.index)});")
-
-    def _tiles(self, statement: Tiles) -> None:
-        out, values, rows, columns = self.out, Values(self.out), statement.rows, statement.vectors.span
-        assert columns is not None
-        top, bottom, start, stop = map(values.scalar, (rows.start, rows.stop, columns.start, columns.stop))
-        with out.block(f"if ({top} < {bottom} && {start} < {stop}) {{"):
-            values.hoist(statement.vectors, columns.axis)
-            first = self._name(rows.axis)
-            height = "W / 2" if all(tile.loads[0].dtype.itemsize == 8 for tile in statement.tiles) else "W"
-            down = out.block(f"for (i64 {first} = {top}; {first} < {bottom}; {first} += {height}) {{")
-            across = out.block(f"RS_VECTORS({self._name(columns.axis)}, {start}, {stop},", ")")
-            outer, inner = (across, down) if statement.downwards else (down, across)
-            with outer, inner:
-                out.add(f"const int rows = smaller({bottom} - {first}, {height});")
-                bits = {load: text for tile in statement.tiles for load, text in self._tile(tile).items()}
-                values.known.update({load: f"unpack<{NAMES[load.dtype]}>({text})" for load, text in bits.items()})
-                loop = f"RS_UNROLL for (int k = 0; k < {height}; k++) if (k < rows) {{"
-                with out.block(loop if statement.unrolled else "for (int k = 0; k < rows; k++) {"):
-                    out.add(f"const i64 {self._name(rows.axis)} = {first} + k;")
-                    self._stores(values, statement.vectors, bits)
-
-    def _tile(self, tile: Tile) -> dict[Expr, str]:
-        """Returns the text for each load's bits in row `k`."""
-        first, name = tile.loads[0], self.out.fresh("tile")
-        kind = f"Tile<{NAMES[first.dtype]}, {tile.step}, {tile.loads[-1].index - first.index + 1}>"
-        corner = f"{self.out.names[first.buffer]} + {self._index(first.index)}"
-        self.out.add(f"const {kind} {name}({corner}, {self._index(tile.stride)}, rows, on, {self._index(tile.ahead)});")
-        return {load: f"{name}.bits(k, {load.index - first.index})" for load in tile.loads}
-
-    def _packed(self, statement: Packed) -> None:
-        span, store, nodes = statement.span, statement.store, statement.nodes
-        out, values, kind = self.out, Values(self.out), NAMES[store.buffer.dtype]
-        start, stop = values.scalar(span.start), values.scalar(span.stop)
-        with out.block(f"if ({start} < {stop}) {{"):
-            fixed = (node for node in nodes if span.axis not in node.axes)
-            names = {node: out.let("auto", f"repeated<{kind}>({values.value(node)})") for node in fixed}
-            with out.block(f"RS_PACKED({kind}, {self._name(span.axis)}, {start}, {stop},", ")"):
-                self._look_ahead(values, statement)
-                for node in (node for node in nodes if node not in names):
-                    if isinstance(node, Load):
-                        pointer = f"({kind} const*){out.names[node.buffer]} + {values.scalar(node.index)}"
-                        text = f"load_packed<{stride_along(node.index, span.axis)}>({pointer}, on)"
-                    else:
-                        assert isinstance(node, Apply)
-                        args = ", ".join(names[arg] for arg in node.args)
-                        is_not = (node.op, node.dtype) == ("not", torch.bool)
-                        text = args if node.op == "cast" else f"{args} ^ 1" if is_not else f"v_{node.op}({args})"
-                    names[node] = out.let("auto", text)
-                place = f"{out.names[store.buffer]} + {values.scalar(store.index)}"
-                out.add(f"store_packed({place}, {names[store.value]}, on);")
-
-    def _stores(self, values: Values, statement: Vectors, tiled: Mapping[Expr, str] = {}) -> None:
-        """`tiled` has the bits of the loads that come from tiles."""
-        for load in statement.prefetched:
-            if load.buffer in self.nest.streamed - self.nest.ragged:
-                continue
-            place = values.address(load.buffer, load.index)[0]
-            unless = f"if (!is_aligned({place})) " if load.buffer in self.nest.ragged else ""
-            self.out.add(f"{unless}prefetch({place});")
-        groups, on = statement.groups, values.on
-        computed = [[values.stored(store.value) for store in group] for group in groups]
-        places = [values.address(group[0].buffer, group[0].index) for group in groups]
-        for (store, *others), names, (pointer, lanes, scale) in zip(groups, computed, places, strict=True):
-            count = on if lanes else "1"
-            if store.combine:
-                line = f"{self.out.names[store.buffer]}_total.take({names[0]}, {on})"
-                line = f"store({pointer}, {line}, {on})" if self.scans else line
-            elif others:
-                line = f"store_zipped({pointer}, {{{', '.join(names)}}}, on)"
-            elif lanes not in (0, 1):
-                line = f"scatter({pointer}, {names[0]}, {'ramp()' if isinstance(lanes, int) else lanes}, {scale}, on)"
-            elif store.value in tiled and store.value.dtype.itemsize < 4:
-                line = f"store_bits({pointer}, {tiled[store.value]}, {count})"
-            elif lanes and (span := statement.span) and store.buffer in self.nest.ragged:
-                before, left = values.scalar(span.axis - span.start), values.scalar(span.stop - span.axis)
-                line = f"stream({pointer}, {names[0]}, on, {before}, {left})"
-            elif store.buffer in self.nest.streamed - self.nest.ragged:
-                line = f"stream({pointer}, {names[0]}, on)"
-            else:
-                line = f"store({pointer}, {names[0]}, {count})"
-            self.out.add(line + ";")
-
-
-def _locals(body: Body) -> list[Buffer]:
-    buffers = []
-    for statement in statements(body):
-        if isinstance(statement, Vectors):
-            buffers += [store.buffer for group in statement.groups for store in group]
-        elif isinstance(statement, Packed):
-            buffers.append(statement.store.buffer)
-    return [buffer for buffer in dict.fromkeys(buffers) if buffer.length is not None]
+    def _declare(self, node: Any, declaration: str, text: str) -> str:
+        name = self._name(node, "x" if isinstance(node, Axis) else "n" if declaration == "const i64" else "v")
+        self.add(f"{declaration} {name} = {text};")
+        return name

@@ -12,8 +12,8 @@ from torch_backend._ir.graph import FusedKernel, Memory
 from torch_backend._ir.kernel import Store, pointwise_kernel
 from torch_backend._ir.view import Computed, Indices, Read, View
 from torch_backend._schedule.accesses import SHORT, pace, unconditional
-from torch_backend._schedule.split import split_axes
-from torch_backend._schedule.stage import row_axes
+from torch_backend._schedule.remove_divisions import split_axes
+from torch_backend._schedule.row_passes import row_axes
 from torch_backend._symbolic.index import Axis, dot, hint, product
 from torch_backend._symbolic.layout import is_dense, linear_form, points
 from torch_backend._symbolic.node import axes_of, find, rewrite, walk

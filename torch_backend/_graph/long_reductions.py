@@ -14,8 +14,8 @@ from torch_backend._ir.expr import Buffer, Expr, Load, Reduce, cases, identity
 from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
 from torch_backend._schedule.accesses import footprint, pace
-from torch_backend._schedule.split import split
-from torch_backend._schedule.stage import row_axes
+from torch_backend._schedule.remove_divisions import split
+from torch_backend._schedule.row_passes import row_axes
 from torch_backend._symbolic.index import Axis, Extent, hint, product
 from torch_backend._symbolic.layout import flatten, points
 from torch_backend._symbolic.node import find, replace, substitute

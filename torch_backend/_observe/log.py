@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from torch_backend._ir.graph import FusedGraph, FusedKernel, buffers_in
-from torch_backend._ir.nest import Schedule
-from torch_backend._ir.printer import kernel_text, nest_text
+from torch_backend._ir.printer import kernel_text, variant_text
 from torch_backend._lower.translate import Translation
 from torch_backend._observe.origins import Origins, lines_of
 from torch_backend._runtime.kernels import Loaded
@@ -41,15 +40,8 @@ def fused_program(translation: Translation, fused: FusedGraph) -> str:
 
 
 def loop_nests(kernels: Mapping[int, Loaded]) -> str:
-    """A GPU's threads have no loop nest; its source is as close to the schedule."""
-
-    def text(loaded: Loaded) -> str:
-        schedule = loaded.code.schedule
-        if isinstance(schedule, Schedule):
-            return "\n".join(map(nest_text, schedule.nests))
-        return f"# {schedule.tactic}: {schedule.reason}"
-
-    return "\n\n".join(f"# {title}\n{text(loaded)}" for title, loaded in _distinct(kernels))
+    nests = ([f"# {title}", *map(variant_text, loaded.code.schedule.variants)] for title, loaded in _distinct(kernels))
+    return "\n\n".join("\n".join(lines) for lines in nests)
 
 
 def sources(kernels: Mapping[int, Loaded]) -> str:

@@ -1,10 +1,10 @@
 """The loop rewrites that every target runs before it chooses a tactic."""
 
 from torch_backend._ir.kernel import Kernel
-from torch_backend._schedule.merge import merged, ordered
+from torch_backend._schedule.order_axes import merged, ordered
+from torch_backend._schedule.remove_divisions import split
 from torch_backend._schedule.row_cache import with_row_caches
-from torch_backend._schedule.split import split
-from torch_backend._schedule.stage import staged
+from torch_backend._schedule.row_passes import staged
 
 
 def prepare(kernel: Kernel, row_cache_bytes: int = 0) -> Kernel:

@@ -5,61 +5,66 @@ for c: for w in 0..49: out[49 * c + w] = x[49 * c + w] * gate[c] + bias[w]
         for c by 16: for j in 0..784: out[49 * c + j] = x[49 * c + j] * permute(gate[c:], row[j]) + biases[j]
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from torch_backend._ir.expr import Apply, Buffer, Expr, Load, iota
-from torch_backend._ir.kernel import Stage, Store
-from torch_backend._ir.nest import Loop, Span
-from torch_backend._schedule.cpu.packed import packed
-from torch_backend._schedule.cpu.rows import Plan, blocked, row
+from torch_backend._ir.expr import Apply, Expr, Load, iota
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import For, Statement, band, stores_in
+from torch_backend._schedule.cpu.packed import stays_packed
+from torch_backend._schedule.cpu.plan import Plan
+from torch_backend._schedule.cpu.rows import vectorize_rows
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._schedule.primitives.restructure import merge, split
+from torch_backend._schedule.primitives.stage import stage
 from torch_backend._symbolic.index import Axis, Ix, Lookup, hint, stride_along
-from torch_backend._symbolic.node import find, rewrite, substitute, walk
+from torch_backend._symbolic.node import find, replace, walk
 from torch_backend._target import CpuTarget
 
-_LEAST_IDLE = 0.25  # Unused lanes for each one in use.
-_LEAST_BLOCKS = 16  # To repay filling the tables.
+
+class Joining(NamedTuple):
+    rows: int
+    length: int
 
 
-def long_rows(spans: Sequence[Span], stores: Sequence[Store], target: CpuTarget, threaded: bool) -> Plan | None:
-    if len(spans) < 2 or not _worth_joining(spans[-2], spans[-1], stores, target):
+def long_rows(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
+    loops = band(nest)[0]
+    if len(loops) < 2 or not _worth_joining(loops[-2], loops[-1], target):
         return None
-    *loops, down, across = spans
-    length, count = hint(across.longest), target.lanes
-    operands = _operands(stores, down.axis, across.axis, length)
+    *outer, down, across = (loop.axis for loop in loops)
+    count, length = numbers = Joining(target.lanes, hint(across.extent))
+    operands = _operands(stores_in(nest), down, across, length)
     if operands is None:
         return None
-    of_rows = [x for x in operands if down.axis in x.axes]
-    of_columns = [x for x in operands if across.axis in x.axes]
-    if any(x.axes != {across.axis} for x in of_columns) or (len(of_columns) + 1) * count * length > target.table_length:
+    of_rows, of_columns = ([x for x in operands if axis in x.axes] for axis in (down, across))
+    if any(x.axes != {across} for x in of_columns) or (len(of_columns) + 1) * count * length > target.table_length:
         return None
-    if any(x.dtype.itemsize == 8 or count < 8 for x in of_rows):  # Which no permute can spread.
+    if any(x.dtype.itemsize == 8 or count < 8 for x in of_rows):  # No single permute spreads these over their rows.
         return None
 
-    blocks, rows = blocked(down, count)
-    joined, line = Axis(f"{across.axis.name}j", 0, count * length), Axis(f"{down.axis.name}j", 0, count)
-    row_of = Load(Buffer("row_of", torch.int32, joined.stop), joined)
-    tables = {x: Load(Buffer(f"column{n}", x.dtype, joined.stop), joined) for n, x in enumerate(of_columns)}
-    fills = [Store(table.buffer, line * length + across.axis, x, None) for x, table in tables.items()]
-    fills += [Store(row_of.buffer, line * length + across.axis, iota(line, torch.int32), None)] * bool(of_rows)
-    tables |= {x: Load(Buffer(f"row{n}", x.dtype, count), Lookup(row_of, count, True)) for n, x in enumerate(of_rows)}
-    refills = [Store(tables[x].buffer, down.axis - rows.start, x, None) for x in of_rows]
-
-    stage = substitute(rewrite(Stage((), tuple(stores)), tables.get), {down.axis: rows.start, across.axis: joined})
-    span = Span(joined, 0, (rows.stop - rows.start) * length, joined.stop)
-    body = row(rows, refills) + row(span, stage.stores)
-    setup = (Loop(Span.whole(line), row(across, fills)),)
-    return Plan("broadcast", f"rows of {length} are joined, to fill vectors", setup, (*loops, *blocks), body)
+    fill = functools.partial(vectorize_rows, target=target)
+    nest, blocks = split(nest, down, count)
+    nest = stage(nest, of_columns, "column", [down, across], fill=fill)
+    nest = stage(nest, of_rows, "row", [down], at=down, fill=fill)
+    nest, joined = merge(nest, down, across)
+    if of_rows:
+        row_of = iota(joined // length, torch.int32)
+        nest = stage(
+            replace(nest, {joined // length: Lookup(row_of, count, True)}), [row_of], "source_row", [joined], fill=fill
+        )
+    reason = f"rows of {length} are joined, to fill vectors"
+    return Plan("broadcast", reason, numbers, vectorize_rows(nest, target, joined), [*outer, *blocks])
 
 
-def _worth_joining(down: Span, across: Span, stores: Sequence[Store], target: CpuTarget) -> bool:
-    if not isinstance(across.longest, int) or across != Span.whole(across.axis):
+def _worth_joining(down: For, across: For, target: CpuTarget) -> bool:
+    if not isinstance(across.longest, int) or not across.is_whole:
         return False
-    if -across.longest % target.lanes < _LEAST_IDLE * across.longest:
+    if -across.longest % target.lanes < TUNING.least_idle_lanes * across.longest:
         return False
-    return hint(down.longest) >= _LEAST_BLOCKS * target.lanes and not packed(across, stores)
+    return hint(down.longest) >= TUNING.least_joined_blocks * target.lanes and not stays_packed(across)
 
 
 def _operands(stores: Sequence[Store], down: Axis, across: Axis, length: int) -> list[Expr] | None:

@@ -6,53 +6,104 @@ Across:  for block of j: { for r: for j by vectors: total[j] += x[r, j];  ... }
 Either way a row's stages follow each other while it is in cache.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch_backend._ir.expr import Buffer, Load
-from torch_backend._ir.kernel import Kernel, Stage, Store
-from torch_backend._ir.nest import Accumulate, Body, Span, Statement, nested
-from torch_backend._schedule.accesses import SHORT, accesses, footprint, large, pace
+import torch
+
+from torch_backend._ir.expr import Cases, Load
+from torch_backend._ir.kernel import Kernel, Stage
+from torch_backend._ir.loops import Block, Statement, block, loops_in, nest_of, stores_in, updated
+from torch_backend._schedule.accesses import SHORT, accesses, cost, footprint, large, pace
+from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.pointwise import pointwise
-from torch_backend._schedule.cpu.rows import Plan, blocked, row
-from torch_backend._schedule.cpu.totals import through_memory
-from torch_backend._schedule.merge import by_stride
+from torch_backend._schedule.cpu.precompute import precompute
+from torch_backend._schedule.cpu.rows import vectorize_rows
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._schedule.order_axes import by_stride
+from torch_backend._schedule.primitives.accumulate import accumulate, in_float64
+from torch_backend._schedule.primitives.restructure import distribute, reorder, sink, split, unroll
 from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import find, rewrite, substitute
+from torch_backend._symbolic.node import find, substitute
 from torch_backend._target import CpuTarget
 
 
+class RowBlock(NamedTuple):
+    across: Axis | None  # The outer axis that vectors run along, if they do not run along the rows.
+    rows: int
+
+
 def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
-    axis = _across_axis(kernel)
-    if axis is None:
-        return _along_rows(kernel, target)
-    loops = [Span.whole(other) for other in kernel.outer if other is not axis]
-    blocks, span = blocked(Span.whole(axis), _block_size(kernel, axis, target))
-    stages = [_widened(stage, span, in_lanes=True) for stage in kernel.stages]
-    body = [statement for stage in stages for statement in _across(stage, span, target)]
-    reason = "rows are short or strided, so vectors run across them"
-    return Plan("reduce", reason, (), (*loops, *blocks), tuple(body))
+    across = _across_axis(kernel)
+    numbers = RowBlock(across, _block_size(kernel, across, target) if across else _rows_at_once(kernel, target))
+    outer = sorted(kernel.outer, key=lambda axis: axis is across)
+    nest = reorder(nest_of(kernel), outer)
+    if numbers.rows > 1:
+        nest, blocks = split(nest, last := outer.pop(), numbers.rows)
+        nest, outer = distribute(nest, last, in_lanes=bool(across)), outer + blocks
+
+    def scheduled(number: int, nest: Statement) -> Statement:
+        stage = kernel.stages[number]
+        if across:
+            return _across(nest, stage, across, target)
+        return _along(nest, stage, _next_rows(kernel, stage, numbers.rows, target) if number == 1 else [], target)
+
+    reason = (
+        "rows are short or strided, so vectors run across" if across else "rows are contiguous, so vectors run along"
+    )
+    return Plan("reduce", f"{reason} them", numbers, _each_stage(nest, scheduled), outer)
 
 
-def _along_rows(kernel: Kernel, target: CpuTarget) -> Plan:
-    loops, stages, rows = [*map(Span.whole, kernel.outer)], kernel.stages, None
-    count = _rows_at_once(kernel, target)
-    if count > 1:
-        blocks, rows = blocked(loops.pop(), count)
-        loops, stages = loops + blocks, tuple(_widened(stage, rows, in_lanes=False) for stage in stages)
-    body: list[Statement] = []
-    for number, stage in enumerate(stages):
-        body += _along(stage, rows, _next_rows(kernel, stage, count, target) if number == 1 else (), target)
-    return Plan("reduce", "rows are contiguous, so vectors run along them", (), tuple(loops), tuple(body))
+def _each_stage(nest: Any, change: Callable[[int, Statement], Statement]) -> Statement:
+    if isinstance(nest, Block):
+        return block(*(change(number, stage) for number, stage in enumerate(nest.statements)))
+    return nest.around(_each_stage(nest.body, change))
+
+
+def _along(nest: Statement, stage: Stage, soon: list[Load], target: CpuTarget) -> Statement:
+    updates = [store for store in stores_in(nest) if store.combine]
+    if not updates:
+        return pointwise(nest, target, threaded=False).nest
+    if stage.scans and not _scans_in_vectors(stage):
+        return in_float64(nest, [store.buffer for store in updates if store.buffer.dtype == torch.float32])
+    return vectorize_rows(nest, target, stage.inner[-1], soon) if stage.inner else nest
+
+
+def _across(nest: Statement, stage: Stage, across: Axis, target: CpuTarget) -> Statement:
+    """Each lane has a row, and the accumulators of a block of rows lie in scratch memory."""
+    updates = [store for store in stores_in(nest) if store.combine]
+    if not updates:
+        return pointwise(reorder(nest, by_stride([*stage.inner, across], stores_in(nest))), target, threaded=False).nest
+    singles = [store for store in updates if store.buffer.dtype == torch.float32]
+    sums = [store.buffer for store in singles if store.combine == "add"]
+    is_long = not all(isinstance(a.extent, int) for a in stage.inner) or points(stage.inner) > TUNING.float32_run
+
+    nest = precompute(nest, [*stage.inner, across], target)
+    if stage.scans:
+        nest = in_float64(nest, [store.buffer for store in singles])
+    elif sums and is_long:  # Short runs join a float64 total, so that the error does not grow with the length.
+        nest, _ = split(nest, stage.inner[-1], TUNING.float32_run)
+        nest = in_float64(accumulate(nest, stage.inner[-1], sums), sums)
+    if stage.inner and _repays_grouping(nest, stage.inner[-1]):
+        nest, _ = split(nest, stage.inner[-1], TUNING.terms_at_once, peel=True)
+        nest = unroll(nest, stage.inner[-1])
+    return vectorize_rows(sink(nest, across), target, across)
+
+
+def _repays_grouping(nest: Statement, axis: Axis) -> bool:
+    """Whether terms are so cheap that loading and storing the accumulators for each one would show."""
+    loop = next(loop for loop in loops_in(nest) if loop.axis is axis)
+    is_cheap = cost(*map(updated, stores_in(loop))) <= TUNING.most_grouped_cost and not find(Cases, loop)
+    return is_cheap and hint(loop.longest) >= 2 * TUNING.terms_at_once
 
 
 def _rows_at_once(kernel: Kernel, target: CpuTarget) -> int:
-    """A short row's stages would each wait for the last one's total. Over several rows they overlap."""
+    """Each stage of a short row waits for the previous one's total. Over several rows those latencies overlap."""
     if any(stage.scans for stage in kernel.stages):
         return 1
     fitting = target.l1_bytes // (64 * max(points(stage.inner) for stage in kernel.stages) + 1)
-    return max(min(fitting, target.lanes, points(kernel.outer) // (8 * target.cores)), 1)
+    return max(min(fitting, target.lanes, points(kernel.outer) // (TUNING.rows_per_core * target.cores)), 1)
 
 
 def _next_rows(kernel: Kernel, stage: Stage, count: int, target: CpuTarget) -> list[Load]:
@@ -88,53 +139,10 @@ def _scans_in_vectors(stage: Stage) -> bool:
 
 
 def _block_size(kernel: Kernel, axis: Axis, target: CpuTarget) -> int:
-    """As wide as keeps the totals in the first cache, a block that is read again in the second, and all cores busy."""
+    """The most rows that keep the accumulators in L1, a block that is read again in L2, and all cores busy."""
     size = target.l1_bytes // 32
     if sum(bool(stage.inner) for stage in kernel.stages) > 1:
         size = min(size, target.l2_bytes // (16 * max(points(stage.inner) for stage in kernel.stages) + 1))
     if points(kernel.outer) < size * 4 * target.cores:
         size = min(size, hint(axis.extent) * points([a for a in kernel.outer if a is not axis]) // (2 * target.cores))
     return max(size // 64, 1) * 64
-
-
-def _flattened(plan: Plan) -> Body:
-    return plan.setup + nested(plan.loops, plan.body)
-
-
-def _along(stage: Stage, rows: Span | None, soon: Sequence[Load], target: CpuTarget) -> Body:
-    """One stage for a block of `rows`, or for a single row."""
-    outer, spans = [rows] if rows else [], [Span.whole(axis) for axis in stage.inner]
-    totals = tuple((store.buffer, store.combine) for store in stage.stores if store.combine)
-    if not totals:
-        return _flattened(pointwise(outer + spans, stage.stores, target, threaded=False))
-    scans = stage.scans and not rows  # In a block, totals have indices too.
-    if scans and not _scans_in_vectors(stage):
-        return through_memory(stage, None, target)
-    body = nested(spans[:-1], row(spans[-1] if spans else None, stage.stores, soon))
-    return nested(outer, (Accumulate(totals, rows.axis - rows.start if rows else 0, scans, body),))
-
-
-def _across(stage: Stage, span: Span, target: CpuTarget) -> Body:
-    if any(store.combine for store in stage.stores):
-        return through_memory(stage, span, target)
-    axes = by_stride([*stage.inner, span.axis], stage.stores)
-    spans = [span if axis is span.axis else Span.whole(axis) for axis in axes]
-    return _flattened(pointwise(spans, stage.stores, target, threaded=False))
-
-
-def _widened(stage: Stage, span: Span, in_lanes: bool) -> Stage:
-    """Give each row of the block its own lane of every local buffer, or its own stretch."""
-
-    def widen(node: Any) -> Any:
-        if not isinstance(node, Load | Store) or node.buffer.length is None:
-            return None
-        buffer = Buffer(node.buffer.name, node.buffer.dtype, node.buffer.length * span.longest)
-        own, position = rewrite(node.index, widen), span.axis - span.start
-        index = own * span.longest + position if in_lanes else position * node.buffer.length + own
-        return (
-            Load(buffer, index)
-            if isinstance(node, Load)
-            else Store(buffer, index, rewrite(node.value, widen), node.combine)
-        )
-
-    return rewrite(stage, widen)

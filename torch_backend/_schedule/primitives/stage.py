@@ -45,7 +45,7 @@ def stage(
         taken = sum(buffer.name.startswith(name) for buffer in find(Buffer, readers))
         buffers = [Buffer(f"{name}{taken + n}", value.dtype, product(shape)) for n, value in enumerate(values)]
         stores = substitute(assign([Store(b, index, value, None) for b, value in zip(buffers, values)]), indices)
-        assert stores.axes.isdisjoint(inner), "a staged value depends on a loop that it is not computed over"
+        assert stores.axes & inner.keys() <= {loop.axis for loop in loops}, "a value depends on a loop not in `over`"
         readers = replace(readers, {value: Load(buffer, index) for buffer, value in zip(buffers, values)})
         return allocated(buffers, space, block(fill(nested(loops, stores)), readers))
 

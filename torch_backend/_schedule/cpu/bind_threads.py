@@ -1,0 +1,33 @@
+"""Share the outermost loops among threads, until they have enough indices for all.
+
+for n in 0..4: for c in 0..64: for w: ...    =>    parallel for n in 0..4: parallel for c in 0..64: for w: ...
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch_backend._ir.loops import Kind, loops_in
+from torch_backend._schedule.accesses import bytes_moved, cost, scattered_by
+from torch_backend._schedule.cpu.plan import CpuVariant
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._schedule.primitives.mark import bind
+from torch_backend._symbolic.index import hint, product, total
+from torch_backend._symbolic.node import axes_of
+from torch_backend._target import CpuTarget
+
+
+def bind_threads(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
+    kernel, nest = variant.kernel, variant.nest
+    # Along an axis that chooses where to store, indices may repeat; the last must win, as in eager.
+    serial = axes_of(*scattered_by(kernel.stores))
+    loops = {loop.axis: loop for loop in loops_in(nest)}
+    sure = likely = 1
+    enough = TUNING.tasks_per_core * target.cores
+    for loop in map(loops.__getitem__, variant.outer):
+        if sure >= enough or likely >= TUNING.shrinking * enough or loop.axis in serial or not loop.is_whole:
+            break
+        nest = bind(nest, loop.axis, Kind.CPU_THREAD)
+        sure *= loop.longest if isinstance(loop.longest, int) else 1
+        likely *= hint(loop.longest)
+    arithmetic = (product(a.extent for a in kernel.outer + stage.inner) * (cost(stage) // 2) for stage in kernel.stages)
+    yield replace(variant, nest=nest, work=bytes_moved(kernel.stores) + total(arithmetic), grain=2 * target.l1_bytes)

@@ -1,0 +1,81 @@
+"""The numbers of a transpose: which axes it tiles, the shape of its cache blocks, and the order in which they go."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch_backend._ir.expr import Load
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import For
+from torch_backend._schedule.accesses import SHORT, accesses, footprint, large, pace, scattered_by
+from torch_backend._schedule.cpu.stream import outgrows_caches
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._symbolic.index import Axis, Lookup, hint
+from torch_backend._symbolic.node import find
+from torch_backend._target import LINE_BYTES, PAGE_BYTES, CpuTarget
+
+
+class Blocking(NamedTuple):
+    down: Axis  # The input is contiguous along it.
+    across: Axis  # The output is.
+    height: int
+    width: int
+    order: list[Axis]  # Of the loops around a block. The two tiled axes stand for their blocks.
+    staged: bool
+    downwards: bool  # Whether one tile follows another along the input's rows, or else along the output's.
+    prefetches_next: bool  # Whether a block, too low to prefetch for itself, does so for the next.
+
+
+def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTarget) -> Blocking | None:
+    """None if no input is contiguous along another axis than the output."""
+    if len(loops) < 2 or scattered_by(stores):
+        return None
+    *others, across = loops
+    crossed = [load for load in find(Load, *stores) if pace(load.index, across.axis) > SHORT]
+    choices = [(load, loop) for load in crossed for loop in others if _runs_along(load, loop)]
+    if not choices:
+        return None
+    load, down = max(choices, key=lambda pair: (footprint(pair[0]), -pace(pair[0].index, pair[1].axis)))
+    from_memory = outgrows_caches(stores, target)
+    is_narrow = target.lanes * min(load.dtype.itemsize, 4) < LINE_BYTES
+    staged = is_narrow and (from_memory or _aliases_in_l1(load, across) and _aliases_in_l1(stores[0], down))
+    height, width = _block_shape(load.dtype.itemsize, from_memory, staged, target)
+
+    def least_stride(axis: Axis) -> float:
+        return min(filter(None, (pace(access.index, axis) for access in (load, *large(accesses(stores))))), default=0)
+
+    strides = {loop.axis: least_stride(loop.axis) for loop in others if loop is not down}
+    strides |= {down.axis: height, across.axis: width * 1.001}
+    order = sorted(strides, key=lambda axis: -strides[axis])
+    width *= 1 if hint(across.longest) > 2 * width else 2
+    downwards, is_low = _follows_input(load, down, across, stores, from_memory), hint(down.longest) <= height
+    return Blocking(down.axis, across.axis, height, width, order, staged, downwards, from_memory and is_low)
+
+
+def _runs_along(load: Load, loop: For) -> bool:
+    is_near = 1 <= pace(load.index, loop.axis) <= TUNING.longest_tile_step
+    return is_near and hint(loop.longest) > 2 and not find(Lookup, load.index)
+
+
+def _aliases_in_l1(access: Load | Store, loop: For) -> bool:
+    """Whether the loop's steps all fall in the same one or two sets of the first cache."""
+    step = pace(access.index, loop.axis) * access.buffer.dtype.itemsize
+    return step > LINE_BYTES and (step + LINE_BYTES // 8) % (PAGE_BYTES // 2) <= LINE_BYTES // 4
+
+
+def _follows_input(load: Load, down: For, across: For, stores: Sequence[Store], from_memory: bool) -> bool:
+    """Going along the input's rows suits a kernel with one stream in and one out."""
+    if large(accesses(stores))[1:] != [load] or stores[0].buffer.dtype.itemsize < 4:
+        return False
+    is_long = hint(across.longest) >= TUNING.long_for_its_height * hint(down.longest)
+    return from_memory or not (is_long or _aliases_in_l1(stores[0], down))
+
+
+def _block_shape(itemsize: int, from_memory: bool, staged: bool, target: CpuTarget) -> tuple[int, int]:
+    """Rows and columns. Streamed stores want long rows, which suit only tiles that use up each line at once."""
+    if staged:  # Square, and about twice the first cache in 32-bit elements.
+        side = max(math.isqrt(2 * target.l1_bytes // 4) // 64, 1) * 64
+        return side, side
+    lines, share = (16, 4) if from_memory else (4, 16)
+    width = lines * LINE_BYTES // min(max(itemsize, 2), 4)
+    return max(target.l2_bytes // share // (lines * LINE_BYTES) // 64, 1) * 64, width

@@ -1,0 +1,227 @@
+"""Instruction selection for statements: vector loops, stores, accumulators and register tiles.
+
+registers s;  s[0] = 0;  vector for r: s[0] += x[r]    =>    Total s;  RS_VECTORS(r, s.take(load(x + r, on), on))
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torch_backend._ir.dtypes import NAMES
+from torch_backend._ir.expr import Apply, Buffer, Check, Expr, Load, apply, identity
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import (
+    Allocate,
+    Assign,
+    For,
+    Kind,
+    Prefetch,
+    Space,
+    Statement,
+    block,
+    loops_in,
+    map_children,
+    stores_in,
+    updated,
+)
+from torch_backend._ir.machine import Compute, Instruction, VectorLoop, call, in_place
+from torch_backend._schedule.accesses import scattered_by, unconditional
+from torch_backend._schedule.cpu.packed import packed_nodes
+from torch_backend._schedule.cpu.plan import CpuVariant
+from torch_backend._schedule.cpu.rows import neighbours
+from torch_backend._schedule.cpu.select_values import ON, VectorValues
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, divide_exactly, hint, stride_along
+from torch_backend._symbolic.node import axes_of, find, substitute, walk
+from torch_backend._symbolic.ranges import nonnegative
+from torch_backend._target import LINE_BYTES, CpuTarget
+
+
+def select_instructions(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
+    code = _Selection(variant, target).statement(variant.nest, VectorValues(variant.kernel.failures))
+    yield replace(variant, code=block(code, *[_effect(in_place("end_streaming()"))] * bool(variant.streamed)))
+
+
+def _effect(instruction: Instruction) -> Statement:
+    return Compute((), (instruction,), block())
+
+
+class _Selection:
+    """A streamed buffer is `ragged` if a run of its stores may start within a vector, and so needs plain ones too."""
+
+    def __init__(self, variant: CpuVariant, target: CpuTarget) -> None:
+        self.lanes, self.streamed = target.lanes, variant.streamed
+        self.ragged = self.streamed and self.streamed & {*_misaligned(variant.nest, None, target.lanes)}
+        self.accumulators: dict[Buffer, Instruction] = {}
+        self.tile_bits: dict[Expr, Instruction] = {}
+
+    def statement(self, statement: Statement, values: VectorValues) -> Statement:
+        with values.scope():
+            match statement:
+                case For(kind=Kind.VECTOR):
+                    return (self._packed if statement.lanes > self.lanes else self._vector_loop)(statement, values)
+                case Allocate(space=Space.REGISTERS):
+                    return (self._tile if values.loop else self._accumulator)(statement, values)
+                case Assign(stores):
+                    return self._assign(stores, values)
+                case Prefetch():
+                    return self._prefetch(statement, values)
+            return map_children(statement, lambda child: self.statement(child, values))
+
+    def _vector_loop(self, loop: For, values: VectorValues) -> Statement:
+        """Its body is an assignment, or a register tile, all of whose loops are over the tile's rows."""
+        stores, inner = stores_in(loop), loops_in(loop.body)
+        moving = {loop.axis, *(each.axis for each in inner)}
+        running = {node for s in stores if s.combine for node in {*walk([updated(s)])} - {*walk([s.value])}}
+        movable = (x for x in unconditional(stores) if isinstance(x, Apply | Load | Check | Lookup | Pick | Div))
+        fixed = [x for x in movable if x.axes.isdisjoint(moving) and x not in running]
+        hoisted = tuple(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed)
+        lengths = [each.length for each in (loop, *inner) if axes_of(each.length, each.start).isdisjoint(moving)]
+        macro, aligned = "RS_VECTORS(", []
+        if not inner and _needs_aligning(loop, first := _store_groups(stores, loop.axis)[0][0]):
+            start = substitute(first.index, {loop.axis: loop.start})
+            macro, aligned = "RS_ALIGNED_VECTORS(", [values.pointer(first.buffer, start)]
+        values.enter(loop)
+        body = self.statement(loop.body, values)
+        return VectorLoop(macro, loop.axis, (loop.start, loop.stop, *aligned), _unproven(lengths), hoisted, body)
+
+    def _packed(self, loop: For, values: VectorValues) -> Statement:
+        (store,) = stores_in(loop)
+        nodes, kind = packed_nodes(store.value, loop.axis), NAMES[store.buffer.dtype]
+        packed = {x: call(f"repeated<{kind}>", values.value(x)) for x in nodes if loop.axis not in x.axes}
+        hoisted = tuple(packed.values())
+        for x in (x for x in nodes if x not in packed):
+            if isinstance(x, Load):
+                pointer = in_place(f"({kind} const*){{}}", values.pointer(x.buffer, x.index))
+                packed[x] = call(f"load_packed<{stride_along(x.index, loop.axis)}>", pointer, ON)
+            else:
+                assert isinstance(x, Apply)
+                args, is_not = [packed[arg] for arg in x.args], (x.op, x.dtype) == ("not", torch.bool)
+                packed[x] = (
+                    args[0] if x.op == "cast" else in_place("({} ^ 1)", *args) if is_not else call(f"v_{x.op}", *args)
+                )
+        put = in_place("store_packed({}, {}, {})", values.pointer(store.buffer, store.index), packed[store.value], ON)
+        body = block(*(self._prefetch(each, values) for each in find(Prefetch, loop)), _effect(put))
+        return VectorLoop(
+            f"RS_PACKED({kind}, ", loop.axis, (loop.start, loop.stop), _unproven([loop.length]), hoisted, body
+        )
+
+    def _accumulator(self, allocation: Allocate, values: VectorValues) -> Statement:
+        """If a vector loop updates it, each lane keeps a partial result. If that loop reads it too, it is a scan."""
+        buffer, kind = allocation.buffer, NAMES[allocation.buffer.dtype]
+        vectors = [loop for loop in loops_in(allocation) if loop.kind is Kind.VECTOR]
+        op = next((store.combine for loop in vectors for store in stores_in(loop) if store.buffer is buffer), None)
+        if op is None:
+            return allocation.around(self.statement(allocation.body, values))
+        scans = Load(buffer, 0) in find(Load, *vectors)
+        template = f"{'Scan' if scans else 'Total'}<by_{op}, Vec<{kind}>>"
+        start = values.value(identity(op, buffer.dtype))
+        total = self.accumulators[buffer] = Instruction(
+            template + "{{{}}} /* {} */", (start, in_place(buffer.name)), "auto"
+        )
+        values.known[Load(buffer, 0)] = in_place("{}.result()", total)
+        code = Compute((total,), (), self.statement(allocation.body, values))
+        del self.accumulators[buffer]
+        return code
+
+    def _tile(self, allocation: Any, values: VectorValues) -> Statement:
+        """Strided vector loads for adjacent rows become contiguous loads for each lane, and a transpose."""
+        while isinstance(allocation, Allocate):
+            allocation = allocation.body
+        fill, readers = allocation.statements
+        loads = {store.buffer: store.value for store in stores_in(fill)}
+        first, last = find(Load, fill)[0], find(Load, fill)[-1]
+        assert values.loop
+        step, stride = (stride_along(first.index, axis) for axis in (fill.axis, values.loop.axis))
+        corner = values.pointer(first.buffer, substitute(first.index, {fill.axis: fill.start}))
+        ahead = find(Prefetch, fill)[0].index - first.index
+        kind = f"Tile<{NAMES[first.dtype]}, {step}, {last.index - first.index + 1}>"
+        tile = call(kind, corner, stride, fill.length, ON, ahead)
+        for read in (read for read in find(Load, readers) if read.buffer in loads):
+            position = loads[read.buffer].index - first.index  # type: ignore[attr-defined]
+            self.tile_bits[read] = in_place("{}.bits({}, {})", tile, read.index, position)
+            values.known[read] = call(f"unpack<{NAMES[read.dtype]}>", self.tile_bits[read])
+        return Compute((tile,), (), self.statement(readers, values))
+
+    def _prefetch(self, fetch: Prefetch, values: VectorValues) -> Statement:
+        place = values.address(fetch.buffer, fetch.index)[0]
+        if fetch.buffer in self.ragged:  # Only its plain stores need the line.
+            return _effect(in_place("if (!is_aligned({0})) prefetch({0})", place))
+        function = "prefetch_near" if fetch.level == 1 else "prefetch"
+        return block() if fetch.buffer in self.streamed else _effect(in_place(f"{function}({{}})", place))
+
+    def _assign(self, stores: Sequence[Store], values: VectorValues) -> Statement:
+        axis = values.loop.axis if values.loop else None
+        values.note_neighbours(stores)
+        plain = [Store(s.buffer, s.index, updated(s), None) for s in stores if s.buffer not in self.accumulators]
+        computed: list[Any] = []
+        effects = []
+        for store in stores:  # An accumulator starts from its identity, so only its updates are left.
+            if store.buffer in self.accumulators and store.combine:
+                computed.append(term := values.value(store.value))
+                update = Instruction("{}.take({}, {})", (self.accumulators[store.buffer], term, values.on), "")
+                if any(updated(store) is other.value for other in plain):
+                    so_far = apply(store.combine, Load(store.buffer, 0), store.value)
+                    values.known[so_far] = Instruction(update.form, update.operands, "const auto")
+                else:
+                    effects.append(update)
+        for group in _store_groups(plain, axis):
+            effects.append(self._store(group, values))
+            computed += effects[-1].operands
+        return Compute(tuple(computed), tuple(effects), block()) if effects else block()
+
+    def _store(self, group: Sequence[Store], values: VectorValues) -> Instruction:
+        store, loop, on = group[0], values.loop, values.on
+        vectors = [values.stored(each.value) for each in group]
+        pointer, lanes, scale = values.address(store.buffer, store.index)
+        count = on if lanes else 1
+        if len(group) > 1:
+            return in_place(
+                f"store_zipped({{}}, {{{{{', '.join(['{}'] * len(group))}}}}}, {{}})", pointer, *vectors, on
+            )
+        if lanes not in (0, 1):
+            return in_place("scatter({}, {}, {}, {}, {})", pointer, vectors[0], values.offsets(lanes), scale, on)
+        if store.value in self.tile_bits and store.value.dtype.itemsize < 4:  # Only moved, so never widened.
+            return in_place("store_bits({}, {}, {})", pointer, self.tile_bits[store.value], count)
+        if lanes and loop and store.buffer in self.ragged:
+            before, left = loop.axis - loop.start, loop.stop - loop.axis
+            return in_place("stream({}, {}, {}, {}, {})", pointer, vectors[0], on, before, left)
+        if store.buffer in self.streamed - self.ragged:
+            return in_place("stream({}, {}, {})", pointer, vectors[0], on)
+        return in_place("store({}, {}, {})", pointer, vectors[0], count)
+
+
+def _unproven(lengths: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(length for length in lengths if not nonnegative(length - 1)))
+
+
+def _store_groups(stores: Sequence[Store], axis: Axis | None) -> list[list[Store]]:
+    """Stores that fill memory between them, taking turns, are zipped in registers. The rest stand alone."""
+    groups: list[list[Store]] = []
+    for run in neighbours(stores, axis) if axis else [[store] for store in stores]:
+        groups += [run] if axis and len(run) == stride_along(run[0].index, axis) else [[store] for store in run]
+    return groups
+
+
+def _needs_aligning(loop: For, store: Store) -> bool:
+    """A store that straddles cache lines takes twice as long, and cannot be streamed."""
+    if store.buffer.length is not None or store.buffer.dtype.itemsize < 4 or scattered_by([store]):
+        return False
+    if stride_along(store.index, loop.axis) != 1 or hint(loop.length) < TUNING.aligned_row:
+        return False
+    first = substitute(store.index, {loop.axis: loop.start}) * store.buffer.dtype.itemsize
+    return divide_exactly(first, LINE_BYTES) is None
+
+
+def _misaligned(nest: Statement, loop: For | None, lanes: int) -> Iterator[Buffer]:
+    """The buffers in which a run of stores may start within a vector. `loop` is the vector loop around `nest`."""
+    for store in nest.stores if isinstance(nest, Assign) else ():
+        if loop is None or stride_along(store.index, loop.axis) != 1:
+            yield store.buffer
+        elif divide_exactly(substitute(store.index, {loop.axis: loop.start}), lanes) is None:
+            yield store.buffer
+    for child in nest.children:
+        if isinstance(child, Statement):
+            yield from _misaligned(child, nest if isinstance(nest, For) and nest.kind is Kind.VECTOR else loop, lanes)

@@ -1,0 +1,254 @@
+"""Instruction selection for values and indices.
+
+A vector load becomes contiguous, broadcast, masked, strided with shuffles, windowed with permutes, or gathered.
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torch_backend._ir.dtypes import NAMES, wide
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Expr, Failure, Iota, Load
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import For
+from torch_backend._ir.machine import Checked, Choice, Instruction, call, in_place
+from torch_backend._schedule.accesses import SHORT, unconditional
+from torch_backend._schedule.cpu.rounding import has_short_nans, is_rounded, is_small_quotient
+from torch_backend._schedule.cpu.rows import neighbours
+from torch_backend._symbolic.index import Axis, Div, Index, Ix, Lookup, Pick, Sum, grouped, hint, product, total
+from torch_backend._symbolic.node import Node
+from torch_backend._symbolic.ranges import bounds
+
+ON, _RAMP = in_place("on"), in_place("ramp()")
+
+
+def literal(constant: Const) -> str:
+    value = constant.value
+    if constant.dtype == torch.bool:
+        return str(-value)
+    if not constant.dtype.is_floating_point:
+        return integer(int(value))
+    if not math.isfinite(value):
+        return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+    return repr(value)
+
+
+def integer(value: int) -> str:
+    return str(value) if abs(value) < 2**31 else f"{value}ll" if value > -(2**63) else f"({value + 1}ll - 1)"
+
+
+class VectorValues:
+    """Values as vectors along the axis of `loop`, or outside a vector loop, in one lane.
+
+    `on` gives the active lanes, and `masked` says that it is a mask rather than a count.
+    """
+
+    def __init__(self, failures: Sequence[Failure]) -> None:
+        self.failures = failures
+        self.loop: For | None = None
+        self.on: Any = 1
+        self.masked = False
+        self.known: ChainMap[Any, Any] = ChainMap()
+        self._unzipped: dict[Load, tuple[int, int]] = {}
+
+    @contextmanager
+    def scope(self, mask: Node | None = None) -> Iterator[None]:
+        """What is selected inside is forgotten after it, since it may hold only in some lanes or until a store."""
+        saved = self.known, self.loop, self.on, self.masked
+        self.known = self.known.new_child()
+        if mask is not None:
+            self.on, self.masked = Instruction("active({}) & {}", (self.on, mask), "const I32"), True
+        yield
+        self.known, self.loop, self.on, self.masked = saved
+
+    def enter(self, loop: For) -> None:
+        self.loop, self.on = loop, ON
+
+    def note_neighbours(self, stores: Sequence[Store]) -> None:
+        """Strided loads of adjacent elements share their registers. Each gets its position, and their count."""
+        loads = [node for node in unconditional(stores) if isinstance(node, Load)]
+        runs = [run for run in neighbours(loads, self.loop.axis) if len(run) > 1] if self.loop else []
+        self._unzipped = {x: (x.index - run[0].index, run[-1].index - run[0].index + 1) for run in runs for x in run}
+
+    def _varies(self, x: Ix) -> bool:
+        if isinstance(x, int | Sum):
+            return isinstance(x, Sum) and any(map(self._varies, x.children))
+        # Under a mask the first lane may be inactive, so an index read from memory cannot be taken from it.
+        return bool(self.loop and self.loop.axis in x.axes) or (self.masked and x.reads and x not in self.known)
+
+    def scalar(self, x: Any) -> Any:
+        """An index at the vector's first lane."""
+        if not isinstance(x, Index) or not x.reads:
+            return x
+        if x not in self.known:
+            select: Any = self.value if isinstance(x, Lookup) else self.scalar
+            self.known[x] = x.rebuilt([select(x.children[0]), *map(self.scalar, x.children[1:])])
+        return self.known[x]
+
+    def vector(self, x: Ix, kind: str) -> Node:
+        """An index in every lane, as i32 or i64. Wrapping in between is harmless if the result fits."""
+        if not self._varies(x):
+            return in_place(f"splat<{kind}>(({kind}){{}})", self.scalar(x))
+        if (x, kind) not in self.known:
+            self.known[x, kind] = self._vector_index(x, kind)
+        return self.known[x, kind]
+
+    def _vector_index(self, x: Any, kind: str) -> Node:
+        if isinstance(x, Axis):
+            return call("v_add", in_place(f"splat<{kind}>({{}})", x), _converted(_RAMP, "i32", kind))
+        if isinstance(x, Lookup):
+            return _converted(self.value(x.value), NAMES[x.value.dtype], kind)
+        if isinstance(x, Pick):
+            return call("v_where", self._holds(x.condition), self.vector(x.then, kind), self.vector(x.otherwise, kind))
+        if isinstance(x, Div):
+            own = _index_type(x.dividend, x.divisor)
+            return _converted(call("v_floor_div", self.vector(x.dividend, own), self.vector(x.divisor, own)), own, kind)
+        fixed, moving = self._parts(x)
+        result = self.vector(fixed, kind)
+        for atom, factor in moving:
+            term = self.vector(atom, kind)
+            result = call("v_add", result, term if factor == 1 else call("v_mul", term, self.vector(factor, kind)))
+        return result
+
+    def _holds(self, condition: Ix) -> Node:
+        kind = _index_type(condition)
+        return call("v_le", in_place(f"splat<{kind}>(0)"), self.vector(condition, kind))
+
+    def _parts(self, x: Ix) -> tuple[Ix, list[tuple[Any, Ix]]]:
+        """What all lanes share, and each atom that differs between them with its factor."""
+        fixed, moving = [], []
+        for atoms, factor in grouped(x).items():
+            atom = next((atom for atom in atoms if self._varies(atom)), None)
+            if atom is None:
+                fixed.append(factor * product(atoms))
+            else:
+                rest = list(atoms)
+                rest.remove(atom)
+                moving.append((atom, factor * product(rest)))
+        return total(fixed), moving
+
+    def pointer(self, buffer: Buffer, index: Ix) -> Instruction:
+        return in_place("{} + {}", buffer, self.scalar(index))
+
+    def address(self, buffer: Buffer, index: Ix) -> tuple[Instruction, Any, Any]:
+        """A pointer, how lanes lie from it (a stride, or a vector of offsets), and the offsets' scale."""
+        fixed, moving = self._parts(index)
+        match moving:
+            case []:
+                return self.pointer(buffer, index), 0, 0
+            case [(atom, factor)] if not self._varies(factor):
+                if isinstance(atom, Axis):
+                    return (
+                        self.pointer(buffer, index),
+                        factor if isinstance(factor, int) else _RAMP,
+                        self.scalar(factor),
+                    )
+                kind = NAMES[atom.value.dtype] if isinstance(atom, Lookup) else _index_type(atom)
+                return self.pointer(buffer, fixed), self.vector(atom, kind), self.scalar(factor)
+        return self.pointer(buffer, fixed), self.vector(index - fixed, _index_type(index - fixed)), 1
+
+    @staticmethod
+    def offsets(lanes: int | Node) -> Node:
+        """For a gather or a scatter. A stride is in the scale."""
+        return _RAMP if isinstance(lanes, int) else lanes
+
+    def value(self, x: Expr) -> Node:
+        if x not in self.known:
+            self.known[x] = self._select(x)
+        return self.known[x]
+
+    def stored(self, x: Expr) -> Node:
+        """`x` for a store, which rounds and wraps by itself."""
+        if isinstance(x, Apply) and x.op == "cast" and x.dtype != wide(x.dtype):
+            return self._to_pack(x.args[0], x.dtype)
+        return self.value(x)
+
+    def _to_pack(self, x: Expr, dtype: torch.dtype) -> Node:
+        """Packing a bfloat16 only drops the low half."""
+        if dtype != torch.bfloat16 or is_rounded(x, dtype):
+            return self.value(x)
+        return call(f"round_high_half<{int(has_short_nans(x))}>", self.value(x))
+
+    def _select(self, x: Expr) -> Node:
+        match x:
+            case Const():
+                return in_place(f"splat<{NAMES[x.dtype]}>({literal(x)})")
+            case Iota():
+                return self.vector(x.index, NAMES[x.dtype])
+            case Load():
+                return self._load(x)
+            case Cases():
+                return self._cases(x)
+            case Check():
+                failed = in_place("lane_bits(~{}) & lane_bits({})", self.value(x.ok), self.on)
+                with self.scope():
+                    details = tuple(map(self.value, x.details))
+                return Checked(failed, self.failures.index(x.failure) + 1, details, self.value(x.value))
+            case Apply("cast", dtype, (operand,)):
+                return self._cast(operand, dtype)
+            case Apply("where", _, (Apply("lt", _, (low, high)), then, otherwise)) if {low, high} == {then, otherwise}:
+                return call("v_larger" if then is high else "v_smaller", self.value(then), self.value(otherwise))
+            case Apply("div", _, (dividend, Const() as divisor)) if is_small_quotient(dividend, divisor):
+                return call("small_quotient", self.value(dividend), in_place(literal(divisor)))
+        assert isinstance(x, Apply)
+        # `min` and `max` test their first operand for NaN, which is free if it stays the same along the row.
+        axis = self.loop and self.loop.axis
+        operands = sorted(x.args, key=lambda arg: axis in arg.axes) if x.op in ("min", "max") else x.args
+        return call(f"bitcast<{NAMES[x.dtype]}>" if x.op == "bitcast" else f"v_{x.op}", *map(self.value, operands))
+
+    def _cast(self, x: Expr, dtype: torch.dtype) -> Node:
+        if isinstance(x, Iota) and dtype.is_floating_point and _index_type(x.index) == "i32":
+            return call(f"convert<{NAMES[dtype]}>", self.vector(x.index, "i32"))
+        if x.dtype == torch.bool:
+            return _converted(call("v_neg", self.value(x)), "i32", NAMES[dtype])
+        if dtype != wide(dtype):
+            if dtype.is_floating_point and is_rounded(x, dtype):
+                return self.value(x)
+            return call(f"narrow<{NAMES[dtype]}>", self._to_pack(x, dtype))
+        return _converted(self.value(x), NAMES[wide(x.dtype)], NAMES[dtype])
+
+    def _load(self, x: Load) -> Node:
+        pointer, lanes, scale = self.address(x.buffer, x.index)
+        if lanes == 1:
+            return call("load", pointer, self.on)
+        if not self.masked:
+            if lanes == 0:
+                return call("load_one", pointer)
+            if isinstance(lanes, int) and abs(lanes) <= SHORT:
+                position, count = self._unzipped.get(x, (0, 1))
+                return call(
+                    f"load_every<{lanes}, {position}, {count}>", in_place("{} - {}", pointer, position), self.on
+                )
+            match self._parts(x.index)[1]:
+                case [(Lookup(ordered=True) as lookup, stride)] if lookup.value.dtype == torch.int32:
+                    assert self.loop
+                    words = (
+                        abs(hint(lookup.within * stride)) / max(hint(self.loop.axis.extent), 1) * x.dtype.itemsize / 4
+                    )
+                    window = f"Window<{x.dtype.itemsize}, {min(int(words * 1.1) + 1, 16)}>"
+                    return call("load", pointer, call(window, lanes, scale, lookup.within, self.on), self.on)
+        return call("gather", pointer, self.offsets(lanes), scale, self.on)
+
+    def _cases(self, x: Cases) -> Node:
+        def side(value: Expr, mask: Node | None = None) -> Node:
+            with self.scope(mask if value.reads else None):
+                return self.value(value)
+
+        if not self._varies(x.condition):
+            return Choice(self.scalar(x.condition), side(x.then), side(x.otherwise), f"Vec<{NAMES[x.dtype]}>")
+        mask = self._holds(x.condition)
+        return call("v_where", mask, side(x.then, mask), side(x.otherwise, in_place("~{}", mask)))
+
+
+def _index_type(*indices: Ix) -> str:
+    """The narrowest lanes that are proven to hold these. Inactive lanes may overflow."""
+    ends = [end for index in indices for end in bounds(index)]
+    return "i32" if all(isinstance(end, int) and abs(end) < 2**30 for end in ends) else "i64"
+
+
+def _converted(vector: Node, old: str, new: str) -> Node:
+    return vector if old == new else call(f"convert<{new}>", vector)

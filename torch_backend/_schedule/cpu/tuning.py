@@ -1,0 +1,51 @@
+"""The thresholds of the CPU's tactics and passes. Each changes speed, and never a result beyond a sum's last bits.
+
+Sizes that follow from the caches, the vector width and the cores are computed where they are used.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuTuning:
+    # Threads
+    tasks_per_core: int = 32  # Indices of the parallel loops, so that uneven shares differ by a few percent.
+    shrinking: int = 8  # Times smaller than in tracing that symbolic extents may be, and still give as many.
+    rows_per_core: int = 8  # With fewer, rows are split into pieces, and not grouped into blocks.
+
+    # Code size, which compile time follows
+    most_cuts: int = 24  # Of one nest. Past that, the remaining cases use masks.
+    least_cuts: int = 4  # However large the nest, since a pad needs as many.
+    most_cut_nodes: int = 1200  # Over all the regions of a nest.
+    most_interleaved_nodes: int = 800  # Over all the unrolled copies of a short axis.
+    most_cat_parts: int = 4  # Computed side by side. Each is one more stream of stores.
+    most_cat_nodes: int = 400  # In a kernel whose parts are put side by side.
+
+    # Rows
+    aligned_row: int = 256  # Elements, from which a partial vector to align the rest pays.
+    least_reversed_bytes: int = 64  # In a packed row that runs backwards, as a partial register is reversed slowly.
+    least_idle_lanes: float = 0.25  # For each lane in use, from which short rows are joined.
+    least_joined_blocks: int = 16  # Of joined rows, to repay filling their tables.
+    least_table_reuse: int = 8  # Reads of each entry.
+    least_table_cost: int = 2  # Instructions that a table must save, since reading it takes one.
+
+    # Prefetching
+    most_rows_ahead: int = 6  # For short rows that lie far apart.
+    most_rows_in_a_run: int = 32  # That follow each other in the input, and so are read together.
+    most_prefetched_lines: int = 12  # For one vector. More would wait for a free fill buffer.
+    tile_lines_ahead: int = 2  # Cache lines, along the rows of a register tile.
+    block_rows_ahead: int = 4  # In a staged block, for the operands that are not transposed.
+    short_run_lines: int = 8  # A run of no more cache lines ends before its own prefetch arrives.
+
+    # Transposes
+    longest_tile_step: int = 4  # Elements between a tile's rows, such as a pixel's channels.
+    most_unrolled_tile_cost: int = 6  # Instructions for each row. More would spill the tile's registers.
+    long_for_its_height: int = 24  # Columns for each row, from which tiles go along the output.
+
+    # Reductions across rows
+    float32_run: int = 32  # Terms that are summed in float32 before they join a float64 total.
+    terms_at_once: int = 4  # For each load and store of the accumulators.
+    most_grouped_cost: int = 12  # Instructions of a term, past which those loads and stores no longer matter.
+
+
+TUNING = CpuTuning()
