@@ -1,11 +1,9 @@
-"""The cost model of fusion: what it takes to compute a view again, against keeping it in memory.
-
-The unit is one arithmetic operation on one element.
-"""
+"""The cost model of fusion: what it takes to compute a view again, against keeping it in memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from torch_backend._graph.tuning import FUSION, FusionTuning
 from torch_backend._ir.expr import Reduce
 from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Read, View
@@ -13,31 +11,6 @@ from torch_backend._schedule.accesses import SHORT, cost, pace
 from torch_backend._symbolic.index import Axis, Lookup, dot, hint
 from torch_backend._symbolic.layout import Shape, dense_strides, points
 from torch_backend._symbolic.node import find
-from torch_backend._target import CpuTarget, Target
-
-_LAUNCH = 400_000  # One more kernel, with its allocation.
-_TAP = 3  # One more load of the same input, as in a stencil.
-_CROSSED_TAP = 16  # The same, or a lookup, against the input's layout: a gather, or a tile of its own.
-_AFTER_REDUCTION = 24  # Computing elsewhere what follows a reduction means another pass over the reduction's input.
-_MOST_SOURCES = 16
-_MOST_REPEATED_BYTES = 8  # Read again for one element. Else each layer would add up all earlier residuals.
-
-
-@dataclass(frozen=True)
-class Rates:
-    """What depends on the target."""
-
-    lanes: int  # A value hoisted out of a row is still computed in a whole vector.
-    table: int  # The longest axis whose values the tactics tabulate.
-
-    @staticmethod
-    def of(target: Target) -> "Rates":
-        return Rates(target.lanes, target.table_length) if isinstance(target, CpuTarget) else Rates(16, 4096)
-
-    @property
-    def byte(self) -> float:
-        """The cost of moving a byte to or from memory, which is more operations where vectors are wider."""
-        return 3 * self.lanes / 16
 
 
 @dataclass(frozen=True)
@@ -62,14 +35,14 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size = max(hint(view.numel), 1)
     inputs = dict.fromkeys(read.view for read in reads)
-    ops, traffic = float(cost(view.element) + _TAP * (len(reads) - len(inputs))), 0.0
+    ops, traffic = float(cost(view.element) + FUSION.tap * (len(reads) - len(inputs))), 0.0
     sources: set[View] = set()
     for source in inputs:
         share, summary = min(hint(source.numel) / size, 1), known[source]
         ops += 0 if summary.reduces else share * summary.ops
         traffic += share * (source.dtype.itemsize if summary.reduces else summary.traffic)
-        if share == 1 and len(sources) < _MOST_SOURCES:
-            sources |= {source} if len(summary.sources) > _MOST_SOURCES else {source, *summary.sources}
+        if share == 1 and len(sources) < FUSION.most_sources:
+            sources |= {source} if len(summary.sources) > FUSION.most_sources else {source, *summary.sources}
     follows = any(known[read.view].reduces or known[read.view].after_reduction for read in reads)
     reduces = bool(find(Reduce, view.element))
     taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
@@ -102,7 +75,7 @@ def crosses(axes: Sequence[Axis], read: Read, summary: Summary) -> bool:
     return fast is not None and read.axes <= set(axes) and pace(dot(read.indices, summary.strides), fast) > SHORT
 
 
-def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], rates: Rates) -> float:
+def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], tuning: FusionTuning) -> float:
     """How often a kernel over `axes`, outermost first, computes these reads; the flag says that one is under a case."""
     total = {False: 0.0, True: 0.0}
     fast = _vector_axis(axes)
@@ -112,15 +85,15 @@ def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], rat
             count = rows * points(read.axes - set(axes))
         elif fast not in read.axes:
             outer = max((position + 1 for position, axis in enumerate(axes) if axis in read.axes), default=0)
-            count = min(points(axes[:outer]) * rates.lanes, points(axes))
+            count = min(points(axes[:outer]) * tuning.lanes, points(axes))
         else:
-            count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= rates.table else axes)
+            count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= tuning.table else axes)
         total[in_reduction] += min(count, hint(read.view.numel)) if guarded and read.axes >= set(axes) else count
     return max(total.values())  # Passes over one row share a cached copy, so only the busiest counts.
 
 
 def cheaper_in_memory(
-    view: View, summary: Summary, counts: Sequence[float], crossed: bool, is_side_output: bool, rates: Rates
+    view: View, summary: Summary, counts: Sequence[float], crossed: bool, is_side_output: bool, tuning: FusionTuning
 ) -> bool:
     """`counts` are the evaluations in each kernel that reads it, of which one may be `crossed`.
 
@@ -128,11 +101,11 @@ def cheaper_in_memory(
     """
     size = hint(view.numel)
     touched = sum(min(count, size) for count in counts)
-    ops = summary.ops + _AFTER_REDUCTION * (summary.after_reduction and len(counts) > 1)
-    again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * rates.byte
-    if len(counts) > 1 and summary.traffic > _MOST_REPEATED_BYTES:
+    ops = summary.ops + tuning.after_reduction * (summary.after_reduction and len(counts) > 1)
+    again = (sum(counts) - size) * ops + (touched - size) * summary.traffic * tuning.byte
+    if len(counts) > 1 and summary.traffic > tuning.most_repeated_bytes:
         return True
     if is_side_output:
-        return again >= touched * view.dtype.itemsize * rates.byte and len(counts) > 1
-    again += crossed * summary.taps * _CROSSED_TAP * max(counts)
-    return again > (size + touched) * view.dtype.itemsize * rates.byte + _LAUNCH
+        return again >= touched * view.dtype.itemsize * tuning.byte and len(counts) > 1
+    again += crossed * summary.taps * tuning.crossed_tap * max(counts)
+    return again > (size + touched) * view.dtype.itemsize * tuning.byte + tuning.launch

@@ -5,16 +5,16 @@ reads it is known. It is inlined unless that repeats more work than memory would
 be stored becomes one more output of its first reader or of a sibling, or else starts a kernel.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torch_backend._graph.costs import Rates, Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
+from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
 from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
+from torch_backend._graph.tuning import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, View
@@ -22,14 +22,6 @@ from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.layout import only_axes, points, stride_order
 from torch_backend._symbolic.node import find
 from torch_backend._target import Target
-
-# Past these a view goes to memory, which keeps compile time linear in the size of the graph.
-_MOST_NODES = 600
-_MOST_DEPTH = 100
-_MOST_INDEX_DEPTH = 24
-_MOST_REPEATED_OPS = 256
-_MOST_USES = 64
-_SIBLINGS = 8  # How many kernels are searched for one with the same axes and inputs, to fuse horizontally.
 
 
 def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
@@ -57,7 +49,7 @@ def _reads(view: View) -> list[Read]:
 class _Fusion:
     def __init__(self, graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
         self.graph = graph
-        self.rates = functools.cache(lambda device: Rates.of(target_for(device)))
+        self.target_for = target_for
         self.memory_of = dict(graph.memory_of)
         self.order: list[View | EagerCall] = []
         self.summaries: dict[View, Summary] = {}
@@ -140,9 +132,10 @@ class _Fusion:
 
     def _fits(self, view: View, group: FusionGroup) -> bool:
         uses, summary = group.uses[view], self.summaries[view]
-        if group.size > _MOST_NODES or len(uses) > _MOST_USES or (len(uses) - 1) * summary.ops > _MOST_REPEATED_OPS:
+        repeated = (len(uses) - 1) * summary.ops
+        if group.size > FUSION.most_nodes or len(uses) > FUSION.most_uses or repeated > FUSION.most_repeated_ops:
             return False
-        if any(use.depth > _MOST_DEPTH or read.depth > _MOST_INDEX_DEPTH for read, use in uses.items()):
+        if any(use.depth > FUSION.most_depth or read.depth > FUSION.most_index_depth for read, use in uses.items()):
             return False
         if not summary.reduces:
             return True
@@ -158,14 +151,14 @@ class _Fusion:
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
             return True  # Storing a row's statistic would take the reduction out of the kernel that reads the row.
-        rates = self.rates(readers[0].device)
+        tuning = fusion_tuning(self.target_for(readers[0].device))
         counts = [
-            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, rates)
+            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, tuning)
             for g in readers
         ]
         uses = ((group, read) for group in readers if group.row is None for read in group.uses[view])
         crossed = bool(summary.taps) and any(crosses(group.axes, read, summary) for group, read in uses)
-        return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, rates)
+        return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, tuning)
 
     def _side_output(self, view: View, group: FusionGroup) -> Read | None:
         """The read at which `group` could store the view as a further output, as well as use it."""
@@ -199,11 +192,11 @@ class _Fusion:
     def _sibling(self, read: Read, axes: tuple[Axis, ...], device: torch.device, deadline: int) -> FusionGroup | None:
         """A kernel over the same axes and inputs, which runs before anything needs this view."""
         summary = self.summaries[read.view]
-        for group in reversed(self.groups[-_SIBLINGS:]):
+        for group in reversed(self.groups[-FUSION.siblings :]):
             if group.sealed or group.position >= deadline or (group.axes, group.device) != (axes, device):
                 continue
             related = any(summary.sources & self.summaries[other].sources for other in group.stored)
-            if related and group.size < _MOST_NODES // 2 and (not summary.reduces or group.can_reduce(read)):
+            if related and group.size < FUSION.most_nodes // 2 and (not summary.reduces or group.can_reduce(read)):
                 return group
         return None
 

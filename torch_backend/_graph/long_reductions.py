@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from torch_backend._graph.tuning import FUSION
 from torch_backend._ir.expr import Buffer, Expr, Load, Reduce, cases, identity
 from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
@@ -21,9 +22,6 @@ from torch_backend._symbolic.layout import flatten, points
 from torch_backend._symbolic.node import find, replace, substitute
 from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CpuTarget, Target
-
-_LEAST_PART = 1 << 15  # Elements below which a part is not worth a task.
-_RUN = 64  # Adjacent elements that one task should keep together.
 
 
 def split_long_reductions(graph: FusedGraph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
@@ -53,8 +51,8 @@ def share_long_reductions(
     row = _in_memory_order([axis for axis in fine.outer if axis in row_axes(*reductions)], longest.value)
     across = bool(row) and _pace(longest.value, row[-1]) < min(_pace(longest.value, axis) for axis in longest.over)
     workers = target.cores if isinstance(target, CpuTarget) else target.multiprocessors
-    tasks = max(points(row) // (8 * _RUN if across else 1), 1)
-    parts = min(8 * workers // tasks, points(row) * points(longest.over) // (tasks * _LEAST_PART))
+    tasks = max(points(row) // (8 * FUSION.run if across else 1), 1)
+    parts = min(8 * workers // tasks, points(row) * points(longest.over) // (tasks * FUSION.least_part))
     if tasks >= 2 * workers or parts < 2 or any(reduction.upto is not None for reduction in reductions):
         return [kernel]
 
@@ -89,7 +87,7 @@ def share_long_reductions(
 def _one_part(reduction: Reduce, value: Expr, part: Axis) -> Expr:
     over = _in_memory_order(reduction.over, value)
     axis = next((a for a in over if hint(a.extent) >= 4 * hint(part.stop)), max(over, key=lambda a: hint(a.extent)))
-    unit = _RUN if _pace(value, axis) == 1 else 1
+    unit = FUSION.run if _pace(value, axis) == 1 else 1
     chunk = Axis(axis.name, 0, ceil_divide(axis.extent, part.stop * unit) * unit)
     at = part * chunk.stop + chunk
     value = cases(axis.stop - 1 - at, substitute(value, {axis: at}), identity(reduction.op, value.dtype))

@@ -1,0 +1,35 @@
+"""The thresholds of fusion and its cost model. A cost is in ops: arithmetic operations on one element."""
+
+from dataclasses import dataclass, replace
+
+from torch_backend._target import CpuTarget, Target
+
+
+@dataclass(frozen=True)
+class FusionTuning:
+    lanes: int = 16  # Elements of a vector. A value hoisted out of a row is still computed in a whole one.
+    table: int = 4096  # Elements of the longest axis whose values the tactics tabulate.
+    byte: float = 3  # Ops for a byte to or from memory, which are more where vectors are wider.
+    launch: int = 400_000  # Ops for one more kernel, with its allocation.
+    tap: int = 3  # Ops for one more load of the same input, as in a stencil.
+    crossed_tap: int = 16  # Ops for a tap or a lookup against the input's layout: a gather, or a tile of its own.
+    after_reduction: int = 24  # Ops to compute elsewhere what follows a reduction: another pass over its input.
+    most_repeated_bytes: int = 8  # Read again for one element. Else each layer would add up all earlier residuals.
+    most_nodes: int = 600  # In a kernel. This limit and the next six keep compile time linear in the graph's size.
+    most_depth: int = 100  # Levels of an expression.
+    most_index_depth: int = 24  # Levels of an index.
+    most_repeated_ops: int = 256  # Copied into a kernel that reads one view at several indices.
+    most_uses: int = 64  # Reads of one view in a kernel.
+    most_sources: int = 16  # Large inputs remembered for a view, by which its siblings are found.
+    siblings: int = 8  # Kernels searched for one with the same axes and inputs, to fuse horizontally.
+    least_part: int = 1 << 15  # Elements of a long reduction, below which a part is not worth a task.
+    run: int = 64  # Adjacent elements that one task keeps together, so that it reads whole cache lines.
+
+
+FUSION = FusionTuning()
+
+
+def fusion_tuning(target: Target) -> FusionTuning:
+    if not isinstance(target, CpuTarget):
+        return FUSION
+    return replace(FUSION, lanes=target.lanes, table=target.table_length, byte=FUSION.byte * target.lanes / 16)
