@@ -142,3 +142,22 @@ def test_norms_of_tiny_and_huge_values(scale):
 def test_a_gradient_that_cancels_is_rounded_as_in_eager():
     x = (torch.rand(1, 1024) * 2 - 1).bfloat16().requires_grad_()
     agrees_with_eager(lambda x: F.normalize(x, p=0.5, dim=0), x, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype, overflowing", [(torch.float16, 12), (torch.bfloat16, 90), (torch.float32, 90)])
+def test_soft_margin_loss_overflows_where_eager_does(dtype, overflowing):
+    def fn(x, target):
+        return [F.soft_margin_loss(x, target, reduction=reduction) for reduction in ("none", "mean", "sum")]
+
+    x = torch.tensor([0.5, -3, 5.25, -overflowing, overflowing], dtype=dtype, requires_grad=True)
+    target = torch.tensor([1, 1, -2, 1, 1], dtype=dtype)
+    assert fn(x, target)[0].isinf().tolist() == [False, False, False, True, False]
+    assert_fused(fn, x, target)
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss, F.smooth_l1_loss])
+def test_one_loss_that_overflows_float16_makes_the_mean_infinite(loss):
+    x, target = torch.randn(2, 1 << 20).half()
+    x[7], target[7] = 40_000, -40_000
+    assert loss(x, target).isinf()
+    assert_fused(loss, x, target)

@@ -10,6 +10,7 @@ from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.formulas.elementwise import (
     Formula,
     clamped,
+    common_type,
     element,
     elementwise,
     exp,
@@ -20,7 +21,7 @@ from torch_backend._lower.formulas.elementwise import (
 )
 from torch_backend._lower.formulas.positions import position_type
 from torch_backend._lower.formulas.rowwise import RowWise, same
-from torch_backend._lower.rules.activations import log_sigmoid, sigmoid
+from torch_backend._lower.rules.activations import log_sigmoid
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Ix, Lookup
 from torch_backend.errors import Rejected
@@ -35,10 +36,12 @@ def _loss(out: Spec, reduction: int, formula: Formula, x: View, target: View, *w
     if x.shape != target.shape:
         raise Rejected("the input and the target have different shapes", "broadcast them first")
     common = torch.promote_types(out.dtype, target.dtype)  # Some losses round a wider result to the input's type.
+    # Eager stores each loss before it reduces them, so one that overflows a half type makes the mean infinite.
+    losses = elementwise(Spec(x.shape, out.dtype, out.device), formula, x, target, *weights, dtype=common)
     if reduction == NONE:
-        return elementwise(out, formula, x, target, *weights, dtype=common)
-    rows = RowWise(x, None, opmath(common))
-    return rows.result(out, (rows.mean if reduction == MEAN else rows.sum)(formula, x, target, *weights))
+        return losses
+    rows = RowWise(losses, None)
+    return rows.result(out, (rows.mean if reduction == MEAN else rows.sum)(same, losses))
 
 
 def _gradient(out: Spec, reduction: int, slope: Formula, grad: View, x: View, *others: View | None) -> View:
@@ -77,12 +80,27 @@ def _smooth_l1_slope(x: Expr, target: Expr, beta: float) -> Expr:
 _register(aten.mse_loss, aten.mse_loss_backward, lambda x, t: (x - t) * (x - t), lambda x, t: 2 * (x - t))
 _register(aten.huber_loss, aten.huber_loss_backward, _huber, lambda x, t, delta: clamped(x - t, -delta, delta), 1.0)
 _register(aten.smooth_l1_loss, aten.smooth_l1_loss_backward, _smooth_l1, _smooth_l1_slope, 1.0)
-_register(
-    aten.soft_margin_loss,
-    aten.soft_margin_loss_backward,
-    lambda x, t: log1p(exp(-x * t)),
-    lambda x, t: -t * sigmoid(-x * t),
-)
+
+
+@lowers(aten.soft_margin_loss.default)
+def soft_margin_loss(out: Spec, x: View, target: View, reduction: int = MEAN) -> View:
+    """Eager makes it and its gradient from whole ops, so a step overflows where the tensor's type does."""
+    return _loss(out, reduction, lambda x, t: log1p(_rounded(exp(_rounded(-x * t, out.dtype)), out.dtype)), x, target)
+
+
+@lowers(aten.soft_margin_loss_backward.default)
+def soft_margin_loss_backward(out: Spec, grad: View, x: View, target: View, reduction: int) -> View:
+    common = common_type(x, target)
+
+    def slope(x: Expr, t: Expr) -> Expr:
+        odds = _rounded(exp(_rounded(-x * t, common)), common)
+        return _rounded(-t * odds, out.dtype) / (1 + odds)
+
+    return _gradient(out, reduction, slope, grad, x, target)
+
+
+def _rounded(x: Expr, dtype: torch.dtype) -> Expr:
+    return x.to(dtype).to(x.dtype)
 
 
 def _weighted(x: Expr, weight: Expr | None) -> Expr:
