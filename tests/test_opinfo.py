@@ -21,7 +21,8 @@ BATCH = 16
 # The reasons for which a sample may run in eager. Its results are still compared.
 DECLINED = re.compile(
     "empty|accumulates|antialiased|by a mask|does not fit|size is not known|(resize|pooling) of \\S+ is not fused"
-    "|aten.(put|digamma).default: there is no rule"  # The gradients of take and lgamma.
+    "|aten.(put|digamma|_unique).default: there is no rule"  # The gradients of take, lgamma and index_fill's value.
+    "|an integer range has a fractional start or step"
     "|aten.mul.Scalar: an argument is neither"  # A float computed from a symbolic size, in the gradient of var.
 )
 # Ours, which have no OpInfo, and those that tracing puts in the place of the op that eager runs.

@@ -110,3 +110,10 @@ def test_integer_division_by_zero_raises(op):
 def test_a_fill_that_overflows_raises_as_in_eager():
     with pytest.raises(RuntimeError, match="overflow"):
         compiled(lambda x: x.masked_fill(x > 0, -1e9))(torch.randn(5).half())
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_an_integer_range_with_a_fractional_start_runs_in_eager(dtype):
+    record = agrees_with_eager(lambda x: x + torch.arange(-1.9, 6, 2, dtype=dtype), torch.randn(3, 1), fused=False)
+    assert record.kernels
+    assert ["fractional" in reason for _, reason in record.fallbacks] == [True]
