@@ -80,7 +80,7 @@ class Compiled:
         (self.launch,) = cuda.load([(self.schedule, self.source)], self.target, device)
 
     def __call__(self, **given):
-        """The status. `self.ran` is then the program that was chosen."""
+        """The status. `self.ran` is then the variant that was chosen."""
         tensors = [given[buffer.name] for buffer in self.kernel.buffers]
         storages = [tensor.untyped_storage().to(device=self.device) for tensor in tensors]
         words = [s.data_ptr() + t.storage_offset() * t.itemsize for s, t in zip(storages, tensors)]
@@ -90,7 +90,7 @@ class Compiled:
         chosen = launches.of(launches.pack(*words))
         if self.target.emulated:
             words += [end for s in storages for end in (s.data_ptr(), s.data_ptr() + s.nbytes())]
-        self.ran = chosen and self.schedule.programs[chosen.program]
+        self.ran = chosen and self.schedule.variants[chosen.variant]
         status = self.launch(*words)
         for tensor, storage in zip(tensors, storages) if self.device.type == "cuda" else ():
             tensor.untyped_storage().copy_(storage)

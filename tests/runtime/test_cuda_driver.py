@@ -105,19 +105,19 @@ def current_context(stand_in):
     return context.value
 
 
-@pytest.mark.parametrize("m, n, offset, program", [(64, 128, 0, 0), (64, 128, 1, 1), (70, 33, 0, 1)])
-def test_what_the_driver_is_given_computes_the_result(stand_in, transposer, m, n, offset, program):
+@pytest.mark.parametrize("m, n, offset, variant", [(64, 128, 0, 0), (64, 128, 1, 1), (70, 33, 0, 1)])
+def test_what_the_driver_is_given_computes_the_result(stand_in, transposer, m, n, offset, variant):
     source, seen = transposer.source, stand_in.recorded
-    stand_in.argument_bytes.value = 8 * (2 + len(source.signatures[program].values))
+    stand_in.argument_bytes.value = 8 * (2 + len(source.signatures[variant]))
     out, x = torch.zeros(n, m), data(m, n, offset=offset)
     assert transposer(0)(out, x) == 0
     assert (seen.name.decode(), seen.stream, seen.shared, seen.block[1:]) == (
-        source.function(program),
+        source.function(variant),
         STREAM,
         0,
         [1, 1],
     )
-    ((function,),) = emulator.functions([(source, [source.function(program)])])
+    ((function,),) = emulator.functions([(source, [source.function(variant)])])
     extents = [(t.data_ptr(), t.data_ptr(), t.data_ptr() + t.nbytes) for t in (out, x)]
     function.run(seen.grid, seen.block[0], bytes(seen.argument), extents)
     assert torch.equal(out, x.t())

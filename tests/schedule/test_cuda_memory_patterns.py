@@ -5,11 +5,12 @@ import pytest
 import torch
 from cuda_support import EMULATOR, kernel_of, permutation, reader, scaled_channels, softmax
 
-from torch_backend._ir.expr import Const, const, inside
+from torch_backend._ir.expr import Const, Load, const, inside
+from torch_backend._ir.loops import Allocate, Space
 from torch_backend._schedule.cuda import schedule
-from torch_backend._schedule.cuda.program import Coordinate, Fetch, Holds, If, Logic, Loop, Put, Write
+from torch_backend._schedule.cuda.thread_code import TRUE, Coordinate, Fetch, Holds, Logic, Put
 from torch_backend._symbolic.index import Axis, Div, Sum
-from torch_backend._symbolic.node import walk
+from torch_backend._symbolic.node import find, walk
 
 SECTOR, BANKS = 32, 32
 
@@ -35,49 +36,39 @@ def evaluate(x, names):
             return {"and": np.all, "or": np.any}[x.op](args, 0) if x.op != "not" else ~args[0]
 
 
-def roots_of(body):
-    for statement in body:
-        match statement:
-            case Write():
-                yield from statement.puts
-            case If():
-                yield from roots_of(statement.then + statement.otherwise)
-            case Loop():
-                yield from roots_of(statement.body)
-            case _:
-                yield getattr(statement, "value", None)
-
-
-def requests(program):
+def requests(variant):
     """Each warp's each instruction in two blocks: its buffer, its first elements, and how many follow each."""
-    for node in walk(roots_of(program.body)):
-        for block in {0, program.grid[0] // 2} if isinstance(node, Fetch | Put) else ():
-            for first in range(0, program.threads, 32):
+    tiles = [allocation.buffer for allocation in find(Allocate, variant.code) if allocation.space is Space.SHARED]
+    for node in walk([variant.code]):
+        if isinstance(node, Load) and node.buffer in tiles:
+            node = Fetch(node.buffer, node.index, TRUE, 1)
+        for block in {0, variant.grid[0] // 2} if isinstance(node, Fetch | Put) else ():
+            for first in range(0, variant.threads, 32):
                 names = {"threadIdx.x": np.arange(first, first + 32), "blockIdx.x": block, "blockIdx.y": 0, "pass": 0}
                 index, live, _ = np.broadcast_arrays(
                     evaluate(node.index, names), evaluate(node.guard, names), range(32)
                 )
                 if live.any():
-                    width = node.width if isinstance(node, Fetch) else len(node.values)
+                    width = node.width if isinstance(node, Fetch) else 1 + len(node.others)
                     yield node.buffer, np.unique(index[live != 0].astype(int)), width
 
 
-def sector_use(program, name):
+def sector_use(variant, name):
     """The least share of the sectors touched by one of a warp's instructions that it needed."""
     return min(
         len(index) * width * buffer.dtype.itemsize / (SECTOR * len(set(index * buffer.dtype.itemsize // SECTOR)))
-        for buffer, index, width in requests(program)
+        for buffer, index, width in requests(variant)
         if buffer.name == name
     )
 
 
-def bank_conflicts(program):
+def bank_conflicts(variant):
     """The most slots that one instruction needs from one bank."""
-    return max(np.bincount(index % BANKS).max() for buffer, index, _ in requests(program) if buffer.length)
+    return max(np.bincount(index % BANKS).max() for buffer, index, _ in requests(variant) if buffer.length)
 
 
-def widths(program, name):
-    return {width * buffer.dtype.itemsize for buffer, _, width in requests(program) if buffer.name == name}
+def widths(variant, name):
+    return {width * buffer.dtype.itemsize for buffer, _, width in requests(variant) if buffer.name == name}
 
 
 def channels_last(rows, channels):
@@ -115,35 +106,35 @@ ALIGNED = {
 @pytest.mark.parametrize("name", ALIGNED)
 def test_warps_use_whole_sectors(name):
     kernel, narrowest = ALIGNED[name]
-    program = schedule(kernel, EMULATOR).programs[0]
-    assert program.tactic == name.split()[0]
-    assert (sector_use(program, "x"), sector_use(program, "out")) == (1, 1)
-    both = widths(program, "x") | widths(program, "out")
+    variant = schedule(kernel, EMULATOR).variants[0]
+    assert variant.tactic == name.split()[0]
+    assert (sector_use(variant, "x"), sector_use(variant, "out")) == (1, 1)
+    both = widths(variant, "x") | widths(variant, "out")
     assert (min(both), max(both)) == (narrowest, 16)
 
 
 @pytest.mark.parametrize("name", [name for name in ALIGNED if name.startswith("transpose")])
 def test_tiles_have_no_bank_conflicts(name):
-    assert [bank_conflicts(program) for program in schedule(ALIGNED[name][0], EMULATOR).programs] == [1, 1]
+    assert [bank_conflicts(variant) for variant in schedule(ALIGNED[name][0], EMULATOR).variants] == [1, 1]
 
 
 def test_tiles_with_unlike_vectors_have_no_bank_conflicts():
-    program = schedule(permutation((500, 770), (1, 0), torch.bfloat16), EMULATOR).programs[0]
-    assert (widths(program, "x"), widths(program, "out"), bank_conflicts(program)) == ({4}, {8}, 1)
+    variant = schedule(permutation((500, 770), (1, 0), torch.bfloat16), EMULATOR).variants[0]
+    assert (widths(variant, "x"), widths(variant, "out"), bank_conflicts(variant)) == ({4}, {8}, 1)
 
 
 def test_a_thread_loads_its_channels_once():
-    program = schedule(channels_last(4096, 96), EMULATOR).programs[0]
-    loads = [node.buffer.name for node in walk(roots_of(program.body)) if isinstance(node, Fetch)]
+    variant = schedule(channels_last(4096, 96), EMULATOR).variants[0]
+    loads = [node.buffer.name for node in walk([variant.code]) if isinstance(node, Fetch)]
     assert (loads.count("s"), loads.count("x")) == (1, 4)
 
 
 def test_a_softmax_reads_its_row_once():
-    program = schedule(ALIGNED["reduce along"][0], EMULATOR).programs[0]
-    nodes = list(walk(roots_of(program.body)))
+    variant = schedule(ALIGNED["reduce along"][0], EMULATOR).variants[0]
+    nodes = list(walk([variant.code]))
     assert sum(isinstance(node, Fetch) for node in nodes) == sum(isinstance(node, Put) for node in nodes)
 
 
 def test_the_measure_sees_a_strided_access():
     kernel = kernel_of((4096,), lambda i: reader("x", (4096, 8))(i, 0))
-    assert sector_use(schedule(kernel, EMULATOR).programs[0], "x") == 1 / 8
+    assert sector_use(schedule(kernel, EMULATOR).variants[0], "x") == 1 / 8

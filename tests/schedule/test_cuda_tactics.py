@@ -7,9 +7,9 @@ from cuda_support import DEVICE, EMULATOR, Compiled, data, kernel_of, permutatio
 
 from torch_backend._ir.expr import Buffer, Check, Failure, Load, apply, cases, const, inside, iota
 from torch_backend._ir.kernel import Store, pointwise_kernel
+from torch_backend._ir.loops import If
 from torch_backend._ir.view import reduction, scan
 from torch_backend._schedule.cuda import schedule
-from torch_backend._schedule.cuda.program import If
 from torch_backend._symbolic.index import Axis, Lookup, Size
 from torch_backend._symbolic.ranges import pick
 
@@ -95,7 +95,7 @@ def test_static_broadcast_classes(n, kind):
 
 @pytest.mark.parametrize("shape", [(2, 70_000, 4096), (70_000, 2, 2048)])
 def test_grid_y_stays_within_its_limit(shape):
-    assert all(count <= 65535 for p in schedule(scaled_channels(*shape), EMULATOR).programs for count in p.grid[1:])
+    assert all(count <= 65535 for v in schedule(scaled_channels(*shape), EMULATOR).variants for count in v.grid[1:])
 
 
 @pytest.mark.parametrize("rows, channels", [(101, 48), (500, 3), (70, 7)])
@@ -122,7 +122,7 @@ def test_costly_cases_become_a_branch():
     kernel = kernel_of((9, 96), lambda i, j: cases(63 - j, apply("tanh", a(i, j)), apply("erf", b(i, j - 64))))
     x, y = data(9, 64), data(9, 32)
     ran = Compiled(kernel).gives(torch.cat((x.tanh(), y.erf()), 1), 1e-6, a=x, b=y)
-    assert isinstance(ran.body[0], If)
+    assert isinstance(ran.code, If)
 
 
 def test_division_of_negative_indices_by_a_size():
@@ -135,8 +135,8 @@ def test_division_of_negative_indices_by_a_size():
 
 
 def test_index_width_follows_the_sizes():
-    assert schedule(permutation((2**15, 2**15), (1, 0)), EMULATOR).programs[0].index_bits == 32
-    assert schedule(permutation((2**16, 2**15), (1, 0)), EMULATOR).programs[0].index_bits == 64
+    assert schedule(permutation((2**15, 2**15), (1, 0)), EMULATOR).variants[0].index_bits == 32
+    assert schedule(permutation((2**16, 2**15), (1, 0)), EMULATOR).variants[0].index_bits == 64
     stride = Size("stride", 0, 1000)
     compiled = Compiled(kernel_of((3, 40), lambda i, j: Load(Buffer("x", torch.uint8, None), i * stride + j)))
     for step, bits in [(1000, 32), (2**30 + 8, 64)] if DEVICE.type == "cpu" else [(1000, 32)]:
@@ -256,3 +256,13 @@ def test_scatter_in_place():
     )
     ids, x = torch.tensor([3, 1]), data(2, 24)
     assert compiled.gives(torch.full((5, 24), 77.0).index_copy(0, ids, x), ids=ids, x=x).aligned
+
+
+@emulated
+def test_a_check_of_a_staged_index_skips_the_empty_slots_of_a_tile():
+    def element(i, j):
+        row = reader("ids", (37, 21), torch.int64)(j, i) - 1
+        return reader("table", (5,))(Lookup(Check(row >= 0, row, Failure(IndexError, "{}"), (row,)), 5, False))
+
+    ids, table = torch.randint(1, 6, (37, 21)), data(5)
+    assert Compiled(kernel_of((21, 37), element)).gives(table[ids.t() - 1], ids=ids, table=table).tactic == "transpose"

@@ -15,17 +15,8 @@ import numpy as np
 import torch
 
 from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import MATH, Apply, Buffer, Check, Const, Failure, Iota
-from torch_backend._schedule.cuda.program import (
-    TRUE,
-    Coordinate,
-    Fetch,
-    Holds,
-    Lane,
-    Logic,
-    Variable,
-    split_constant,
-)
+from torch_backend._ir.expr import MATH, Apply, Buffer, Check, Const, Failure, Iota, Load
+from torch_backend._schedule.cuda.thread_code import TRUE, Coordinate, Fetch, Holds, Lane, Logic, split_constant
 from torch_backend._symbolic.index import Axis, Div, Extent, Index, Ix, Lookup, Pick, Sum, grouped, is_fixed
 from torch_backend._symbolic.node import walk
 from torch_backend._symbolic.ranges import nonnegative
@@ -46,13 +37,12 @@ def memory_type(dtype: torch.dtype) -> str:
     return "u8" if dtype == torch.bool else NAMES[dtype]
 
 
-class Values:
+class CudaValues:
     """`values[node]` is the text for a node. Asking for it adds the lines that compute it."""
 
     def __init__(self, buffers: Sequence[Buffer], failures: Sequence[Failure]) -> None:
         self.lines: list[str] = []
         self.parameters: dict[tuple[str, Extent], int] = {}
-        self.tiles: dict[Buffer, str] = {}
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(buffers)}
         self._failures = failures
         self._known: ChainMap[Any, str] = ChainMap()
@@ -68,11 +58,13 @@ class Values:
         self._known = self._known.parents
         self.line("}")
 
-    def declare(self, variable: Variable, value: str) -> None:
-        self._known[variable] = self._named(NAMES[variable.dtype], value)
+    def declaration(self, register: Load, value: str) -> str:
+        """The line that gives a register its name and its first value."""
+        self._known[register] = name = f"{register.buffer.name}_{register.index}"
+        return f"{NAMES[register.dtype]} {name} = {value};"
 
     def buffer(self, buffer: Buffer) -> str:
-        return self._buffers.get(buffer) or self.tiles.setdefault(buffer, f"tile{len(self.tiles)}")
+        return self._buffers.get(buffer, buffer.name)
 
     def signed(self, index: Ix) -> str:
         base, constant = _split(index)
@@ -96,6 +88,8 @@ class Values:
         match node:
             case Fetch():
                 operands = [_split(node.index)[0], node.guard]
+            case Load():
+                operands = [_split(node.index)[0]]
             case Holds():
                 operands = [_split(node.condition)[0]]
             case Pick():
@@ -164,7 +158,7 @@ class Values:
                 text = f"!{self[node.args[0]]}"
             case Logic():
                 text = f" {_OPERATORS[node.op]} ".join(self[arg] for arg in node.args)
-            case Fetch() if node.buffer.length is not None:
+            case Load():  # Of a tile, since a register's name is known.
                 text = f"{self.buffer(node.buffer)}.get({self.signed(node.index)})"
             case Fetch():
                 guard = "" if node.guard is TRUE else f", {self[node.guard]}"

@@ -15,7 +15,7 @@ import torch
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Reduce, identity
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.loops import Allocate, Assign, Block, For, If, Kind, Statement, nest_of, stores_in
+from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Kind, Statement, nest_of, stores_in
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Size, Sum
 from torch_backend._symbolic.node import find
 
@@ -159,7 +159,8 @@ class _Scope:
         start, stop = self[loop.start], self[loop.stop]
         count = max(int(np.broadcast_to(stop - start, self.shape)[self.used].max()), 0)
         assert count <= self[loop.longest] or not count, f"the loop over {loop.axis} is longer than it says"
-        at_once = loop.kind is Kind.GPU_THREAD or _is_independent(loop)  # In lockstep, threads pass every barrier.
+        lockstep = loop.kind is Kind.GPU_THREAD and find(Barrier, loop)  # Only then do threads meet at each barrier.
+        at_once = lockstep or _is_independent(loop)
         shape = (count, *self.shape) if at_once else self.shape
         for step in [np.arange(count).reshape(-1, *[1] * len(self.shape))] if at_once else range(count):
             bound = self.bound | {loop.axis: start + step}

@@ -7,7 +7,7 @@ from typing import Any
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Iota, Load, Reduce
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Prefetch, Statement, block, nest_of
+from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Kind, Prefetch, Statement, block, nest_of
 from torch_backend._ir.schedule import Variant
 from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum
 from torch_backend._symbolic.node import Node, walk
@@ -44,6 +44,12 @@ def _lines(statement: Statement) -> Iterator[str]:
         case Block(parts):
             for part in parts:
                 yield from _lines(part)
+        case For(axis, start, stop, _, Kind.LET, _, body) if stop == start + 1:
+            yield f"let {axis} = {_bare(str(start))}"
+            yield from _lines(body)
+        case For(axis, start, stop, _, Kind.LET, _, body):
+            limit = stop.otherwise if isinstance(stop, Pick) and stop.then == start + 1 else stop
+            yield from _under(f"let {axis} = {_bare(str(start))} if below {_bare(str(limit))}", body)
         case For(axis, start, stop, _, kind, lanes, body):
             yield from _under(f"{kind.value} {_range(axis, start, stop)}{f' by {lanes}' * (lanes > 1)}", body)
         case If(condition, then, otherwise):

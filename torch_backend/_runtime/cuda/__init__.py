@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from torch_backend._emit.cuda import CudaSource
+from torch_backend._ir.schedule import Schedule
 from torch_backend._runtime.cuda import device as on_device
 from torch_backend._runtime.cuda import emulator
 from torch_backend._runtime.cuda.launches import Launches
 from torch_backend._runtime.library import Function
-from torch_backend._schedule.cuda.program import Schedule
 from torch_backend._target import CudaTarget
 
 

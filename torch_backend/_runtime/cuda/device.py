@@ -31,7 +31,7 @@ def load(kernels: Sequence[Launches], target: CudaTarget, device: torch.device) 
 def _launcher(kernel: Launches, functions: Sequence[c_void_p], index: int) -> Function:
     launch_of, pack_words, pointer_bytes = kernel.of, kernel.pack, kernel.pointer_bytes
     start, device = driver.context(driver.LIBRARY, index).launch, torch.device("cuda", index)
-    names = [f"{kernel.source.function(n)} ({program.tactic})" for n, program in enumerate(kernel.schedule.programs)]
+    names = [f"{kernel.source.function(n)} ({variant.tactic})" for n, variant in enumerate(kernel.schedule.variants)]
 
     def launcher(*words: int) -> int:
         if launch := launch_of(packed := pack_words(*words)):

@@ -64,7 +64,7 @@ def functions(sources: Sequence[tuple[Source, Sequence[str]]]) -> list[list[Emul
 
 
 def load(kernels: Sequence[Launches]) -> list[Function]:
-    named = [(k.source, [k.source.function(number) for number in range(len(k.schedule.programs))]) for k in kernels]
+    named = [(k.source, [k.source.function(number) for number in range(len(k.schedule.variants))]) for k in kernels]
     return [_launcher(kernel, built) for kernel, built in zip(kernels, functions(named), strict=True)]
 
 
@@ -84,7 +84,7 @@ def _launcher(kernel: Launches, built: Sequence[Emulated]) -> Function:
         scratch = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in launch.scratch_bytes]
         buffers += [(tensor.data_ptr(), tensor.data_ptr(), tensor.data_ptr() + len(tensor)) for tensor in scratch]
         argument = pack([pointer for pointer, _, _ in buffers]) + launch.values
-        status, details = built[launch.program].run(launch.grid, launch.threads, argument, buffers)
+        status, details = built[launch.variant].run(launch.grid, launch.threads, argument, buffers)
         if status:
             ctypes.memmove(words[kernel.argument_bytes // 8], details, len(details))
         return status

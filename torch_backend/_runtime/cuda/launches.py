@@ -1,4 +1,4 @@
-"""From a call's sizes and pointers to the program that runs, its grid and its parameters."""
+"""From a call's sizes and pointers to the variant that runs, its grid and its parameters."""
 
 import functools
 import math
@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_backend._emit.cuda import CudaSource
-from torch_backend._schedule.cuda.program import Schedule
+from torch_backend._ir.schedule import Schedule
+from torch_backend._schedule.cuda.variant import CudaVariant
 from torch_backend._symbolic.index import Div, Extent, Index, Pick, Sum
 
 _MISALIGNMENT = bytes(byte % 16 for byte in range(256))
 _REMEMBERED = 256
 
 
-class Launch(NamedTuple):
-    program: int
+class GridLaunch(NamedTuple):
+    variant: int
     grid: tuple[int, int, int]
     threads: int
     scratch_bytes: tuple[int, ...]
@@ -23,7 +24,7 @@ class Launch(NamedTuple):
 
 
 class Launches:
-    def __init__(self, schedule: Schedule, source: CudaSource) -> None:
+    def __init__(self, schedule: Schedule[CudaVariant], source: CudaSource) -> None:
         self.schedule, self.source = schedule, source
         self.pointer_bytes = 8 * len(schedule.kernel.buffers)
         self.argument_bytes = self.pointer_bytes + 8 * len(schedule.kernel.sizes)
@@ -31,30 +32,31 @@ class Launches:
         self.pack = struct.Struct(f"{words}q").pack
         self._remembered = functools.lru_cache(_REMEMBERED)(self._choose)
 
-    def of(self, packed: bytes) -> Launch | None:
+    def of(self, packed: bytes) -> GridLaunch | None:
         """None if there is nothing to do."""
         misalignments = packed[: self.pointer_bytes : 8].translate(_MISALIGNMENT)
         return self._remembered(misalignments, packed[self.pointer_bytes : self.argument_bytes])
 
-    def _choose(self, misalignments: bytes, sizes: bytes) -> Launch | None:
+    def _choose(self, misalignments: bytes, sizes: bytes) -> GridLaunch | None:
         kernel = self.schedule.kernel
         value = _Evaluation(zip(kernel.sizes, struct.unpack(f"{len(kernel.sizes)}q", sizes), strict=True))
         if any(value[axis.extent] <= 0 for axis in kernel.outer):
             return None
         offsets = dict(zip(kernel.buffers, misalignments, strict=True))
-        number, program = next(
-            (number, program)
-            for number, program in enumerate(self.schedule.programs)
-            if all(offsets.get(buffer, 0) % width == 0 for buffer, width in program.aligned)
-            and all(value[condition] >= 0 for condition in program.requires)
+        number, variant = next(
+            (number, variant)
+            for number, variant in enumerate(self.schedule.variants)
+            if all(offsets.get(buffer, 0) % width == 0 for buffer, width in variant.aligned)
+            and all(value[size] == fixed for size, fixed in variant.sizes.items())
+            and all(value[condition] >= 0 for condition in variant.requires)
         )
-        x, y, z, *_ = *(value[count] for count in program.grid), 1, 1
-        scratch = tuple(value[length] * buffer.dtype.itemsize for buffer, length in program.scratch)
+        x, y, z, *_ = *(value[count] for count in variant.grid), 1, 1
+        scratch = tuple(value[length] * buffer.dtype.itemsize for buffer, length in variant.scratch)
         words = [
-            value[extent] if kind == "value" else division_constants(value[extent], program.index_bits)[kind]
-            for kind, extent in self.source.signatures[number].values
+            value[extent] if kind == "value" else division_constants(value[extent], variant.index_bits)[kind]
+            for kind, extent in self.source.signatures[number]
         ]
-        return Launch(number, (x, y, z), program.threads, scratch, pack(words or [0]))
+        return GridLaunch(number, (x, y, z), variant.threads, scratch, pack(words or [0]))
 
 
 def division_constants(divisor: int, bits: int) -> dict[str, int]:

@@ -8,82 +8,77 @@
 Where L is symbolic, all three classes are built and each launch picks one.
 """
 
-from torch_backend._ir.kernel import Kernel
-from torch_backend._schedule.cuda.contiguous import flat, lanes_along, pointwise, scalars
-from torch_backend._schedule.cuda.plan import THREADS, WARP, Plan, combined, most_points
-from torch_backend._schedule.cuda.program import Live, Program, every
-from torch_backend._symbolic.index import Axis, Extent, hint, product
-from torch_backend._symbolic.node import axes_of
+from torch_backend._ir.loops import If, Kind, assign, block
+from torch_backend._schedule.cuda.contiguous import ThreadShare, flat, output_lanes, scalars
+from torch_backend._schedule.cuda.mapping import Position, coalesce, let, looped, pin, to_grid
+from torch_backend._schedule.cuda.tuning import TUNING
+from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant
+from torch_backend._schedule.cuda.vectors import most_points
+from torch_backend._symbolic.index import Axis, hint
+from torch_backend._symbolic.node import axes_of, substitute
 from torch_backend._symbolic.ranges import ceil_divide, negative
 from torch_backend._target import CudaTarget
 
-_SMALL, _MEDIUM = 1024, 2048
-_GRID_Y = 65535
-_ROWS_A_THREAD = 4
 
-
-def broadcast(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
-    axes, operands = kernel.outer, {axes_of(load.index) for load in kernel.loads}
+def broadcast(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
+    axes, operands = variant.kernel.outer, {axes_of(load.index) for load in variant.kernel.loads}
     by_row = len(axes) in (2, 3) and frozenset(axes[-2:-1]) in operands
     by_column = len(axes) == 2 and frozenset(axes[-1:]) in operands
     if not (by_row or by_column):
         return []
-    plan = Plan(vectors)
-    lanes = lanes_along(plan, kernel, ragged=True)
+    lanes = output_lanes(variant)
     if lanes == 1:
-        return [plan.program("broadcast", "one element at a time: the output is not aligned", scalars(plan, kernel))]
-    if by_row:
-        programs = _by_size(kernel, lanes) if plan.divides(lanes, axes[-1].extent) else []
-    else:
-        programs = _channels_last(kernel, lanes)
-    if programs and not programs[-1].requires:
-        return programs
-    return [*programs, plan.program("broadcast", "small: a block takes several rows", flat(plan, kernel, lanes))]
+        return [scalars(variant, "broadcast", "one element at a time: the output is not aligned")]
+    classes = (_large, _medium) if by_row else (_channels_last,)
+    found = [result for mapped in classes if (result := mapped(Assumptions(variant), lanes))]
+    if found and not found[-1].requires:
+        return found
+    return [*found, flat(variant, lanes, "broadcast", "small: a block takes several rows")]
 
 
-def _by_size(kernel: Kernel, lanes: int) -> list[Program]:
-    *batch, channel, row = kernel.outer
-    programs = []
-    conditions = [row.extent - _MEDIUM - 1, _GRID_Y - channel.extent]
-    if not any(map(negative, conditions)):
-        plan = _requiring(conditions, THREADS)
-        chunk = plan.one_thread_each(product(axis.extent for axis in batch) * (row.extent // lanes))
-        points = combined([{channel: plan.block(channel.extent)}], plan.points([*batch, row], chunk, lanes))
-        programs.append(plan.program("broadcast", "large: a block sees one channel", pointwise(plan, kernel, points)))
-    conditions = [row.extent - _SMALL - 1, _MEDIUM - row.extent, *(_GRID_Y - axis.extent for axis in batch)]
-    if not any(map(negative, conditions)):
-        longest = row.extent if isinstance(row.extent, int) else _MEDIUM
-        plan = _requiring(conditions, WARP * -(-longest // (2 * lanes * WARP)))
-        block = plan.block(2 * channel.extent)
-        whole = {channel: block // 2} | {axis: plan.block(axis.extent) for axis in batch}
-        points = combined([whole], plan.points([row], block % 2 * plan.threads + plan.thread, lanes))
-        programs.append(plan.program("broadcast", "medium: two blocks share a row", pointwise(plan, kernel, points)))
-    return programs
+def _large(assumed: Assumptions, lanes: int) -> CudaVariant | None:
+    *batch, channel, row = assumed.kernel.outer
+    conditions = [row.extent - TUNING.medium_row - 1, TUNING.grid_y - channel.extent]
+    if any(map(negative, conditions)) or not assumed.divides(lanes, row.extent):
+        return None
+    assumed.require(*conditions)
+    vectors = coalesce(assumed, [*batch, row], lanes, assign(assumed.kernel.stores))
+    nest = looped([(channel, Kind.GPU_BLOCK)], to_grid(vectors, TUNING.threads))
+    numbers = ThreadShare(TUNING.threads, lanes)
+    return assumed.variant(tactic="broadcast", reason="large: a block sees one channel", numbers=numbers, nest=nest)
 
 
-def _channels_last(kernel: Kernel, lanes: int) -> list[Program]:
-    """Each pass covers a multiple of `lanes` rows, so it ends on a whole vector and a thread's channels repeat."""
-    rows, channel = kernel.outer
-    plan, total = Plan(True), rows.extent * channel.extent
-    repeats = min(_ROWS_A_THREAD, most_points(kernel) // (2 * lanes))
+def _medium(assumed: Assumptions, lanes: int) -> CudaVariant | None:
+    *batch, channel, row = assumed.kernel.outer
+    conditions = [row.extent - TUNING.small_row - 1, TUNING.medium_row - row.extent]
+    conditions += [TUNING.grid_y - axis.extent for axis in batch]
+    if any(map(negative, conditions)) or not assumed.divides(lanes, row.extent):
+        return None
+    assumed.require(*conditions)
+    longest = row.extent if isinstance(row.extent, int) else TUNING.medium_row
+    numbers = ThreadShare(TUNING.warp * -(-longest // (2 * lanes * TUNING.warp)), lanes)
+    half, thread = Axis("half", 0, 2 * channel.extent), Axis("thread", 0, numbers.threads)
+    vectors = coalesce(assumed, [row], lanes, substitute(assign(assumed.kernel.stores), {channel: half // 2}))
+    loops = [*((axis, Kind.GPU_BLOCK) for axis in (*batch, half)), (thread, Kind.GPU_THREAD)]
+    nest = looped(loops, pin(vectors, half % 2 * numbers.threads + thread))
+    return assumed.variant(tactic="broadcast", reason="medium: two blocks share a row", numbers=numbers, nest=nest)
+
+
+def _channels_last(assumed: Assumptions, lanes: int) -> CudaVariant | None:
+    """Each repeat covers a multiple of `lanes` rows, so it ends on a whole vector and a thread's channels recur."""
+    rows, channel = assumed.kernel.outer
+    total = rows.extent * channel.extent
+    repeats = min(TUNING.channel_repeats, most_points(assumed.kernel) // (2 * lanes))
     if repeats < 2 or hint(rows.extent) < repeats * lanes:
-        return []
-    if not (plan.assume_divides(lanes, channel.extent) or plan.assume_divides(lanes, total)):
-        return []
-    pass_rows = ceil_divide(rows.extent, repeats * lanes) * lanes
-    chunks = pass_rows // lanes * channel.extent
-    thread, first = plan.one_thread_each(chunks), Axis("row", 0, pass_rows)
-    points = []
-    for repeat in range(repeats):
-        live = every(plan.live(thread, chunks), plan.live(thread + repeat * chunks, total // lanes))
-        for point in plan.points([first, channel], thread, lanes):
-            points.append({rows: point[first] + repeat * pass_rows, channel: point[channel], Live(rows): live})
+        return None
+    if not (assumed.assume_divides(lanes, channel.extent) or assumed.assume_divides(lanes, total)):
+        return None
+    first = Axis("first", 0, ceil_divide(rows.extent, repeats * lanes) * lanes)
+    repeat, row = Axis("repeat", 0, repeats), Position("row", 0, rows.extent)
+    chunk = coalesce(assumed, [first, channel], lanes, block()).axis
+    body = let(row, first + repeat * first.extent, substitute(assign(assumed.kernel.stores), {rows: row}))
+    in_range = If(total // lanes - 1 - chunk - repeat * chunk.extent, body, block())
+    vectors = coalesce(assumed, [first, channel], lanes, looped([(repeat, Kind.UNROLLED)], in_range))
     reason = f"channels last: a thread keeps its operands for {repeats} rows"
-    return [plan.program("broadcast", reason, pointwise(plan, kernel, points))]
-
-
-def _requiring(conditions: list[Extent], threads: int) -> Plan:
-    plan = Plan(True, threads)
-    for condition in conditions:
-        plan.require(condition)
-    return plan
+    numbers = ThreadShare(TUNING.threads, lanes, repeats)
+    return assumed.variant(tactic="broadcast", reason=reason, numbers=numbers, nest=to_grid(vectors, numbers.threads))

@@ -4,67 +4,70 @@ A vector may cross from one row into the next, so rows of any length keep their 
 Where the output cannot be stored in vectors, a thread takes a few elements that lie a block apart.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._schedule.accesses import accesses, large
-from torch_backend._schedule.cuda.guards import branched, guarded_stores
-from torch_backend._schedule.cuda.plan import VECTOR_BYTES, Plan, Point, most_points, streams
-from torch_backend._schedule.cuda.program import Body, If, Program, holds
-from torch_backend._symbolic.index import product
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import If, Kind, Statement, assign
+from torch_backend._schedule.accesses import accesses, large, scattered_by
+from torch_backend._schedule.cuda.mapping import coalesce, counter, looped, pin, to_grid
+from torch_backend._schedule.cuda.tuning import TUNING
+from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant
+from torch_backend._schedule.cuda.vectors import lanes_of, most_points, streams, widest_lanes
+from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CudaTarget
 
-_SCALARS_A_THREAD = 4  # Twice as many of a narrow type, to keep as many bytes on their way.
+
+@dataclass(frozen=True)
+class ThreadShare:
+    """Each of a block's `threads` takes `repeats` vectors of `lanes` elements."""
+
+    threads: int
+    lanes: int
+    repeats: int = 1
 
 
-def contiguous(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
-    plan = Plan(vectors)
-    lanes = lanes_along(plan, kernel, ragged=True)
+def contiguous(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
+    lanes = output_lanes(variant)
     if lanes == 1:
-        return [plan.program("plain", "the output cannot be stored in aligned vectors", scalars(plan, kernel))]
-    reason = f"each thread stores {lanes} adjacent elements"
-    return [plan.program("contiguous", reason, flat(plan, kernel, lanes))]
+        return [scalars(variant, "plain", "the output cannot be stored in aligned vectors")]
+    return [flat(variant, lanes, "contiguous", f"each thread stores {lanes} adjacent elements")]
 
 
-def lanes_along(plan: Plan, kernel: Kernel, ragged: bool) -> int:
+def output_lanes(variant: CudaVariant) -> int:
     """Stores must be whole vectors: the L1 cache gathers scattered loads, but passes scattered stores on."""
+    kernel, everything = variant.kernel, accesses(variant.kernel.stores)
     if not kernel.outer:
         return 1
-    everything = accesses(kernel.stores)
-    widest = max((item.buffer.dtype.itemsize for item in streams(everything, kernel.outer[-1])), default=1)
     stores = [item for item in large(everything) if isinstance(item, Store)]
-    return plan.lanes(kernel.outer, stores, min(VECTOR_BYTES // widest, most_points(kernel)), ragged)
+    most = min(lanes_of(streams(everything, kernel.outer[-1])), most_points(kernel))
+    return widest_lanes(Assumptions(variant), kernel.outer, stores, most, ragged=True)
 
 
-def flat(plan: Plan, kernel: Kernel, lanes: int) -> Body:
-    axes = kernel.outer
-    total = product(axis.extent for axis in axes)
-    if plan.divides(lanes, axes[-1].extent):
-        return pointwise(plan, kernel, plan.points(axes, plan.one_thread_each(total // lanes), lanes))
-    chunks, left = total // lanes, total % lanes
-    thread = plan.one_thread_each(chunks + left)
-    body = pointwise(plan, kernel, plan.points(axes, thread, lanes))
-    if left == 0:
-        return body
-    tail = pointwise(plan, kernel, plan.points(axes, thread + chunks * (lanes - 1)))
-    return (If(holds(chunks - 1 - thread), body, tail),)
+def flat(variant: CudaVariant, lanes: int, tactic: str, reason: str) -> CudaVariant:
+    """A thread for each vector, and then one for each element that is left over."""
+    assumed, axes, body = Assumptions(variant), variant.kernel.outer, assign(variant.kernel.stores)
+    vectors, elements = coalesce(assumed, axes, lanes, body), coalesce(assumed, axes, 1, body)
+    left, threads = elements.stop % lanes, TUNING.threads
+    nest: Statement = to_grid(vectors, threads)
+    if left != 0 and not assumed.divides(lanes, axes[-1].extent):
+        block, thread = Axis("block", 0, ceil_divide(vectors.stop + left, threads)), Axis("thread", 0, threads)
+        n = block * threads + thread
+        either = If(vectors.stop - 1 - n, pin(vectors, n), pin(elements, n + vectors.stop * (lanes - 1)))
+        nest = looped([(block, Kind.GPU_BLOCK), (thread, Kind.GPU_THREAD)], either)
+    return assumed.variant(tactic=tactic, reason=reason, numbers=ThreadShare(threads, lanes), nest=nest)
 
 
-def scalars(plan: Plan, kernel: Kernel) -> Body:
-    if not kernel.outer:
-        plan.threads = 1
-        plan.block(1)
-        return pointwise(plan, kernel, [{}])
-    total = product(axis.extent for axis in kernel.outer)
-    small = isinstance(total, int) and total <= _SCALARS_A_THREAD * plan.threads
-    scatters = any(not isinstance(store.index, int) and store.index.reads for store in kernel.stores)
-    narrow = all(item.buffer.dtype.itemsize < 4 for item in large(accesses(kernel.stores)))
-    repeats = 1 if small or scatters else min(_SCALARS_A_THREAD << narrow, max(most_points(kernel) // 8, 1))
-    first = plan.block(ceil_divide(total, repeats * plan.threads)) * repeats * plan.threads + plan.thread
-    points = [plan.points(kernel.outer, first + repeat * plan.threads)[0] for repeat in range(repeats)]
-    return pointwise(plan, kernel, points)
-
-
-def pointwise(plan: Plan, kernel: Kernel, points: Sequence[Point]) -> Body:
-    return branched(plan.puts(guarded_stores(kernel.stores, kernel.outer), points))
+def scalars(variant: CudaVariant, tactic: str, reason: str) -> CudaVariant:
+    assumed, kernel = Assumptions(variant), variant.kernel
+    elements = coalesce(assumed, kernel.outer, 1, assign(kernel.stores))
+    threads, repeats = TUNING.threads if kernel.outer else 1, 1
+    small = isinstance(elements.stop, int) and elements.stop <= TUNING.scalar_repeats * threads
+    if not (small or scattered_by(kernel.stores)):
+        narrow = all(item.buffer.dtype.itemsize < 4 for item in large(accesses(kernel.stores)))
+        repeats = min(TUNING.scalar_repeats << narrow, max(most_points(kernel) // TUNING.scalar_nodes_factor, 1))
+    block = Axis("block", 0, ceil_divide(elements.stop, repeats * threads))
+    thread, repeat = Axis("thread", 0, threads), counter("repeat", repeats)
+    loops = [(block, Kind.GPU_BLOCK), (thread, Kind.GPU_THREAD), (repeat, Kind.UNROLLED)]
+    nest = looped(loops, pin(elements, (block * repeats + repeat) * threads + thread))
+    return assumed.variant(tactic=tactic, reason=reason, numbers=ThreadShare(threads, 1, repeats), nest=nest)

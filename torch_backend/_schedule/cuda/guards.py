@@ -6,70 +6,81 @@ x[w - 1] if w >= 1 else 0    =>    where(w >= 1, fetch(x, w - 1, guard = w >= 1 
 from collections.abc import Sequence
 from typing import Any
 
-from torch_backend._ir.expr import Apply, Cases, Check, Expr, Load, where
+from torch_backend._ir.expr import Apply, Cases, Check, Expr, Load, cases, const, where
 from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import Assign, If, Statement
 from torch_backend._schedule.accesses import cost, is_pure
-from torch_backend._schedule.cuda.program import (
-    FALSE,
-    TRUE,
-    Body,
-    Fetch,
-    Group,
-    Holds,
-    If,
-    Live,
-    Put,
-    Write,
-    every,
-    negated,
-    some,
-)
-from torch_backend._symbolic.index import Axis
+from torch_backend._schedule.cuda.thread_code import FALSE, TRUE, Fetch, Holds, Live, Logic, every, negated, some
+from torch_backend._schedule.cuda.tuning import TUNING
 from torch_backend._symbolic.node import Node, axes_of, find, replace, walk
 
 Conjunction = frozenset[Expr]
-_BRANCH_LEVELS = 3
-_WORTH_A_BRANCH = 32  # Instructions saved.
-
-
-def guarded_stores(stores: Sequence[Store], axes: Sequence[Axis]) -> list[Put]:
-    live = every(*map(Live, axes))
-    return [Put(store.buffer, store.index, live, (store.value,)) for store in guarded(stores)]
 
 
 def guarded(roots: Sequence[Any], outer: Conjunction = frozenset()) -> list[Any]:
-    """Each node gets one guard, the union of the cases that use it, so the result is no larger than `roots`."""
-
-    def into(node: Any) -> Sequence[Any]:
-        return (node.condition,) if _turns_on_data(node) else node.children
-
-    order = list(walk(roots, into))
-    uses: dict[Any, set[Conjunction]] = {root: {outer} for root in roots}
-    guards: dict[Node, Conjunction] = {}
-    for node in reversed(order):
-        guard = guards[node] = _union(uses.pop(node))
-        needs = [(child, guard) for child in into(node)]
-        if isinstance(node, Cases) and len(needs) > 1:
-            test = Holds(node.condition)
-            needs[1:] = (node.then, guard | {test}), (node.otherwise, guard | {negated(test)})
-        for child, conjunction in needs:
-            uses.setdefault(child, set()).add(conjunction)
-
+    """Each node gets one guard, so the result is no larger than `roots`. Loads of local buffers need none."""
     done: dict[Any, Any] = {}
-    for node in order:
-        guard, new = guards[node], [done.get(child, child) for child in into(node)]
+    for node, guard in reversed(_guards(roots, outer).items()):
+        new = [done.get(child, child) for child in _operands(node)]
         if isinstance(node, Cases):
             test = Holds(new[0])
             if _turns_on_data(node):  # One guard for each node could make two loads wait for each other.
                 new += guarded([node.then], guard | {test}) + guarded([node.otherwise], guard | {negated(test)})
             done[node] = where(test, *new[1:])
-        elif isinstance(node, Load):
+        elif isinstance(node, Load) and node.buffer.length is None:
             done[node] = Fetch(node.buffer, new[1], _while_live(guard, node), 1)
         elif isinstance(node, Check):
             done[node] = node.rebuilt([some(new[0], negated(_while_live(guard, node))), *new[1:]])
         elif tuple(new) != node.children:
             done[node] = node.rebuilt(new)
     return [done.get(root, root) for root in roots]
+
+
+def hoistable_loads(roots: Sequence[Any]) -> dict[Load, Expr]:
+    """For each load whose place and cases do not depend on data, its value where it is used, and 0 elsewhere."""
+    guards = _guards(roots, frozenset())
+    dependent = find(Load, *filter(_turns_on_data, guards))
+    loads = [load for load in find(Load, *roots) if load not in dependent and not find(Load, load.index)]
+    return {load: _as_cases(every(*guards[load]), load, const(0, load.dtype)) for load in loads}
+
+
+def as_tile_fill(store: Store) -> Store | None:
+    """If it fills a tile with a hoisted load, that as a bare fetch, which gives the zeros with no select."""
+    is_copy = store.buffer.length and [*hoistable_loads([store.value]).values()] == [store.value]
+    fetches = find(Fetch, *guarded([store.value])) if is_copy else []
+    return Store(store.buffer, store.index, fetches[0], None) if fetches else None
+
+
+def _as_cases(guard: Expr, then: Expr, otherwise: Expr) -> Expr:
+    match guard:
+        case Holds(condition):
+            return cases(condition, then, otherwise)
+        case Logic("not", (inverse,)):
+            return _as_cases(inverse, otherwise, then)
+        case Logic("and", (first, *rest)):
+            return _as_cases(first, _as_cases(every(*rest), then, otherwise), otherwise)
+        case Logic("or", (first, *rest)):
+            return _as_cases(first, then, _as_cases(some(*rest), then, otherwise))
+    return then
+
+
+def _guards(roots: Sequence[Any], outer: Conjunction) -> dict[Any, Conjunction]:
+    """For each node, the union of the cases that use it. Users come before their operands."""
+    uses: dict[Any, set[Conjunction]] = {root: {outer} for root in roots}
+    guards = {}
+    for node in reversed(list(walk(roots, _operands))):
+        guard = guards[node] = _union(uses.pop(node))
+        needs = [(child, guard) for child in _operands(node)]
+        if isinstance(node, Cases) and len(needs) > 1:
+            test = Holds(node.condition)
+            needs[1:] = (node.then, guard | {test}), (node.otherwise, guard | {negated(test)})
+        for child, conjunction in needs:
+            uses.setdefault(child, set()).add(conjunction)
+    return guards
+
+
+def _operands(node: Any) -> Sequence[Any]:
+    return (node.condition,) if _turns_on_data(node) else node.children
 
 
 def _turns_on_data(node: Node) -> bool:
@@ -91,17 +102,17 @@ def _union(conjunctions: set[Conjunction]) -> Conjunction:
     return common | {some(*choices)}
 
 
-def branched(puts: Sequence[Put], levels: int = _BRANCH_LEVELS) -> Body:
+def branched(code: Assign, depth: int = TUNING.branch_depth) -> Statement:
     """Guarded code computes every case. Where a real branch would skip much of it, take one."""
-    total = _work(puts)
-    tests = [node.args[0] for node in find(Apply, *puts) if node.op == "where" and isinstance(node.args[0], Holds)]
-    outermost = list(dict.fromkeys(reversed(tests)))[:4] if levels and total > 2 * _WORTH_A_BRANCH else []
-    for test in outermost:
-        arms = [replace(Group(tuple(puts)), {test: outcome}).items for outcome in (TRUE, FALSE)]
-        if total - max(map(_work, arms)) >= max(_WORTH_A_BRANCH, total // 4):
-            return (If(test, branched(arms[0], levels - 1), branched(arms[1], levels - 1)),)
-    return (Write(tuple(puts)),)
+    total, saving = _work(code), TUNING.branch_saving
+    tests = [node.args[0] for node in find(Apply, code) if node.op == "where" and isinstance(node.args[0], Holds)]
+    outermost = list(dict.fromkeys(reversed(tests))) if depth and total > 2 * saving else []
+    for test in outermost[: TUNING.branch_candidates]:
+        arms = [replace(code, {test: outcome}) for outcome in (TRUE, FALSE)]
+        if total - max(map(_work, arms)) >= max(saving, total // 4):
+            return If(test, branched(arms[0], depth - 1), branched(arms[1], depth - 1))
+    return code
 
 
-def _work(puts: Sequence[Put]) -> int:
-    return cost(*puts) + 4 * len(find(Fetch, *puts))
+def _work(code: Assign) -> int:
+    return cost(code) + TUNING.load_cost * sum(isinstance(node, Fetch | Load) for node in walk([code]))

@@ -8,29 +8,33 @@ import dataclasses
 from typing import Any
 
 from torch_backend._ir.expr import Expr, Iota
-from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._schedule.cuda.program import Program
+from torch_backend._ir.kernel import Store
+from torch_backend._schedule.cuda.variant import CudaVariant
 from torch_backend._symbolic.index import Div, Extent, Index, Ix, Pick, grouped, hint, is_fixed, product, total
 from torch_backend._symbolic.node import walk
 from torch_backend._symbolic.ranges import bounds, maximum, nonnegative
+from torch_backend._target import CudaTarget
 
 _LIMIT = 2**31 - 2**20  # Leaves room for the constant that tells a thread's elements apart.
 
 
-def narrowed(program: Program, kernel: Kernel) -> Program:
-    """`program` with 32-bit indices if they sufficed in tracing, for the launches where they still do."""
+def narrow_indices(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
+    """Narrow them if that sufficed in tracing, for the launches where it still does. A general variant also stays."""
+    kernel = variant.kernel
     reaches: dict[Ix, Extent] = {}
     loops = [kernel.outer, *(stage.inner for stage in kernel.stages)]
-    needed = [*program.positions, *(product(axis.extent for axis in axes) for axes in loops)]
+    needed = [*variant.positions, *(length for _, length in variant.scratch)]
+    needed += [product(axis.extent for axis in axes) for axes in loops]
     for node in walk([kernel]):
         if isinstance(node, Index) and not node.fixed:
             reaches[node] = _reach(node, reaches)
         needed += [reaches[x] if x in reaches else _magnitude(x) for x in _used_by(node)]
     room = dict.fromkeys(_LIMIT - extent for extent in needed)
     if any(hint(extent) < 0 for extent in room):
-        return program
-    requires = program.requires + tuple(extent for extent in room if not isinstance(extent, int))
-    return dataclasses.replace(program, requires=requires, index_bits=32)
+        return [variant]
+    requires = variant.requires + tuple(extent for extent in room if not isinstance(extent, int))
+    narrow = dataclasses.replace(variant, requires=requires, index_bits=32)
+    return [narrow, variant] if variant.is_general and requires else [narrow]
 
 
 def _used_by(node: Any) -> list[Ix]:

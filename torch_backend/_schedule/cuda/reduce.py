@@ -9,138 +9,142 @@ A row that fits the team's registers is unrolled, and later stages reuse what ea
 
 import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
-
-from torch_backend._ir.expr import Load, identity
+from torch_backend._ir.expr import Buffer, Load, identity
 from torch_backend._ir.kernel import Kernel, Stage, Store
+from torch_backend._ir.loops import Barrier, Kind, Space, Statement, allocated, assign, block
 from torch_backend._schedule.accesses import SHORT, Access, accesses, footprint, large, pace
-from torch_backend._schedule.cuda.guards import guarded_stores
-from torch_backend._schedule.cuda.plan import THREADS, WARP, Plan, combined, most_points, power_of_two_above, streams
-from torch_backend._schedule.cuda.program import Body, Define, Exchange, Program, Team, Update, Variable, Write
-from torch_backend._schedule.cuda.rows import IN_A_PASS, IN_REGISTERS, ROW, Rows, Shape, length_of, tree
-from torch_backend._schedule.cuda.scan import scan
-from torch_backend._symbolic.index import Axis, hint
+from torch_backend._schedule.cuda.mapping import coalesce, counter, looped, pin, to_grid
+from torch_backend._schedule.cuda.scan import fuse_scan, spill_scan
+from torch_backend._schedule.cuda.tuning import TUNING
+from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant, Team
+from torch_backend._schedule.cuda.vectors import most_points, power_of_two_above, streams, widest_lanes
+from torch_backend._symbolic.index import Axis, Extent, Ix, hint, product
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import replace
+from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CudaTarget
 
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
-_MOST_THREADS = 512  # Leaves each 128 registers.
-_BUSY_THREADS = 1024  # A multiprocessor.
-_FLOAT_PASSES = 16  # A longer running sum is kept in float64.
 _ONCE = Axis("once", 0, 1)  # Leaves a stage without axes to the team's first thread.
 
 
-def reduce(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
+@dataclass(frozen=True)
+class RowShape:
+    team: Team
+    row_lanes: int
+    inner_lanes: int
+    direction: str
+    shares: int = 1  # The blocks that share out the last stage. Each does all the others itself.
+
+
+def reduce(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
+    kernel = variant.kernel
     if len(kernel.stages) == 1:
         return []
     items = large([item for item in accesses(kernel.stores) if item.buffer.length is None])
     guide = max(items, key=lambda item: (footprint(item), isinstance(item, Load)))
     outer = sorted(kernel.outer, key=lambda axis: -(pace(guide.index, axis) or float("inf")))
-    kernel = Kernel(tuple(outer), kernel.stages)
-    longest = max(kernel.stages, key=lambda stage: points(stage.inner))
-    length = length_of(longest)
-    shape = _shape(Plan(vectors), kernel, items, hint(length), target)
+    variant = dataclasses.replace(variant, kernel=Kernel(tuple(outer), kernel.stages))
+    length = _length(max(kernel.stages, key=lambda stage: points(stage.inner)))
+    shape = _shape(assumed := Assumptions(variant), items, hint(length), target)
     shape = dataclasses.replace(shape, shares=_shares(kernel, shape, target))
-    programs = [_program(Rows(Plan(vectors), kernel, shape))]
-    if not vectors and not isinstance(length, int) and shape.team.size < THREADS // 2:  # Rows may grow.
-        plan, roomy = Plan(vectors), _shape(Plan(vectors), kernel, items, 8192, target)
-        plan.require(length - max(1024, 4 * hint(length)))
-        programs.insert(0, _program(Rows(plan, kernel, dataclasses.replace(roomy, shares=shape.shares))))
-    return programs
+    found = [_in_teams(assumed, shape)]
+    if not variant.speculative and not isinstance(length, int) and shape.team.size < TUNING.threads // 2:
+        roomy = _shape(grown := Assumptions(variant), items, TUNING.grown_row_hint, target)
+        grown.require(length - max(TUNING.grown_row, 4 * hint(length)))
+        found.insert(0, _in_teams(grown, dataclasses.replace(roomy, shares=shape.shares)))
+    return found
 
 
-def _shape(plan: Plan, kernel: Kernel, items: Sequence[Access], length: int, target: CudaTarget) -> Shape:
+def _shape(assumed: Assumptions, items: Sequence[Access], length: int, target: CudaTarget) -> RowShape:
+    kernel, warp, most = assumed.kernel, TUNING.warp, TUNING.team_threads
     across = [item for item in items if kernel.outer and 0 < pace(item.index, kernel.outer[-1]) <= SHORT]
     lasts = [stage.inner[-1] for stage in kernel.stages if stage.inner and hint(stage.inner[-1].extent) > SHORT]
-    along = [item for item in items if item not in across and any(0 < pace(item.index, a) <= 2 for a in lasts)]
+    along = [x for x in items if x not in across and any(0 < pace(x.index, a) <= TUNING.near_stride for a in lasts)]
     budget, rows = most_points(kernel), points(kernel.outer)
     itemsize = min((item.buffer.dtype.itemsize for item in across), default=1)
 
     def team_size(least: int, row_lanes: int, inner_lanes: int) -> int:
         """Enough threads for one pass over the row, and more if the rows are too few to fill the device."""
-        size = max(least, power_of_two_above(-(-length * row_lanes // IN_A_PASS)))
-        while size * rows < target.multiprocessors * _BUSY_THREADS * row_lanes and size * inner_lanes < length:
+        size = max(least, power_of_two_above(-(-length * row_lanes // TUNING.pass_elements)))
+        while size * rows < target.multiprocessors * TUNING.busy_threads * row_lanes and size * inner_lanes < length:
             size *= 2
         return size
 
     if across and not along:
-        lanes = plan.lanes(kernel.outer, streams(across, kernel.outer[-1]), min(4, max(budget // 4, 1)))
-        size = team_size(1, lanes, 1) if length > IN_REGISTERS else 1
-        run = min(
-            max(_MOST_THREADS // size, 2 * _SECTOR_BYTES // (lanes * itemsize)), _LINE_BYTES // (lanes * itemsize)
-        )
-        step = min(WARP, run, power_of_two_above(hint(kernel.outer[-1].extent) // lanes))
-        return Shape(Team(step, min(size, _MOST_THREADS // step)), lanes, 1, "across rows")
-    step = _SECTOR_BYTES // itemsize if across else 1
-    lanes = min((_inner_lanes(plan, stage, budget) for stage in kernel.stages if stage.inner), default=1)
-    size = team_size(min(WARP // step, max(WARP // lanes, 1), power_of_two_above(-(-length // lanes))), 1, lanes)
-    return Shape(Team(step, min(size, _MOST_THREADS // step)), 1, lanes, f"along {'and across ' * bool(across)}rows")
+        wanted = min(TUNING.row_lanes, max(budget // TUNING.pass_repeats, 1))
+        lanes = widest_lanes(assumed, kernel.outer, streams(across, kernel.outer[-1]), wanted)
+        size, width = team_size(1, lanes, 1) if length > TUNING.resident_elements else 1, lanes * itemsize
+        run = min(max(most // size, 2 * TUNING.sector_bytes // width), TUNING.line_bytes // width)
+        step = min(warp, run, power_of_two_above(hint(kernel.outer[-1].extent) // lanes))
+        return RowShape(Team(step, min(size, most // step)), lanes, 1, "across")
+    step = TUNING.sector_bytes // itemsize if across else 1
+    lanes = min((_inner_lanes(assumed, stage, budget) for stage in kernel.stages if stage.inner), default=1)
+    size = team_size(min(warp // step, max(warp // lanes, 1), power_of_two_above(-(-length // lanes))), 1, lanes)
+    return RowShape(Team(step, min(size, most // step)), 1, lanes, "along and across" if across else "along")
 
 
-def _shares(kernel: Kernel, shape: Shape, target: CudaTarget) -> int:
+def _shares(kernel: Kernel, shape: RowShape, target: CudaTarget) -> int:
     """A short reduction that is broadcast far is worth repeating in many blocks, if none can see another's stores."""
     *early, last = kernel.stages
     written = {store.buffer for store in kernel.stores if not store.combine}
     if any(stage.scans for stage in early) or any(load.buffer in written for load in kernel.loads):
         return 1
-    repeated = max(sum(points(stage.inner) for stage in early), shape.team.size * IN_A_PASS)
-    threads = max(points(kernel.outer) * shape.team.size // shape.row_lanes, THREADS)
-    wanted = 4 * target.multiprocessors * _BUSY_THREADS // threads
+    repeated = max(sum(points(stage.inner) for stage in early), shape.team.size * TUNING.pass_elements)
+    threads = max(points(kernel.outer) * shape.team.size // shape.row_lanes, TUNING.threads)
+    wanted = TUNING.waves * target.multiprocessors * TUNING.busy_threads // threads
     return max(min(wanted, points(last.inner) // (2 * repeated)), 1)
 
 
-def _inner_lanes(plan: Plan, stage: Stage, most: int) -> int:
+def _inner_lanes(assumed: Assumptions, stage: Stage, most: int) -> int:
     moving = streams(accesses(stage.stores), stage.inner[-1])
     stores = [item for item in moving if isinstance(item, Store)]
-    if not moving:  # It has no vectors of its own, and can follow the other stages'.
-        return max(n for n in (1, 2, 4, 8) if n <= most and plan.divides(n, length_of(stage))) if plan.vectors else 1
-    return plan.lanes(stage.inner, stores or [max(moving, key=footprint)], most)
+    if not moving and assumed.speculative:  # It has no vectors of its own, and can follow the other stages'.
+        return max(n for n in (1, 2, 4, 8) if n <= most and assumed.divides(n, _length(stage)))
+    return widest_lanes(assumed, stage.inner, stores or sorted(moving, key=footprint, reverse=True)[:1], most)
 
 
-def _program(rows: Rows) -> Program:
-    kernel = rows.kernel
-    totals = {store.buffer for stage in kernel.stages if not stage.scans for store in stage.stores if store.combine}
-    registers = {load: Variable(load.buffer.name, load.dtype, ROW) for load in kernel.loads if load.buffer in totals}
-    stages = [Stage(stage.inner or (_ONCE,), stage.stores) for stage in replace(kernel, registers).stages]
-    body: Body = ()
+def _in_teams(assumed: Assumptions, shape: RowShape) -> CudaVariant:
+    kernel, team, share = assumed.kernel, shape.team, counter("share", shape.shares)
+    stages = [Stage(stage.inner or (_ONCE,), stage.stores) for stage in kernel.stages]
+    scratch: dict[Buffer, Extent] = {}
+    parts, totals = [], []
     while stages:
+        spills: dict[Buffer, Extent] = {}
+        if stages[0].scans:
+            stages, spills = (fused, {}) if (fused := fuse_scan(stages)) else spill_scan(stages, kernel.outer)
         stage, *stages = stages
-        if stage.scans:
-            statements, stages = scan(rows, stage, stages)
-        elif stage.stores[0].combine:
-            statements = _reduction(rows, stage)
-        else:
-            statements = _stores(rows, stage, 1 if stages else rows.shape.shares)
-        body += statements
-    size = rows.shape.team.size
-    return rows.plan.program("reduce", f"{rows.shape.reason}, with {size} thread{'s' * (size > 1)} a row", body)
+        starts = [Store(s.buffer, 0, identity(s.combine, s.buffer.dtype), None) for s in stage.stores if s.combine]
+        parts += [assign(starts), _passes(assumed, shape, stage, 0 if stages else share), *[Barrier()] * bool(spills)]
+        totals += [store.buffer for store in starts]
+        scratch |= spills
+    rows = coalesce(assumed, kernel.outer, shape.row_lanes, allocated(totals, Space.REGISTERS, block(*parts)))
+    nest = looped([(share, Kind.GPU_BLOCK)], to_grid(rows, max(TUNING.threads // team.size, team.step)))
+    reason = f"{shape.direction} rows, with {team.size} thread{'s' * (team.size > 1)} a row"
+    needs = tuple(scratch.items())
+    return assumed.variant(tactic="reduce", reason=reason, numbers=shape, nest=nest, team=team, scratch=needs)
 
 
-def _stores(rows: Rows, stage: Stage, shares: int) -> Body:
-    passes = rows.passes(stage, shares)
-    puts = guarded_stores(stage.stores, [*rows.kernel.outer, ROW, *stage.inner])
-    return passes.around([Write(rows.plan.puts(puts, combined(rows.points, passes.points)))])
+def _passes(assumed: Assumptions, shape: RowShape, stage: Stage, share: Ix) -> Statement:
+    """The team takes the stage's vectors in order: in each pass, a few for each member."""
+    size, length, shares = shape.team.size, _length(stage), 1 if share == 0 else shape.shares
+    lanes = 1 if length == 1 else shape.inner_lanes
+    if not assumed.divides(lanes, stage.inner[-1].extent):
+        assumed.assume_divides(lanes, length)
+    chunks, elements = length // lanes, lanes * shape.row_lanes
+    most = max(min(TUNING.resident_elements, most_points(assumed.kernel)) // elements, 1)
+    repeats = -(-hint(chunks) // size)
+    count: Extent = 1
+    if shares == 1 and 0 < repeats <= most and (assumed.speculative or isinstance(chunks, int)):
+        assumed.require(repeats * size - chunks, chunks - 1)  # An empty row has no element for a hoisted load to read.
+    else:
+        repeats = min(max(TUNING.pass_elements // elements, 1), most, TUNING.pass_repeats)
+        count = ceil_divide(chunks, shares * repeats * size)
+    step, repeat, member = counter("pass", count), counter("repeat", repeats), counter("member", size)
+    vectors = coalesce(assumed, stage.inner, lanes, assign(stage.stores))
+    mine = pin(vectors, ((share * count + step) * repeats + repeat) * size + member)
+    return looped([(step, Kind.SERIAL), (repeat, Kind.UNROLLED), (member, Kind.GPU_THREAD)], mine)
 
 
-def _reduction(rows: Rows, stage: Stage) -> Body:
-    """Each pass is summed as a tree, and so is the team, which keeps the error near eager's."""
-    passes = rows.passes(stage)
-    long = not isinstance(passes.count, int) or passes.count > _FLOAT_PASSES
-    starts, updates, totals = [], [], []
-    for row, values in enumerate(rows.values(stage, passes)):
-        for store, terms in zip(stage.stores, zip(*values, strict=True), strict=True):
-            assert store.combine
-            op, name, dtype = store.combine, store.buffer.name, store.buffer.dtype
-            part = tree(op, terms)
-            if passes.count != 1:
-                precise = long and (op, dtype) == ("add", torch.float32)
-                running = Variable(f"{name}_so_far", torch.float64 if precise else dtype, row)
-                starts.append(Define(running, identity(op, running.dtype)))
-                updates.append(Update(running, op, part.to(running.dtype)))
-                part = running.to(dtype)
-            elif op == "add":
-                part += 0  # A sum starts from 0, so that of -0.0 is 0.0.
-            totals.append(Exchange(Variable(name, dtype, row), op, part, rows.shape.team))
-    return (*starts, *passes.around(updates), *totals)
+def _length(stage: Stage) -> Extent:
+    return product(axis.extent for axis in stage.inner)

@@ -13,44 +13,44 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch_backend._ir.expr import Buffer
-from torch_backend._ir.kernel import Kernel
-from torch_backend._schedule.accesses import pace
-from torch_backend._schedule.cuda.guards import branched, guarded_stores
-from torch_backend._schedule.cuda.plan import (
-    THREADS,
-    WARP,
-    Plan,
-    Point,
-    combined,
-    coordinate,
-    most_points,
-    power_of_two_above,
-)
-from torch_backend._schedule.cuda.program import TRUE, Barrier, Fetch, Group, Program, Put, Statement, Write
-from torch_backend._symbolic.index import Axis, Extent, Ix, product
+from torch_backend._ir.expr import Buffer, Expr, Load
+from torch_backend._ir.kernel import Kernel, Store
+from torch_backend._ir.loops import Barrier, Kind, Space, Statement, allocated, assign, band, block
+from torch_backend._schedule.accesses import Access, accesses, pace
+from torch_backend._schedule.cuda.guards import hoistable_loads
+from torch_backend._schedule.cuda.mapping import Innermost, coalesce, counter, let, looped, pin, unflattened
+from torch_backend._schedule.cuda.tuning import TUNING
+from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant
+from torch_backend._schedule.cuda.vectors import most_points, power_of_two_above, widest_lanes
+from torch_backend._symbolic.index import Axis, Ix, product
 from torch_backend._symbolic.layout import points, unflatten
 from torch_backend._symbolic.node import axes_of, find, replace
 from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CudaTarget
 
-_SHARED_BYTES = 48 << 10  # What a block may declare on every architecture.
-_LARGE_TILE, _SMALL_TILE = 64 * 64, 32 * 32
-_MOST_SIDES = 3
-_NEAR = 2  # A step of up to so many elements still counts as contiguous.
-_SLOT = Axis("slot", 0, 1 << 20)
+_SLOT = Innermost("slot", 0, 1 << 20)  # A point's place in the tile. Only the slot of a live point holds data.
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    """`sizes` and `lanes` are for each side, starting with the output's."""
+
+    threads: int
+    sizes: tuple[int, ...]
+    lanes: tuple[int, ...]
 
 
 @dataclass(eq=False)
 class _Side:
     axes: list[Axis]
-    items: list[Fetch | Put] = field(default_factory=list)
+    items: list[Access] = field(default_factory=list)
     size: int = 1
     lanes: int = 1
 
     @property
-    def extent(self) -> Extent:
-        return product(axis.extent for axis in self.axes)
+    def origin(self) -> Axis:
+        """Which tile along it a block has."""
+        return Axis(f"{self.axes[-1].name}t", 0, ceil_divide(product(axis.extent for axis in self.axes), self.size))
 
     @property
     def width(self) -> int:
@@ -58,56 +58,53 @@ class _Side:
         return self.size // self.lanes
 
 
-def transpose(kernel: Kernel, target: CudaTarget, vectors: bool) -> list[Program]:
-    puts = guarded_stores(kernel.stores, kernel.outer)
-    sides = _sides(kernel.outer, [*puts, *find(Fetch, *puts)])
+def transpose(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
+    kernel, assumed = variant.kernel, Assumptions(variant)
+    hoistable = hoistable_loads(kernel.stores)
+    sides = _sides(kernel, hoistable)
     if len(sides) < 2:
         return []
     _grow(sides, kernel.outer)
-    plan = Plan(vectors)
-    _choose_sizes(plan, sides, most_points(kernel) if vectors else 1)
+    numbers = _choose_sizes(assumed, sides)
     slots = _pitches(sides)[-1]
-    tiles: dict[Fetch | Put, Buffer] = {}
+    tiles: dict[Access, Buffer] = {}
     for item in (item for side in sides[1:] for item in side.items):
-        if slots * sum(_slot_bytes(staged) for staged in (*tiles, item)) <= _SHARED_BYTES:
+        if slots * sum(map(_slot_bytes, (*tiles, item))) <= TUNING.shared_bytes:
             tiles[item] = Buffer(f"tile{len(tiles)}", item.buffer.dtype, slots)
 
-    high = [axis for axis in kernel.outer if not any(axis in side.axes for side in sides)]
-    counts = [*(axis.extent for axis in high), *(ceil_divide(side.extent, side.size) for side in reversed(sides))]
-    place = list(map(coordinate, unflatten(plan.block(product(counts)), counts), counts))
-    origins = dict(zip(reversed(sides), place[len(high) :], strict=True))
-
-    def along(side: _Side, puts: Sequence[Put]) -> tuple[Put, ...]:
-        return plan.puts(puts, combined([dict(zip(high, place, strict=False))], _points(plan, side, sides, origins)))
-
-    held = {item: Fetch(tile, _SLOT, TRUE, 1) for item, tile in tiles.items()}
-    before: list[Statement] = []
-    after: list[Statement] = []
+    thread, fills, drains = Axis("thread", 0, numbers.threads), [], []
     for side in sides[1:]:
-        staged = [item for item in side.items if item in tiles]
-        if loads := [Put(tiles[item], _SLOT, TRUE, (item,)) for item in staged if isinstance(item, Fetch)]:
-            before.append(Write(along(side, loads)))
-        if stores := [
-            Put(item.buffer, item.index, item.guard, (held[item],)) for item in staged if isinstance(item, Put)
-        ]:
-            after.append(Write(along(side, stores)))
-    main = Group(tuple(Put(tiles[put], _SLOT, TRUE, put.values) if put in tiles else put for put in puts))
-    body = branched(along(sides[0], replace(main, held).items))
-    body = (*before, *[Barrier()][: len(before)], *body, *[Barrier()][: len(after)], *after)
-    shape = " x ".join(str(side.size) for side in sides)
-    return [plan.program("transpose", f"accesses differ in their low axes: {shape} tiles in shared memory", body)]
+        staged = [(item, tiles[item]) for item in side.items if item in tiles]
+        if loads := [Store(tile, _SLOT, hoistable[x], None) for x, tile in staged if isinstance(x, Load)]:
+            fills.append(_sweep(assumed, sides, side, thread, loads))
+        if stores := [Store(x.buffer, x.index, Load(tile, _SLOT), None) for x, tile in staged if isinstance(x, Store)]:
+            drains.append(_sweep(assumed, sides, side, thread, stores))
+    held = {item: Load(tile, _SLOT) for item, tile in tiles.items() if isinstance(item, Load)}
+    stores = [replace(Store(tiles[s], _SLOT, s.value, None) if s in tiles else s, held) for s in kernel.stores]
+    compute = _sweep(assumed, sides, sides[0], thread, stores)
+    body = block(*fills, *[Barrier()] * bool(fills), compute, *[Barrier()] * bool(drains), *drains)
+    body = allocated([*tiles.values()], Space.SHARED, looped([(thread, Kind.GPU_THREAD)], body))
+
+    place = [axis for axis in kernel.outer if not any(axis in side.axes for side in sides)]
+    place += [side.origin for side in reversed(sides)]
+    blocks = Axis("block", 0, product(axis.extent for axis in place))
+    nest = looped([(blocks, Kind.GPU_BLOCK)], unflattened(blocks, place, body))
+    reason = f"accesses differ in their low axes: {' x '.join(map(str, numbers.sizes))} tiles in shared memory"
+    return [assumed.variant(tactic="transpose", reason=reason, numbers=numbers, nest=nest)]
 
 
-def _sides(axes: Sequence[Axis], items: Sequence[Fetch | Put]) -> list[_Side]:
+def _sides(kernel: Kernel, hoistable: dict[Load, Expr]) -> list[_Side]:
     """The output's side, and one for each other axis that some access is contiguous along."""
+    axes, near = kernel.outer, TUNING.near_stride
     sides = {axis: _Side([axis]) for axis in axes[-1:]}
-    for item in sorted(items, key=lambda item: -points(axes_of(item.index))) if axes else ():
+    for item in sorted(accesses(kernel.stores), key=lambda item: -points(axes_of(item.index))) if axes else ():
         paces = {axis: step for axis in reversed(axes) if (step := pace(item.index, axis))}
         low = min(paces, key=paces.__getitem__, default=None)
-        if 0 < paces.get(axes[-1], 0) <= _NEAR:
+        movable = item in hoistable if isinstance(item, Load) else not find(Load, item.index)
+        if 0 < paces.get(axes[-1], 0) <= near:
             sides[axes[-1]].items.append(item)
-        elif low and axes[-1] in paces and paces[low] <= _NEAR and not find(Fetch, item.index, item.guard):
-            if low in sides or len(sides) < _MOST_SIDES:
+        elif low and axes[-1] in paces and paces[low] <= near and movable:
+            if low in sides or len(sides) < TUNING.tile_sides:
                 sides.setdefault(low, _Side([low])).items.append(item)
     return list(sides.values()) if all(side.items for side in sides.values()) else []
 
@@ -119,60 +116,60 @@ def _grow(sides: Sequence[_Side], axes: Sequence[Axis]) -> None:
     while growing:
         side = min(growing, key=lambda side: points(side.axes))
         index, length = side.items[0].index, points(side.axes)
-        reach = _NEAR * length * pace(index, side.axes[-1])
+        reach = TUNING.near_stride * length * pace(index, side.axes[-1])
         following = [axis for axis in free if 0 < pace(index, axis) <= reach]
-        if following and length < 512 and length % 64:
+        if following and length < TUNING.long_side and length % TUNING.tile_side:
             side.axes.insert(0, min(following, key=lambda axis: pace(index, axis)))
             free.remove(side.axes[0])
         else:
             growing.remove(side)
 
 
-def _choose_sizes(plan: Plan, sides: Sequence[_Side], points_a_thread: int) -> None:
+def _choose_sizes(assumed: Assumptions, sides: Sequence[_Side]) -> SharedTile:
     staged_bytes = sum(_slot_bytes(item) for side in sides[1:] for item in side.items)
-    roomy = points_a_thread >= _LARGE_TILE // THREADS and staged_bytes <= 8
-    volume = _LARGE_TILE if roomy else _SMALL_TILE
+    roomy = assumed.speculative and most_points(assumed.kernel) >= TUNING.large_tile // TUNING.threads
+    volume = TUNING.large_tile if roomy and staged_bytes <= TUNING.large_tile_bytes else TUNING.small_tile
     for side in sides:
-        length = points(side.axes)
-        wasteful = -length % 64 - -length % 32 > length // 8
-        side.size = min(power_of_two_above(length), 32 if wasteful else 64)
+        length, full = points(side.axes), TUNING.tile_side
+        wasteful = -length % full - -length % (full // 2) > length // 8
+        side.size = min(power_of_two_above(length), full // 2 if wasteful else full)
     while math.prod(side.size for side in sides) > volume:
         max(reversed(sides), key=lambda side: side.size).size //= 2
     longest = max(sides, key=lambda side: points(side.axes) / side.size)
-    while math.prod(side.size for side in sides) < _SMALL_TILE and longest.size < points(longest.axes):
+    while math.prod(side.size for side in sides) < TUNING.small_tile and longest.size < points(longest.axes):
         longest.size *= 2
     volume = math.prod(side.size for side in sides)
-    plan.threads = min(THREADS, volume)
+    threads = min(TUNING.threads, volume)
     for side in sides:
-        most = min(side.size, volume // plan.threads)
-        stores = [item for item in side.items if isinstance(item, Put)]
-        side.lanes = plan.lanes(side.axes, stores or side.items[:1], most)
+        stores = [item for item in side.items if isinstance(item, Store)]
+        side.lanes = widest_lanes(assumed, side.axes, stores or side.items[:1], min(side.size, volume // threads))
+    return SharedTile(threads, tuple(side.size for side in sides), tuple(side.lanes for side in sides))
 
 
-def _points(plan: Plan, fast: _Side, sides: Sequence[_Side], origins: dict[_Side, Ix]) -> list[Point]:
-    """A thread's share of the tile, when threads run along `fast`."""
+def _sweep(assumed: Assumptions, sides: Sequence[_Side], fast: _Side, thread: Axis, stores: list[Store]) -> Statement:
+    """`stores` at each point of the tile, with adjacent threads along `fast`."""
     others = [side for side in sides if side is not fast]
-    pitches = dict(zip(sides, _pitches(sides), strict=False))
-    found = []
-    for first in range(0, fast.width * math.prod(side.size for side in others), plan.threads):
-        *rows, column = unflatten(plan.thread + first, [*(side.size for side in others), fast.width])
-        rows[-1] = _spread(rows[-1], others[-1].size, fast.width)
-        across, slot = [], column * pitches[fast]
-        for side, row in zip(others, rows, strict=True):
-            position = origins[side] * side.size + row % side.width * side.lanes + row // side.width
-            across.append(plan.points(side.axes, position))
-            slot += row * pitches[side]
-        lanes = plan.points(fast.axes, origins[fast] * fast.width + column, fast.lanes)
-        found += combined(*across, [p | {_SLOT: slot + n * fast.width * pitches[fast]} for n, p in enumerate(lanes)])
-    return found
+    pitches, shape = dict(zip(sides, _pitches(sides), strict=False)), [*(side.size for side in others), fast.width]
+    step = counter("step", math.prod(shape) // thread.extent)
+    *rows, column = unflatten(step * thread.extent + thread, shape)
+    rows[-1] = _spread(rows[-1], others[-1].size, fast.width)
+    loops = band(coalesce(assumed, fast.axes, fast.lanes, block()))[0]
+    lane = loops[-1].axis - loops[-1].start if fast.lanes > 1 else 0
+    slot = (lane * fast.width + column) * pitches[fast] + sum(row * pitches[side] for side, row in zip(others, rows))
+    vectors = coalesce(assumed, fast.axes, fast.lanes, let(_SLOT, slot, assign(stores)))
+    nest = pin(vectors, fast.origin * fast.width + column)
+    for side, row in reversed(list(zip(others, rows, strict=True))):
+        position = side.origin * side.size + row % side.width * side.lanes + row // side.width
+        nest = pin(coalesce(assumed, side.axes, 1, nest), position)
+    return looped([(step, Kind.UNROLLED)], nest)
 
 
 def _spread(row: Ix, rows: int, width: int) -> Ix:
     """Renumber rows so that those of one warp, each `width` banks wide, lie `width` apart."""
-    if width >= WARP or rows < WARP:
+    if width >= TUNING.warp or rows < TUNING.warp:
         return row
-    together = WARP // width
-    return row % together * width + row // together % width + row // WARP * WARP
+    together = TUNING.warp // width
+    return row % together * width + row // together % width + row // TUNING.warp * TUNING.warp
 
 
 def _pitches(sides: Sequence[_Side]) -> list[int]:
@@ -183,5 +180,5 @@ def _pitches(sides: Sequence[_Side]) -> list[int]:
     return pitches
 
 
-def _slot_bytes(item: Fetch | Put) -> int:
-    return max(item.buffer.dtype.itemsize, 4)
+def _slot_bytes(item: Access) -> int:
+    return max(item.buffer.dtype.itemsize, TUNING.bank_bytes)

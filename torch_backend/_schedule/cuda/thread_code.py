@@ -1,21 +1,20 @@
-"""What one GPU thread does: straight-line code over a few elements, with a guard on each access to memory."""
+"""What instruction selection adds to the loop IR: predicates, predicated vector accesses and exchanges in a team."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Buffer, Expr, const
-from torch_backend._ir.kernel import Kernel
-from torch_backend._symbolic.index import Axis, Extent, Index, Ix, terms_of
-from torch_backend._symbolic.node import Node
+from torch_backend._ir.expr import Buffer, Expr, Load, const
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import Statement
+from torch_backend._symbolic.index import Axis, Index, Ix, terms_of
 from torch_backend._symbolic.ranges import decide
 
 TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
-THREAD_NAME, BLOCK_NAMES = "threadIdx.x", ("blockIdx.x", "blockIdx.y")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +48,7 @@ class Holds(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Live(Expr):
-    """Whether the thread's index for `axis` is in range. It is, unless the mapping to threads says otherwise."""
+    """Stands for the predicate that the thread's index for `axis` is in range, until a loop is unrolled."""
 
     axis: Axis
     dtype = torch.bool
@@ -80,7 +79,7 @@ class Logic(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fetch(Expr):
-    """`width` adjacent elements where `guard` holds, else zeros. A buffer with a length is in shared memory."""
+    """`width` adjacent elements where `guard` holds, else zeros."""
 
     buffer: Buffer
     index: Ix
@@ -119,141 +118,40 @@ class Lane(Expr):
         return Lane(children[0], self.number) if isinstance(children[0], Fetch) else children[0]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Variable(Expr):
-    """A register. A thread with several rows has a `copy` for each. It is read only after its last update."""
-
-    name: str
-    dtype: torch.dtype
-    copy: Ix
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.copy,)
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Variable(self.name, self.dtype, *children)
-
-    def summary(self) -> dict[str, Any]:
-        return super().summary() | {"reads": True}
-
-
 @dataclass(frozen=True, eq=False)
-class Put(Node):
-    """Store `values` side by side, in one instruction, where `guard` holds."""
+class Put(Store):
+    """Store `value` and then `others` side by side, in one instruction, where `guard` holds."""
 
-    buffer: Buffer
-    index: Ix
     guard: Expr
-    values: tuple[Expr, ...]
+    others: tuple[Expr, ...]
 
     @property
     def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index, self.guard, *self.values
+        return self.buffer, self.index, self.guard, self.value, *self.others
 
     def rebuilt(self, children: Sequence[Any]) -> Put:
-        return Put(children[0], children[1], children[2], tuple(children[3:]))
+        buffer, index, guard, value, *others = children
+        return Put(buffer, index, value, None, guard, tuple(others))
 
 
 @dataclass(frozen=True, eq=False)
-class Group(Node):
-    """Several nodes as one, so that a rewrite visits what they share once."""
+class Exchange(Statement):
+    """Set the register `result` to `value` combined over the thread's team, by shuffles.
 
-    items: tuple[Any, ...]
+    With a `carry` it is an exclusive scan that starts from that register, which then takes in the whole team's values.
+    """
+
+    op: str
+    result: Load
+    value: Expr
+    carry: Load | None
 
     @property
     def children(self) -> tuple[Any, ...]:
-        return self.items
+        return self.result, self.value, self.carry
 
-    def rebuilt(self, children: Sequence[Any]) -> Group:
-        return Group(tuple(children))
-
-
-@dataclass(frozen=True)
-class Write:
-    """All the values are computed before any is stored."""
-
-    puts: tuple[Put, ...]
-
-
-@dataclass(frozen=True)
-class Define:
-    variable: Variable
-    value: Expr
-
-
-@dataclass(frozen=True)
-class Update:
-    variable: Variable
-    op: str
-    value: Expr
-
-
-@dataclass(frozen=True)
-class Team:
-    """`size` threads of a block, `step` apart, that share a row."""
-
-    step: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """Define `variable` as `value` combined over the team; with a `carry`, over it and the earlier members only."""
-
-    variable: Variable
-    op: str
-    value: Expr
-    team: Team
-    carry: Variable | None = None
-
-
-@dataclass(frozen=True)
-class Barrier:
-    pass
-
-
-@dataclass(frozen=True)
-class If:
-    condition: Expr
-    then: Body
-    otherwise: Body
-
-
-@dataclass(frozen=True)
-class Loop:
-    axis: Axis
-    body: Body
-
-
-Statement: TypeAlias = Write | Define | Update | Exchange | Barrier | If | Loop
-Body: TypeAlias = tuple[Statement, ...]
-
-
-@dataclass(frozen=True)
-class Program:
-    """One `__global__` function, and the launches that it is right for."""
-
-    tactic: str
-    reason: str
-    grid: tuple[Extent, ...]
-    threads: int
-    body: Body
-    requires: tuple[Extent, ...]  # Each must be at least 0.
-    aligned: tuple[tuple[Buffer, int], ...]  # Each pointer must be a multiple of so many bytes.
-    scratch: tuple[tuple[Buffer, Extent], ...]  # Global memory that the launcher provides, in elements.
-    positions: tuple[Extent, ...]  # The greatest indices that the mapping to threads forms.
-    index_bits: int = 64
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """A launch runs the first program whose conditions hold. The last has none."""
-
-    kernel: Kernel
-    programs: tuple[Program, ...]
-    tactic: str
-    reason: str
+    def rebuilt(self, children: Sequence[Any]) -> Statement:
+        return Exchange(self.op, *children)
 
 
 def holds(condition: Ix) -> Expr:
@@ -279,7 +177,8 @@ def some(*guards: Expr) -> Expr:
 
 def _joined(op: str, guards: Sequence[Expr]) -> Expr:
     neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
-    args = sorted({guard for guard in guards if guard is not neutral}, key=lambda guard: guard.key)
+    implied = {arg for guard in guards if isinstance(guard, Logic) and guard.op == op for arg in guard.args}
+    args = sorted(set(guards) - implied - {neutral}, key=lambda guard: guard.key)
     if decisive in args:
         return decisive
     return Logic(op, tuple(args)) if len(args) > 1 else args[0] if args else neutral
