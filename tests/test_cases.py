@@ -8,7 +8,7 @@ from support import DEVICE, agrees_on_calls
 
 from torch_backend._target import cpu_target_names
 
-TARGETS = ("avx512", "avx2", "generic", "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
+TARGETS = ("avx512", "avx2", "generic", "neon", "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
 CASES = {
     name: case
     for module in (cases_degenerate, cases_reported)

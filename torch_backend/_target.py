@@ -100,7 +100,7 @@ def cpu_target(name: str) -> CpuTarget:
 
 
 @functools.cache
-def blas_is_at_home() -> bool:
+def blas_uses_full_width() -> bool:
     """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
     foreign = cpu_info("vendor_id") not in ("GenuineIntel", None)
     return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")

@@ -63,15 +63,15 @@ def test_an_operand_that_bmm_would_copy_is_laid_out_by_a_kernel():
     assert (len(record.kernels), [arg.strides for arg in call.args]) == (1, [(30, 6, 1), (42, 1, 6)])
 
 
-@pytest.mark.parametrize("at_home", [False, True])
-def test_large_products_in_every_layout(at_home, monkeypatch):
-    monkeypatch.setattr(products, "blas_is_at_home", lambda: at_home)
+@pytest.mark.parametrize("full_width", [False, True])
+def test_large_products_in_every_layout(full_width, monkeypatch):
+    monkeypatch.setattr(products, "blas_uses_full_width", lambda: full_width)
 
     def fn(a, b, bias):
         return a @ b, a.t() @ a, F.linear(a, b.t(), bias), torch.addmm(a[:, :1], a, b), a[:, 1:] @ b[1:, 2:]
 
     record = agrees_with_eager(fn, randn(130, 200) / 8, randn(200, 190), randn(190))
-    assert sum("mkldnn" in str(call.target) for call in calls(record)) == (0 if at_home else 5)
+    assert sum("mkldnn" in str(call.target) for call in calls(record)) == (0 if full_width else 5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

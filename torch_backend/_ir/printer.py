@@ -120,6 +120,8 @@ class _Values:
             case Apply():
                 name = {"cast": NAMES[node.dtype], "bitcast": f"bits_as_{NAMES[node.dtype]}"}.get(node.op, node.op)
                 return f"{name}({', '.join(map(alone, node.args))})"
+            case Pick() if node.extremum:
+                return f"{node.extremum}({alone(node.then)}, {alone(node.otherwise)})"
             case Cases() | Pick():
                 return f"({text(node.then)} if {alone(node.condition)} >= 0 else {text(node.otherwise)})"
             case Check():

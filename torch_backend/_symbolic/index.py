@@ -171,8 +171,18 @@ class Pick(Index):
     def rebuilt(self, children: Sequence[Any]) -> Ix:
         return pick(*children)
 
+    @property
+    def extremum(self) -> str | None:
+        """The name of the function, if it is a minimum or a maximum."""
+        gap = self.then - self.otherwise
+        return {reduced(gap): "max", reduced(-gap): "min"}.get(self.condition)
+
     def __repr__(self) -> str:
-        return "(...)" if self.depth > 8 else f"({self.then} if {self.condition} >= 0 else {self.otherwise})"
+        if self.depth > 8:
+            return "(...)"
+        if self.extremum:
+            return f"{self.extremum}({self.then}, {self.otherwise})"
+        return f"({self.then} if {self.condition} >= 0 else {self.otherwise})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from torch_backend._lower.library.site import Site, plus
 from torch_backend._ops.helper_calls import pack_matrix
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.layout import Shape, dense_strides
-from torch_backend._target import blas_is_at_home
+from torch_backend._target import blas_uses_full_width
 
 _ONEDNN_WORK = 1 << 22  # Multiplications that repay the 25 microseconds which a oneDNN call takes to start.
 _STREAMED_MATRIX = 1 << 14  # Elements from which a one-row product is bound by memory and not by the call.
@@ -27,7 +27,7 @@ def matrix_product(site: Site, *operands: View) -> Any:
         return _one_row(a, b, bias)
     if site.has_onednn and single and hint(rows * inner * columns) >= _ONEDNN_WORK:
         frozen = site.freezer.holds(site.node.args[-1])
-        if frozen or not blas_is_at_home():
+        if frozen or not blas_uses_full_width():
             return _onednn(site, a, b, bias, frozen)
     matrices = _matrix(site, a), _matrix(site, b)
     if bias is None or (on_cpu and a.dtype == wide(a.dtype) and site.feeds_a_kernel):  # addmm first copies its bias.

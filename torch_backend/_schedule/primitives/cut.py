@@ -47,6 +47,8 @@ class _Cutter:
             )
             if isinstance(subject, int) or subject.reads or _only_valid_in_its_case(subject, node, body):
                 continue
+            if not subject.axes <= body.axes:  # It depends on a loop inside the body.
+                continue
             moving = [n for n, loop in enumerate(loops) if loop.axis in subject.axes]
             if isinstance(node, Cases) and not subject.axes & axes:
                 self.cuts_left -= 1
