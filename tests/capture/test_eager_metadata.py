@@ -1,6 +1,7 @@
 """Calls whose dtype or strides tracing gets wrong, and calls that tracing takes although eager refuses them."""
 
 import re
+import warnings
 
 import pytest
 import torch
@@ -137,5 +138,7 @@ def test_what_eager_refuses_raises(name, dynamic):
     with pytest.raises(RuntimeError) as eager:
         op(*args)
     compiled, _ = compile_recorded(lambda *args: op(*args) + 1, dynamic)
-    with pytest.raises(RuntimeError, match=f"{re.escape(str(eager.value)[:20])}|fake tensors"):
+    expected = f"{re.escape(str(eager.value)[:20])}|fake tensors"
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match=expected):
+        warnings.filterwarnings("ignore", ".*cannot trace it")  # The graph then goes to eager, which raises.
         compiled(*duplicate(args))

@@ -44,7 +44,7 @@ def test_debug_logs_every_stage(monkeypatch):
     graph, fused, nests, sources, script, summary, fallback = (record.getMessage() for record in handler.buffer)
     assert "torch.ops.aten.constant_pad_nd.default" in graph
     assert "a kernel: constant_pad_nd, add" in fused and "in eager" in fused and "return (F.pad(x" in fused
-    assert "parallel for" in nests and "accumulate" in nests
+    assert "parallel for" in nests and "registers total" in nests
     assert 'extern "C"' in sources and "def run(args):" in script
     assert "fallbacks: 1" in summary and "aten.sort.default runs in eager" in fallback
 

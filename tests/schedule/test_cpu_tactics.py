@@ -38,6 +38,14 @@ def test_a_transpose_under_a_pad_is_cut_into_tiled_regions(cpu_target):
     assert (record.tactics, has_masks(record)) == (["transpose"], False)
 
 
+def test_indices_from_a_transposed_tile_differ_in_each_lane(cpu_target):
+    def fn(x, y, index):
+        return torch.cat((y, x), 1).gather(1, index.t()), x[:, 0][index.t() % 40].contiguous()
+
+    record = agrees_with_eager(fn, randn(40, 70), randn(40, 1), torch.randint(71, (90, 40)))
+    assert "transpose" in record.tactics
+
+
 def test_short_axes_are_unzipped_and_zipped(cpu_target):
     def fn(*images):
         planar = [x.permute(2, 0, 1).contiguous() for x in images]

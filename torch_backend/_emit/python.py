@@ -50,7 +50,7 @@ class _ScriptWriter:
         match step:
             case ir.AllocateTensor():
                 self.add(f"{step.name} = {self.allocation(step)}")
-            case ir.Assign(name, value):
+            case ir.Define(name, value):
                 self.add(f"{name} = {self.value(value)}")
                 match value:
                     case ir.Ref(base, (), None) | ir.StridedView(base, offset=0) if base in self.addresses:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from torch_backend._graph.tuning import FUSION, FusionTuning
+from torch_backend._graph.thresholds import FUSION, FusionTuning
 from torch_backend._ir.expr import Reduce
 from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Read, View

@@ -14,7 +14,7 @@ import torch
 from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
 from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
-from torch_backend._graph.tuning import FUSION, fusion_tuning
+from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, View

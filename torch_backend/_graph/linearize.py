@@ -61,7 +61,7 @@ class _Linearizer:
                     buffer.name, self._type(memory), large, large and buffer in self.lifetimes.recycled
                 )
             else:
-                yield ir.Assign(buffer.name, self._plain(previous.seen_as(memory.shape, memory.strides, 0)))
+                yield ir.Define(buffer.name, self._plain(previous.seen_as(memory.shape, memory.strides, 0)))
                 yield ir.Release((previous.buffer.name,))
 
     def _call(self, number: int, call: EagerCall) -> list[ir.Step]:
@@ -73,7 +73,7 @@ class _Linearizer:
         steps += [ir.Expect(value, to_sympy(traced), origin) for value, traced in call.assumptions]
         for result, memory in call.results:
             if result.items:
-                steps.append(ir.Assign(memory.buffer.name, result))
+                steps.append(ir.Define(memory.buffer.name, result))
             steps.append(self._conform(memory, origin))
         if any(result.items for result, _ in call.results):
             steps.append(ir.Release((call.name,)))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_backend._graph.tuning import FUSION
+from torch_backend._graph.thresholds import FUSION
 from torch_backend._ir.expr import Buffer, Expr, Load, Reduce, cases, identity
 from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel

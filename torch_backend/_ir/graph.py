@@ -10,7 +10,7 @@ import torch
 
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.program import Assign, Ref
+from torch_backend._ir.program import Define, Ref
 from torch_backend._ir.view import View
 from torch_backend._symbolic.index import Extent
 from torch_backend._symbolic.layout import Shape
@@ -71,7 +71,7 @@ class EagerCall:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: list[tuple[Ref, Memory]] = field(default_factory=list)
-    bindings: list[Assign] = field(default_factory=list)
+    bindings: list[Define] = field(default_factory=list)
     assumptions: list[tuple[Ref, Extent]] = field(default_factory=list)
     as_in_eager: bool = False
     may_alias: bool = True
@@ -102,7 +102,7 @@ class GraphSignature:
 
     inputs: Sequence[str]
     returned: int
-    bindings: Sequence[Assign] = ()
+    bindings: Sequence[Define] = ()
     unchecked: Sequence[Memory] = ()
     constants: Mapping[str, Any] = field(default_factory=dict)
 

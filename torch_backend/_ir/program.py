@@ -76,7 +76,7 @@ class AllocateTensor:
 
 
 @dataclass(frozen=True)
-class Assign:
+class Define:
     name: str
     value: Ref | StridedView
 
@@ -131,7 +131,7 @@ class Release:
     names: tuple[str, ...]
 
 
-Step: TypeAlias = AllocateTensor | Assign | Launch | Call | Expect | Conform | Release
+Step: TypeAlias = AllocateTensor | Define | Launch | Call | Expect | Conform | Release
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, Memory, Opaque, Operand
-from torch_backend._ir.program import Assign, Ref
+from torch_backend._ir.program import Define, Ref
 from torch_backend._ir.view import Computed, Read, Reindexed, Stored, View
 from torch_backend._lower.sizes import Sizes
 from torch_backend._symbolic.index import dot
@@ -80,7 +80,7 @@ class Builder:
             if isinstance(value, View):
                 call.results.append((source, self.memory_of[value]))
             elif items:
-                call.bindings.append(Assign(name, source))
+                call.bindings.append(Define(name, source))
             return self.sizes.extent(example) if isinstance(example, torch.SymInt) else value
 
         return unpack(example, (), strides)

@@ -14,7 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy import functions
 
-from torch_backend._ir.program import Assign, Ref
+from torch_backend._ir.program import Define, Ref
 from torch_backend._symbolic.extents import FloorQuotient, Truncated
 from torch_backend._symbolic.index import Div, Extent, Index, Pick, Size, long_divide, product, terms_of, total
 from torch_backend._symbolic.layout import Shape
@@ -34,7 +34,7 @@ class Sizes:
         self._bound: dict[sympy.Expr, Size] = {}
         self._equal: dict[Index, Extent] = {}
 
-    def bind(self, value: Any, source: Ref) -> list[Assign]:
+    def bind(self, value: Any, source: Ref) -> list[Define]:
         """Learn that `value` is found at `source`. Returns the assignment to make, if that is news."""
         if not isinstance(value, torch.SymInt):
             return []
@@ -43,9 +43,9 @@ class Sizes:
             return []
         symbol = expr if expr.is_Symbol else sympy.Symbol(f"size{len(self._bound)}", integer=True)
         self._bound[expr] = self._size(symbol, expr, value.node.hint)
-        return [Assign(symbol.name, source)]
+        return [Define(symbol.name, source)]
 
-    def bind_tensor(self, tensor: torch.Tensor, source: Ref, as_traced: bool) -> list[Assign]:
+    def bind_tensor(self, tensor: torch.Tensor, source: Ref, as_traced: bool) -> list[Define]:
         """Its strides tell something only if it is laid out `as_traced`."""
         name, items = source.variable, source.items
         parts = [(size, Ref(name, items, "size", dim)) for dim, size in enumerate(tensor.shape)]

@@ -13,7 +13,7 @@ import torch_backend._lower.rules  # noqa: F401 - fills the rule table.
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
 from torch_backend._ir.graph import Graph, GraphSignature, Opaque, Operand, leaves
-from torch_backend._ir.program import Assign, Ref
+from torch_backend._ir.program import Define, Ref
 from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
 from torch_backend._lower.builder import Builder, base_of, copy_of
 from torch_backend._lower.library.forms import best_form
@@ -112,7 +112,7 @@ class _Translator:
         orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
         return Translation(graph, self.values, self.refusals, orders)
 
-    def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[Assign]:
+    def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[Define]:
         """Returns the assignments that give sizes their values."""
         sizes = self.builder.sizes
         examples: dict[fx.Node, Any] = {node: node.meta.get("val") for node in names}

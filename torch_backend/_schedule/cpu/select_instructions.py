@@ -132,6 +132,7 @@ class _Selection:
             allocation = allocation.body
         fill, readers = allocation.statements
         loads = {store.buffer: store.value for store in stores_in(fill)}
+        values.tiles.update(loads)
         first, last = find(Load, fill)[0], find(Load, fill)[-1]
         assert values.loop
         step, stride = (stride_along(first.index, axis) for axis in (fill.axis, values.loop.axis))

@@ -20,7 +20,7 @@ from torch_backend._schedule.accesses import SHORT, unconditional
 from torch_backend._schedule.cpu.rounding import has_short_nans, is_rounded, is_small_quotient
 from torch_backend._schedule.cpu.rows import neighbours
 from torch_backend._symbolic.index import Axis, Div, Index, Ix, Lookup, Pick, Sum, grouped, hint, product, total
-from torch_backend._symbolic.node import Node
+from torch_backend._symbolic.node import Node, find
 from torch_backend._symbolic.ranges import bounds
 
 ON, _RAMP = in_place("on"), in_place("ramp()")
@@ -44,7 +44,8 @@ def integer(value: int) -> str:
 class VectorValues:
     """Values as vectors along the axis of `loop`, or outside a vector loop, in one lane.
 
-    `on` gives the active lanes, and `masked` says that it is a mask rather than a count.
+    `on` gives the active lanes, and `masked` says that it is a mask rather than a count. Each lane has its own copy
+    of the buffers in `tiles`.
     """
 
     def __init__(self, failures: Sequence[Failure]) -> None:
@@ -53,6 +54,7 @@ class VectorValues:
         self.on: Any = 1
         self.masked = False
         self.known: ChainMap[Any, Any] = ChainMap()
+        self.tiles: set[Buffer] = set()
         self._unzipped: dict[Load, tuple[int, int]] = {}
 
     @contextmanager
@@ -77,6 +79,8 @@ class VectorValues:
     def _varies(self, x: Ix) -> bool:
         if isinstance(x, int | Sum):
             return isinstance(x, Sum) and any(map(self._varies, x.children))
+        if self.tiles and x.reads and not self.tiles.isdisjoint(find(Buffer, x)):
+            return True
         # Under a mask the first lane may be inactive, so an index read from memory cannot be taken from it.
         return bool(self.loop and self.loop.axis in x.axes) or (self.masked and x.reads and x not in self.known)
 
