@@ -62,7 +62,7 @@ template <class T, int Step, int Count> struct Tile {
   static constexpr int STEP = Step < 0 ? -Step : Step, HALVES = sizeof(T) == 8 ? 2 : 1, N = W / HALVES;
   Raw<Bits<T>, N> squares[STEP * HALVES][HALVES][N];
   int last;
-  RS_INLINE Tile(const T* p, i64 stride, int rows, int columns, i64 ahead) : last(rows - 1) {
+  RS_INLINE Tile(const T* p, i64 stride, i64 rows, int columns, i64 ahead) : last(smaller(rows, W) - 1) {
     const int lines = last * STEP + Count;
     if (Step < 0) p += last * Step;
     RS_UNROLL for (int s = 0; s < STEP * HALVES; s++)

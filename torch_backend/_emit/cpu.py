@@ -96,14 +96,13 @@ class _Code:
             case For(kind=Kind.CPU_THREAD):
                 with self.block("for (Share share; shares.take(share);) {"):
                     self._shared([loop for loop in band(statement)[0] if loop.kind is Kind.CPU_THREAD], "share")
-            case For(axis, start, _, longest, Kind.UNROLLED, _, body):
-                with self.block(
-                    f"RS_UNROLL for (int k = 0; k < {longest}; k++) if (k < {self.text(statement.length)}) {{"
-                ):
-                    self._declare(axis, "const i64", f"{self.text(start)} + k")
-                    self._known[axis - start] = (
-                        "k"  # A constant to the compiler, so what it indexes stays in registers.
-                    )
+            case For(axis, start, _, int(longest), kind, _, body) if kind is Kind.UNROLLED or start != 0:
+                length, k = self.text(statement.length), self._name(statement, "k")
+                counted = f"for (i64 {k} = 0, {k}_stop = smaller({length}, {longest}); {k} < {k}_stop; {k}++) {{"
+                unrolled = f"RS_UNROLL for (int {k} = 0; {k} < {longest}; {k}++) if ({k} < {length}) {{"
+                with self.block(unrolled if kind is Kind.UNROLLED else counted):
+                    self._declare(axis, "const i64", f"{self.text(start)} + {k}")
+                    self._known[axis - start] = k  # Its range is known to the compiler, which helps it index a tile.
                     self.statement(body)
             case For(axis, start, stop, _, _, _, body):
                 first, last, i = self.text(start), self.text(stop), self._name(axis, "x")
