@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+from torch_backend._lower.products.generated import GENERATED
 from torch_backend._lower.rules.indexing import accumulating
 from torch_backend._lower.table import RULES
 
@@ -16,7 +17,7 @@ def bare(name):
 
 def updated_page():
     fused = (op for op, rule in RULES.items() if rule is not accumulating)  # That one only gives its reason.
-    packets = {str(getattr(op, "overloadpacket", op)) for op in fused}
+    packets = {str(getattr(op, "overloadpacket", op)) for op in (*fused, *GENERATED)}
     names = sorted((name.removeprefix("aten.") for name in packets), key=lambda name: (bare(name), name))
     rows = (
         f"| {letter} | {', '.join(f'`{name}`' for name in group)} |\n"

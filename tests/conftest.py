@@ -5,6 +5,7 @@ import torch
 from support import DEVICE
 
 from torch_backend import _target
+from torch_backend._lower.products.choice import CHOICE
 from torch_backend._target import CpuTarget, cpu_target_names, target_for
 
 
@@ -46,6 +47,16 @@ def describe_cpu(monkeypatch):
         monkeypatch.setattr(_target, "cpu_target", lambda name: dataclasses.replace(usual(name), **fields))
 
     return describe
+
+
+@pytest.fixture
+def always_generate(monkeypatch):
+    monkeypatch.setitem(vars(CHOICE), "call", 10**15)
+
+
+@pytest.fixture
+def never_generate(monkeypatch):
+    monkeypatch.setitem(vars(CHOICE), "call", -(10**15))
 
 
 @pytest.fixture

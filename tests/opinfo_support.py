@@ -37,16 +37,21 @@ def name_of(op):
 
 
 @functools.cache
-def infos():
+def every_info():
     """Importing the OpInfos freezes torch.backends' flags, which other tests may want to set."""
     frozen = torch.backends.flags_frozen()
     from torch.testing._internal.common_methods_invocations import op_db
 
     torch.backends.disable_global_flags.__globals__["__allow_nonbracketed_mutation_flag"] = not frozen
+    return op_db
+
+
+@functools.cache
+def infos():
     names = set(map(name_of, torch_backend._lower.table.RULES))
     return {
         info.full_name: info
-        for info in op_db
+        for info in every_info()
         if (info.name in INDIRECT or names & {info.name.split(".")[-1], info.aten_name})
         and not info.full_name.startswith(NAMESAKES)
         and dtypes_of(info)

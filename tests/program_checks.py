@@ -93,7 +93,7 @@ def _pieces(items, counts):
     return [list(itertools.islice(items, count)) for count in counts]
 
 
-def check_static(seeds, large=False):
+def check_static(seeds, large=False, generate=generate):
     """All the programs make one graph, so that they share a build."""
     programs = [generate(seed, large) for seed in seeds]
     functions, calls = [p.function for p in programs], [p.arguments(p.sizes) for p in programs]
@@ -124,7 +124,7 @@ def _admits(module, args):
     return all(guard.expr.xreplace(values) != sympy.false for guard in guards)
 
 
-def check_symbolic(seed, large=False):
+def check_symbolic(seed, large=False, generate=generate):
     """One compile serves each set of sizes that the trace's guards admit. Returns how many that was."""
     program = generate(seed, large)
     fn, calls = program.function, calls_of(program, seed, 6)

@@ -77,7 +77,7 @@ def _scope(sizes):
     return {"torch": torch, "F": F, "strided": strided, "n": sizes}
 
 
-def generate(seed, large=False):
+def generate(seed, large=False, writer=None):
     rng = random.Random(seed)
     rank = rng.choice((1, 2, 2, 3, 3, 4) if large else (0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5))
     while True:
@@ -85,10 +85,10 @@ def generate(seed, large=False):
         if 20_000 <= math.prod(sizes) <= 300_000 if large else math.prod(sizes) <= 3000:
             break
     shape = [rng.choices((f"n[{dim}]", "1", "0"), (60, 4, 1))[0] for dim in range(rank)]
-    return _Writer(rng, Program(sizes), 1_000_000 if large else 20_000).write(f"[{', '.join(shape)}]")
+    return (writer or Writer)(rng, Program(sizes), 1_000_000 if large else 20_000).write(f"[{', '.join(shape)}]")
 
 
-class _Writer:
+class Writer:
     def __init__(self, rng, program, most_elements):
         self.rng, self.program, self.most_elements = rng, program, most_elements
         self.scope, self.values, self.inexact, self.overlapping = _scope(program.sizes), [], set(), set()
@@ -122,18 +122,21 @@ class _Writer:
         dtype = str(dtype).removeprefix("torch.")
         return self.assign("x", f"strided({shape}, torch.{dtype}, {self.rng.randrange(1 << 20)}, {high})")
 
-    def attempt(self, v):
+    def kind_of_step(self, v):
         kinds = [self.view, self.join, self.pointwise, self.reduction, self.smooth, self.indexing, self.mutation]
         weights = (6, 4, 0, 0, 1, 0, 0, 1) if v in self.inexact else (12, 9, 9, 4, 2, 2, 2, 3)
-        (kind,) = self.rng.choices([*kinds, self.resize], weights)
+        return self.rng.choices([*kinds, self.resize], weights)[0]
+
+    def attempt(self, v):
+        kind = self.kind_of_step(v)
         mark = len(self.program.lines)
         try:
             text = kind(v, self.scope[v])
             result = self.scope[name := self.assign("v", text)]
             if result.numel() > self.most_elements or result.dim() > 6:
                 raise ValueError
-            # Torch traces an empty pixel_unshuffle with another shape than eager gives it.
-            if result.numel() == 0 and (self.rng.random() < 0.8 or "unshuffle" in text):
+            # Torch traces an empty pixel_unshuffle with another shape than eager gives it, and no empty convolution.
+            if result.numel() == 0 and (self.rng.random() < 0.8 or "unshuffle" in text or "conv" in text):
                 raise ValueError
             if result.is_floating_point() and kind != self.mutation and not (result.abs() <= _EXACT).all():
                 raise ValueError
@@ -141,10 +144,13 @@ class _Writer:
             del self.program.lines[mark:]
             return
         self.values.append(name)
-        if v in self.inexact or kind == self.smooth or (kind == self.resize and "nearest" not in text):
+        if v in self.inexact or self.rounds(kind, text):
             self.inexact.add(name)
         if (kind == self.view and v in self.overlapping) or ".expand" in text or ".unfold" in text:
             self.overlapping.add(name)
+
+    def rounds(self, kind, text):
+        return kind == self.smooth or (kind == self.resize and "nearest" not in text)
 
     def dim(self, x):
         return self.rng.randrange(x.dim()) if x.dim() else 0

@@ -33,6 +33,11 @@ class Record:
         return [code.schedule.tactic for code in self.kernels]
 
     @property
+    def library_calls(self):
+        refusals = [refusal for graph in self.graphs for refusal in graph.translation.refusals]
+        return [(str(r.node.target), r.reason) for r in refusals if r.is_library]
+
+    @property
     def fallbacks(self):
         refusals = [refusal for graph in self.graphs for refusal in graph.translation.refusals]
         whole = [("graph", outcome.reason) for outcome in self.outcomes if not outcome.compiled]

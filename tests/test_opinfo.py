@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_backend._lower.table import RULES, aten, prims
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:restride")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:restride", "ignore:restride.*size is not known")
 
 GROUPS = 20
 BATCH = 16

@@ -15,7 +15,7 @@ from torch_backend._graph.fuse import fuse
 from torch_backend._graph.linearize import linearize
 from torch_backend._graph.long_reductions import split_long_reductions
 from torch_backend._ir.graph import FusedGraph
-from torch_backend._ir.program import Launch, Program
+from torch_backend._ir.program import Program
 from torch_backend._lower.saved import Orders
 from torch_backend._lower.translate import Translation, translate
 from torch_backend._observe import log
@@ -53,7 +53,7 @@ def compile_graph(
     start = time.perf_counter()
     log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
 
-    translation = translate(module, frozen, saved)
+    translation = translate(module, frozen, saved, options.winograd)
     refused = [f"{r.node.target}: {r.reason}" for r in translation.refusals if not r.is_library]
     if options.strict and refused:
         raise FallbackError("restride: strict is set, and these would run in eager: " + "; ".join(refused))
@@ -71,15 +71,19 @@ def compile_graph(
     log.summary(translation, kernels, time.perf_counter() - start)
 
     plain = load_script(script, constants, kernels)
-    profiled = functools.cache(lambda: with_launchers(plain, named_for_profiler(translation, fused, kernels)))
-    watched = functools.cache(lambda: load_script(python.emit(program, watched=True), constants, kernels))
+
+    @functools.cache
+    def stepwise(watched: bool) -> Run:
+        return load_script(python.emit(linearize(fused, in_runs=False)[0], watched), constants, kernels)
+
+    profiled = functools.cache(lambda: with_launchers(stepwise(False), named_for_profiler(translation, fused, kernels)))
     watchers = [verifier(translation, fused, kernels)] if options.verify else []
 
     def run(args: list[Any]) -> Any:
         if watchers:
             watcher = watchers[-1]()
             functions = {n: functools.partial(watcher.launch, n, loaded.function) for n, loaded in kernels.items()}
-            return with_launchers(watched(), functions, watch=watcher.step)(args)
+            return with_launchers(stepwise(True), functions, watch=watcher.step)(args)
         return profiled()(args) if profiler._is_profiler_enabled else plain(args)
 
     run._boxed_call = True  # type: ignore[attr-defined]
@@ -88,7 +92,7 @@ def compile_graph(
 
 def load_kernels(program: Program) -> dict[int, Loaded]:
     """The code of each launch, by its number. Equal kernels are scheduled, printed and built once."""
-    launches = [step for step in program.steps if isinstance(step, Launch)]
+    launches = program.launches
     loaded: dict[int, Loaded] = {}
     for place in dict.fromkeys(launch.device for launch in launches):
         device, there = torch.device(place.name), [launch for launch in launches if launch.device == place]

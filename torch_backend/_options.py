@@ -13,6 +13,7 @@ class Options:
     strict: bool = False
     freezing: bool = False
     verify: bool = False
+    winograd: bool = True
 
 
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:

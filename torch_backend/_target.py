@@ -45,6 +45,10 @@ class CpuTarget:
         return self.vector_bytes // 4
 
     @property
+    def registers(self) -> int:
+        return 32 if self.name in ("avx512", "neon") else 16
+
+    @property
     def table_length(self) -> int:
         """The most 32-bit values that stay in the first cache beside a row."""
         return self.l1_bytes // 8
@@ -104,6 +108,21 @@ def blas_uses_full_width() -> bool:
     """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
     foreign = cpu_info("vendor_id") not in ("GenuineIntel", None)
     return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")
+
+
+def half_product_speed(dtype: torch.dtype, target: CpuTarget) -> int:
+    """How many times the float32 rate the processor's dot products in `dtype` reach, which only the library uses."""
+    speeds = {
+        ("avx512", torch.bfloat16): {"amx_bf16": 8, "avx512_bf16": 2},
+        ("avx512", torch.float16): {"amx_fp16": 8},
+        ("neon", torch.bfloat16): {"bf16": 2},
+    }.get((target.name, dtype), {})
+    return max((speed for flag, speed in speeds.items() if flag in _cpu_flags()), default=1)
+
+
+@functools.cache
+def _cpu_flags() -> list[str]:
+    return (cpu_info("flags", "Features") or "").split()
 
 
 def usable_cores() -> int:

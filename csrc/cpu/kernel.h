@@ -7,8 +7,8 @@
 #include "math.h"
 #include "packed.h"
 #include "reduce.h"
+#include "runs.h"
 #include "stream.h"
-#include "threads.h"
 #include "transpose.h"
 #include "window.h"
 #pragma GCC visibility pop

@@ -55,17 +55,16 @@ template <class T, class... Rest> RS_INLINE Vec<T> polynomial(Vec<T> x, T highes
 // NaN stays NaN.
 RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x); }
 
-// e^x as 2^n * e^r with |r| <= ln(2) / 2.
-RS_INLINE F32 v_exp(F32 x) {
-  const F32 given = x;
-  x = at_most(isa::HAS_SCALE ? x : v_larger(splat<f32>(-104.f), x), 89.f);
+// e^x as 2^n * e^r with |r| <= ln(2) / 2, or 0 where `given` < `least`. `x` is `given`, clamped so that n can scale.
+RS_INLINE F32 scaled_exp(F32 x, F32 given, f32 least) {
   F32 shifted = mad(x, splat<f32>(1.442695041f), splat<f32>(ROUNDER)), n = shifted - ROUNDER;
   F32 r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
   F32 square = r * r;  // Estrin's scheme, since latency limits the speed.
   F32 high = mad(square, splat<f32>(1.3814467e-3f), polynomial(r, 8.368781e-3f, 4.1668393e-2f));
   F32 e = mad(mad(high, square, polynomial(r, 1.666652e-1f, 4.9999994e-1f)), square, r) + 1.f;
-  return isa::scale_or_zero(e, shifted, given, -104.f);
+  return isa::scale_or_zero(e, shifted, given, least);
 }
+RS_INLINE F32 v_exp(F32 x) { return scaled_exp(at_most(isa::HAS_SCALE ? x : v_larger(splat<f32>(-104.f), x), 89.f), x, -104.f); }
 
 // In float64, so that nearly every result rounds as eager's does. Recurrences magnify even the last bit.
 RS_INLINE F32 v_tanh(F32 x) {

@@ -62,6 +62,7 @@ template <class V> RS_INLINE V v_ceil(V a) { RS_EACH_LANE(ceil, a[i]); }
 template <class V> RS_INLINE V v_trunc(V a) { RS_EACH_LANE(trunc, a[i]); }
 template <class V> RS_INLINE V v_sqrt(V a) { RS_EACH_LANE(sqrt, a[i]); }
 template <class V> RS_INLINE V v_fma(V a, V b, V c) { RS_EACH_LANE(fma, a[i], b[i], c[i]); }
+RS_INLINE void add_product(F32& sum, F32 a, F32 b) { sum = isa::HAS_FMA ? isa::v_fma(a, b, sum) : a * b + sum; }
 
 // e * 2^n for a whole n within ±250, or 0 where x < least. The 0 comes without an underflow, which can be slow.
 RS_INLINE F32 scale_or_zero(F32 e, F32 n_plus_rounder, F32 x, f32 least) {
@@ -119,5 +120,8 @@ template <class V> RS_INLINE void write_part(void* p, V v, int bytes) { copy_sho
 // A non-temporal store of one register to an aligned address. Other threads may see it only after `end_streaming`.
 template <class V> RS_INLINE void write_streaming(void* p, V v) { write(p, v); }
 RS_INLINE void end_streaming() {}
+
+// In a loop that waits for another thread.
+RS_INLINE void pause() {}
 
 }  // namespace restride::portable

@@ -15,9 +15,9 @@ __attribute__((visibility("default"))) void* restride_call(void* self, void* con
   long long* words = (long long*)__builtin_alloca(count * sizeof(long long));
   for (long i = 0; i < count; i++)
     if ((words[i] = PyLong_AsLongLong(arguments[i])) == -1 && PyErr_Occurred()) return nullptr;
-  auto kernel = (int (*)(const long long*))PyLong_AsVoidPtr(self);
+  auto kernel = (int (*)(const long long*, void*))PyLong_AsVoidPtr(self);
   void* thread = PyEval_SaveThread();
-  int status = kernel(words);
+  int status = kernel(words, nullptr);
   PyEval_RestoreThread(thread);
   return PyLong_FromLong(status);
 }

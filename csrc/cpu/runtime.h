@@ -4,6 +4,7 @@
 
 extern "C" {
 __attribute__((visibility("default"))) void* dlsym(void*, const char*);
+__attribute__((visibility("default"))) int sched_yield();
 // The loader sets both: a handle through which torch's symbols are found, and whether to run on one thread.
 __attribute__((visibility("default"))) void* restride_torch;
 __attribute__((visibility("default"))) int restride_serial;

@@ -64,6 +64,8 @@ template <class V> RS_INLINE V v_fma(V a, V b, V c) {
   else asm("vfmadd213pd %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));
   return a;
 }
+// The form that overwrites the sum. The one above would need two register copies, since the factors are used again.
+RS_INLINE void add_product(F32& sum, F32 a, F32 b) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 
 template <class T, class H> RS_INLINE Raw<T, W / 2> convert_half(H v) {
   using To = Raw<T, W / 2>;
@@ -88,6 +90,7 @@ template <int Size> struct UnalignedOf { typedef u8 type __attribute__((vector_s
 template <int Size> using Unaligned = typename UnalignedOf<Size>::type;
 
 template <class V> RS_INLINE void write_streaming(void* p, V v) { asm("vmovntdq %1, %0" : "=m"(*(char(*)[RS_BYTES])p) : "v"(v)); }
+RS_INLINE void pause() { __builtin_ia32_pause(); }
 RS_INLINE void end_streaming() { asm volatile("sfence" ::: "memory"); }
 
 }  // namespace restride::isa

@@ -114,7 +114,7 @@ def test_checkpointing(reentrant):
     assert record.kernels and not record.fallbacks
 
 
-def test_autocast_casts_fuse():
+def test_autocast_casts_fuse(never_generate):
     with torch.autocast("cpu"):
         record = agrees_with_eager(lambda x, w: block(block(x) @ w), torch.randn(8, 5), torch.randn(8, 4))
     assert len(record.kernels) == 3

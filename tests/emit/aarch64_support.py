@@ -97,7 +97,8 @@ class Machine:
         assert cases
         for case, buffers in self.run(cases, target, compiler):
             for got, expected in zip(buffers, case.expected, strict=True):
-                limit = 0 if exact else TOLERANCE.get(got.dtype, 0)
+                widened = got.dtype == torch.float64 and any(x.itemsize < 8 for x in case.before)  # Maybe after an exp.
+                limit = 0 if exact else TOLERANCE.get(torch.float32 if widened else got.dtype, 0)
                 torch.testing.assert_close(
                     got,
                     expected,

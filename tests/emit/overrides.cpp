@@ -44,6 +44,11 @@ template <class V> static void compare_arithmetic() {
     COMPARE(v_sqrt(a));
     COMPARE(v_fma(a, b, c));
   }
+  if constexpr (same<V, F32>) {
+    F32 ours = c, plain = c;
+    isa::add_product(ours, a, b), portable::add_product(plain, a, b);
+    if (!agree(ours, plain)) puts("add_product");
+  }
 }
 
 template <class B> static void compare_widths() {

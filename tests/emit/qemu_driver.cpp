@@ -46,7 +46,7 @@ int main(int, char** argv) {
       args[0][i] = (long long)late, args[1][i] = (long long)early;
     }
     for (auto& own : args) {
-      putchar(((int (*)(const long long*))dlsym(library, name))(own));
+      putchar(((int (*)(const long long*, void*))dlsym(library, name))(own, nullptr));
       for (int i = 0; i < buffers; i++) fwrite((char*)own[i], 1, lengths[i], stdout);
     }
   }

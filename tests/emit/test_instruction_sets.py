@@ -32,7 +32,7 @@ def test_no_system_header_is_read():
 
 
 def test_every_portable_operation_is_compared():
-    operations = set(re.findall(r"RS_INLINE .*?(\w+)\(", HEADERS["portable.h"])) - {"copy_short"}
+    operations = set(re.findall(r"RS_INLINE .*?(\w+)\(", HEADERS["portable.h"])) - {"copy_short", "pause"}
     assert operations and operations <= set(re.findall(r"\w+", COMPARISONS.read_text()))
 
 

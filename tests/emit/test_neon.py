@@ -87,6 +87,22 @@ def test_reductions_broadcasts_and_gathers(machine, symbolic):
     machine.check(cases, NEON)
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_products(machine, symbolic):
+    def fn(x, w, few, image, filters, taps, q):
+        attended = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+        convolved = [F.conv2d(image, filters, padding=1)]
+        convolved += [] if symbolic else [F.conv2d(image, taps, stride=2, groups=32)]  # Its window must be static.
+        return (x @ w.t()).relu(), few @ w.t(), *convolved, attended
+
+    filters = randn(32, 32, 3, 3) / 17, randn(32, 1, 5, 5)
+    args = randn(61, 70), randn(45, 70), randn(2, 70), randn(1, 32, 25, 27), *filters, randn(1, 2, 37, 12)
+    cases = kernels_of(fn, *args, symbolic=symbolic)
+    assert {"product", "attention"} <= {case.code.schedule.tactic for case in cases}
+    assert symbolic or {"winograd", "depthwise"} <= {case.code.schedule.tactic for case in cases}
+    machine.check(cases, NEON)
+
+
 def test_tensors_that_outgrow_the_caches(machine):
     target = dataclasses.replace(NEON, last_cache_bytes=4096)
     cases = kernels_of(lambda x, y: (F.pad(x, (1, 2)), y.t().contiguous()), randn(5, 301), randn(83, 75), target=target)
@@ -164,5 +180,7 @@ def test_random_programs(machine, long, target, compiler, kind, first, quick, fu
     for start in range(0, len(seeds), 50):
         cases = []
         for program in (generate(seed, kind == "large") for seed in seeds[start : start + 50]):
+            if kind == "large" and "cumsum" in program.source:  # The interpreter's scan takes quadratic memory.
+                continue
             cases += cases_of(program.function, program.arguments(program.sizes), target, kind == "symbolic", program)
         machine.check(cases, target, compiler)

@@ -67,7 +67,7 @@ def test_neighbours_of_a_fallback_still_fuse():
 def test_equal_layers_share_one_kernel():
     def fn(x, w):
         for _ in range(4):
-            x = torch.tanh(F.pad(x @ w, (1, -1)))
+            x = torch.tanh(x @ w + 1)
         return x
 
     record = agrees_with_eager(fn, randn(2, 16), randn(16, 16))

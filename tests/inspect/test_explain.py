@@ -24,7 +24,7 @@ def texts(lines):
     return [line.text for line in lines]
 
 
-def test_kernels_fallbacks_and_library_ops_have_their_lines():
+def test_kernels_fallbacks_and_library_ops_have_their_lines(never_generate):
     report = explain(mixed, *mixed_args())
     first, last = report.kernels
     assert (first.ops, last.ops) == (["constant_pad_nd", "t", "add"], ["relu"])
@@ -167,7 +167,7 @@ def test_bad_arguments():
         explain(mixed, torch.randn(3))
 
 
-def test_the_picture_joins_the_steps(tmp_path):
+def test_the_picture_joins_the_steps(tmp_path, never_generate):
     picture = explain(mixed, *mixed_args()).svg(tmp_path / "graph.svg")
     assert (tmp_path / "graph.svg").read_text() == picture
     groups = [
@@ -209,7 +209,16 @@ def test_without_the_extra(monkeypatch, capsys):
         report.svg()
 
 
-@pytest.mark.parametrize(("rows", "op", "library"), [(1, "addmm", []), (8, "addmm_tail", ["aten.addmm.default"])])
-def test_the_part_of_a_library_op_that_a_kernel_does(rows, op, library):
-    report = explain(lambda *args: torch.addmm(*args).relu(), torch.randn(128), torch.randn(rows, 128), torch.eye(128))
-    assert report.kernels[-1].ops == [op, "relu"] and [call.op for call in report.library_ops] == library
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_generated_product_is_a_kernels_work(frozen):
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU()).requires_grad_(False)
+    report = explain(model, torch.randn(40, 64), options={"freezing": frozen})
+    (kernel,) = report.kernels
+    assert (kernel.ops[-2:], kernel.tactic, report.library_ops) == (["addmm", "relu"], "product", [])
+    assert "register tiles" in kernel.reason
+
+
+def test_a_library_op_has_its_reason_and_a_kernel_may_finish_it():
+    report = explain(lambda x: torch.addmm(x[0], x, x).relu(), torch.eye(128, dtype=torch.float64))
+    assert report.kernels[-1].ops[-2:] == ["addmm_tail", "relu"]
+    assert "aten.addmm.default: products are generated only in float32" in " ".join(str(report).split())

@@ -31,15 +31,21 @@ def test_without_freezing_a_changed_weight_is_always_seen():
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.fixture(params=["always_generate", "never_generate"])
+def by_library(request):
+    request.getfixturevalue(request.param)
+    return request.param == "never_generate"
+
+
 @torch.no_grad()
-def test_frozen_instances_share_a_compile_but_not_their_weights():
+def test_frozen_instances_share_a_compile_but_not_their_weights(by_library):
     first, second, x = network(), network(), randn(4, 3, 20, 20)
     compiled, record = compile_recorded(lambda model, x: model(x), options={"freezing": True, "strict": True})
     for model in (first, second, first):
         torch.testing.assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
     assert len(record.graphs) == 1
-    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == 4
-    assert not any("sqrt" in code.source.text for code in record.kernels), "batch norm was not folded"
+    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == (4 if by_library else 2)
+    assert any("sqrt" in code.source.text for code in record.kernels) != by_library, "only the library needs a fold"
     first.load_state_dict(second.state_dict())
     torch.testing.assert_close(compiled(first, x), second(x), rtol=1e-4, atol=1e-4)
 
@@ -143,7 +149,7 @@ def swap(model, x):
 @pytest.mark.parametrize(
     "change", [train, move_statistics, average_through_data, assign_to_data, write_through_numpy, move_and_change]
 )
-def test_a_change_that_bumps_no_version_is_seen(change):
+def test_a_change_that_bumps_no_version_is_seen(change, never_generate):
     model, x = network(), randn(4, 3, 20, 20)
     evaluate = frozen(model, x)
     after = evaluate()

@@ -7,9 +7,12 @@ from support import DEVICE, agrees_on_calls, agrees_with_eager, assert_values, c
 from torch import nn, randn
 
 from torch_backend._ir.graph import EagerCall
-from torch_backend._lower.library import products
+from torch_backend._lower.library import matrix_calls
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+pytestmark = [
+    pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN"),
+    pytest.mark.usefixtures("never_generate"),
+]
 
 
 def calls(record):
@@ -65,7 +68,7 @@ def test_an_operand_that_bmm_would_copy_is_laid_out_by_a_kernel():
 
 @pytest.mark.parametrize("full_width", [False, True])
 def test_large_products_in_every_layout(full_width, monkeypatch):
-    monkeypatch.setattr(products, "blas_uses_full_width", lambda: full_width)
+    monkeypatch.setattr(matrix_calls, "blas_uses_full_width", lambda: full_width)
 
     def fn(a, b, bias):
         return a @ b, a.t() @ a, F.linear(a, b.t(), bias), torch.addmm(a[:, :1], a, b), a[:, 1:] @ b[1:, 2:]

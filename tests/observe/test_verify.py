@@ -57,7 +57,7 @@ def failure(fn, *args, **settings):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_first_wrong_kernel_is_named_and_reproduced(monkeypatch, capsys, dynamic):
+def test_the_first_wrong_kernel_is_named_and_reproduced(monkeypatch, capsys, dynamic, never_generate):
     with monkeypatch.context() as patch:
         spoil(patch, aten.tanh.default, lambda right, i: right[i] * 1.001)
         spoil(patch, aten.sigmoid.default, lambda right, i: right[i] + 1)

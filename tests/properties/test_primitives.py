@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from random_products import generate_with_products
 from random_programs import generate
 from test_rewrite_properties import Hints, check_rewrites
 
@@ -128,7 +129,8 @@ def test_each_primitive_keeps_the_meaning(symbolic, long):
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
-def test_cpu_schedules_keep_the_meaning(symbolic, long, monkeypatch):
+@pytest.mark.parametrize("products", [False, True])
+def test_cpu_schedules_keep_the_meaning(symbolic, products, long, monkeypatch, always_generate):
     monkeypatch.setitem(vars(TUNING), "least_joined_blocks", 0)
     monkeypatch.setitem(vars(TUNING), "float32_run", 8)
     small = dataclasses.replace(cpu_target("generic"), l1_bytes=2048, l2_bytes=8192, last_cache_bytes=4096, cores=2)
@@ -144,8 +146,8 @@ def test_cpu_schedules_keep_the_meaning(symbolic, long, monkeypatch):
 
         return run
 
-    for seed in range(2000, 2000 + (500 if long else 12 if symbolic else 50)):
-        program = generate(seed)
+    for seed in range(2000, 2000 + (500 if long else 12 if symbolic else 50) // (4 if products else 1)):
+        program = generate_with_products(1000 * seed) if products else generate(seed)
         rewrites = {name: on(target) for name, target in targets.items()}
         check_rewrites(program.function, program.arguments(program.sizes), symbolic, program, rewrites)
     assert symbolic or {"contiguous", "broadcast", "interleave", "transpose", "reduce"} <= tactics

@@ -26,6 +26,8 @@ PROGRAMS = {
     "softmax": (lambda x: x.softmax(1), (64, 100)),
     "column sums": (lambda x: x.sum(0), (100, 512)),
     "running sums": (lambda x: x.cumsum(1), (64, 100)),
+    "product": (lambda x, w: (x @ w).relu(), (96, 64), (64, 32)),
+    "few rows": (lambda x, w: x @ w.t(), (2, 256), (64, 256)),
 }
 NESTS = {
     "pad and scale": """
@@ -171,6 +173,70 @@ NESTS = {
             total0[r0] = total0_so_far[0] + v0
           vector for r0 in [0, 100) by 8:
             b2[r0 + 100*i0] = f32(total0[r0])
+    """,
+    "product": """
+        # product: blocks of 24 x 32 sums, in register tiles of 6 x 2 vectors
+        # Tiling(panel=1, rows=24, columns=32, rows_outside=True, slabs=(Slabs(order=0, depth=512, lying=in place, panel=in place),))
+        scratch sums0: f32[1024]
+        parallel for i0b in [0, 4):
+          microkernel multiply<6, 0b100, true>:
+            for i0i in [0, 24):
+              for i1 in [0, 32):
+                sums0[32*i0i + i1] = 0.0
+            for i0i in [0, 24):
+              for k0 in [0, 64):
+                for i1 in [0, 32):
+                  sums0[32*i0i + i1] += a1[1536*i0b + 64*i0i + k0] * a2[32*k0 + i1]
+          for i0i in [0, 24):
+            vector for i1 in [0, 32) by 8:
+              b3[768*i0b + 32*i0i + i1] = where(sums0[32*i0i + i1] < 0.0, 0.0, sums0[32*i0i + i1])
+    """,
+    "few rows": """
+        # product: 2 rows are few, so vectors run along the sum
+        # Streaming(weights=1, rows=48, columns=8, tile_rows=2)
+        scratch block0: f32[544]
+        scratch sums1: f32[32]
+        scratch held2: i64[1]
+        held2[0] = 0
+        parallel for i1b in [0, 8):
+          if -index(held2[0]) >= 0:
+            for i0 in [0, 2):
+              vector for k0 in [0, 256) by 8:
+                block0[k0 + 272*i0] = a1[k0 + 256*i0]
+            held2[0] = 1
+          for across in [0, 2):
+            for down in [0, 1):
+              registers sums1_dots: f32[8]
+              sums1_dots[0] = 0.0
+              sums1_dots[4] = 0.0
+              sums1_dots[1] = 0.0
+              sums1_dots[5] = 0.0
+              sums1_dots[2] = 0.0
+              sums1_dots[6] = 0.0
+              sums1_dots[3] = 0.0
+              sums1_dots[7] = 0.0
+              vector for k0 in [0, 256) by 8:
+                prefetch a2[4*k0 + 2048*i1b + 1024*across + 1024*down + 2048] into L2
+                prefetch a2[4*k0 + 2048*i1b + 1024*across + 1024*down + 2064] into L2
+                sums1_dots[0] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across]
+                sums1_dots[4] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across]
+                sums1_dots[1] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across + 256]
+                sums1_dots[5] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across + 256]
+                sums1_dots[2] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across + 512]
+                sums1_dots[6] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across + 512]
+                sums1_dots[3] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across + 768]
+                sums1_dots[7] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across + 768]
+              sums1[4*across + 16*down] = sums1_dots[0]
+              sums1[4*across + 16*down + 1] = sums1_dots[1]
+              sums1[4*across + 16*down + 2] = sums1_dots[2]
+              sums1[4*across + 16*down + 3] = sums1_dots[3]
+              sums1[4*across + 16*down + 8] = sums1_dots[4]
+              sums1[4*across + 16*down + 9] = sums1_dots[5]
+              sums1[4*across + 16*down + 10] = sums1_dots[6]
+              sums1[4*across + 16*down + 11] = sums1_dots[7]
+          for i0 in [0, 2):
+            vector for i1i in [0, 8) by 8:
+              b3[8*i1b + 64*i0 + i1i] = sums1[8*i0 + i1i]
     """,
 }
 

@@ -13,12 +13,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._higher_order_ops.flex_attention import flex_attention, sdpa_dense
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
 
 from torch_backend._capture.metadata import follow_eager
 from torch_backend._ops import whole
+
+Replacements = dict[Any, Callable[..., Any]]
 
 
 def retarget(gm: GraphModule) -> GraphModule:
@@ -30,12 +34,12 @@ def retarget(gm: GraphModule) -> GraphModule:
         follow_eager(context.fake_mode)
     nodes = [node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
     # torch.func's transforms have no rules for our ops, and a failure inside one leaves its state broken.
-    if not any(map(_replacement, nodes)) or any(map(_is_functorch, nodes)):
-        return gm
-    return _swapped(gm)
+    # A flex_attention with no block mask makes one with vmap, and its replacement has none of our ops.
+    table = {flex_attention: _flex_attention} | ({} if any(map(_is_functorch, nodes)) else _REPLACEMENTS)
+    return _swapped(gm, table) if any(_replacement(node, table) for node in nodes) else gm
 
 
-def _swapped(gm: GraphModule) -> GraphModule:
+def _swapped(gm: GraphModule, table: Replacements) -> GraphModule:
     result = GraphModule(gm, copy.deepcopy(gm.graph))
     # Dynamo leaves notes for AOTAutograd on the module and its nodes, such as where each input came from.
     for old, new in zip((gm, *gm.graph.nodes), (result, *result.graph.nodes), strict=True):
@@ -43,9 +47,9 @@ def _swapped(gm: GraphModule) -> GraphModule:
     result.meta.update(gm.meta)
     for name, child in list(result.named_children()):
         if isinstance(child, GraphModule):  # The body of a checkpoint, a cond or an autograd.Function.
-            setattr(result, name, _swapped(child))
+            setattr(result, name, _swapped(child, table))
     for node in result.graph.nodes:
-        if replacement := _replacement(node):
+        if replacement := _replacement(node, table):
             if replacement is _interpolate:
                 node.kwargs = {**node.kwargs, **_RESIZES[node.target], "dtype": node.meta["example_value"].dtype}
             node.op, node.target = "call_function", replacement
@@ -57,14 +61,15 @@ def _is_functorch(node: Node) -> bool:
     return node.op == "call_function" and "functorch" in (getattr(node.target, "__module__", None) or "")
 
 
-def _replacement(node: Node) -> Callable[..., Tensor] | None:
-    if node.op not in ("call_function", "call_method") or node.target not in _REPLACEMENTS:
+def _replacement(node: Node, table: Replacements) -> Callable[..., Any] | None:
+    if node.op not in ("call_function", "call_method") or node.target not in table:
         return None
     if node.target is F.linear and _has_usual_bias(node):
         return None
     result = node.meta.get("example_value")
+    result = result[0] if result is not None and node.target is flex_attention else result
     plain = isinstance(result, torch._subclasses.FakeTensor) and result.layout == torch.strided  # Not a subclass.
-    return _REPLACEMENTS[node.target] if plain else None
+    return table[node.target] if plain else None
 
 
 def _interpolate(
@@ -166,6 +171,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return result if torch.is_autocast_enabled(input.device.type) else result.to(weight.dtype)
 
 
+def _flex_attention(query: Tensor, *args: Any) -> Any:
+    """Eager's own formula, a softmax between two products, which lowering knows as attention."""
+    is_trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves((query, args)))
+    stays_whole = not query.is_cpu or is_trained or torch.is_autocast_enabled("cpu")
+    return (flex_attention if stays_whole else sdpa_dense)(query, *args)
+
+
 def _keeping_format(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For an op whose CPU kernel keeps channels last."""
     return _in_format(suggest_memory_format(x), op, x) if x.is_cpu else op(x)
@@ -195,7 +207,7 @@ _RESIZES: dict[Any, dict[str, Any]] = {  # With the arguments of `interpolate` t
     F.upsample_nearest: {},
     F.upsample_bilinear: {"mode": "bilinear", "align_corners": True},
 }
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+_REPLACEMENTS: Replacements = {
     **dict.fromkeys(_RESIZES, _interpolate),
     F.linear: _linear,
     F.multilabel_margin_loss: _multilabel_margin_loss,

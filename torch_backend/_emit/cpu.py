@@ -11,6 +11,7 @@ from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.loops import Allocate, Block, For, If, Kind, Statement, band, loops_in, statements
 from torch_backend._ir.machine import Checked, Choice, Compute, Instruction, VectorLoop
+from torch_backend._ir.products import products_in
 from torch_backend._ir.schedule import Schedule
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.select_values import integer
@@ -22,7 +23,7 @@ _STACK_BYTES = 1 << 15  # For one local buffer. A larger one goes on the heap.
 def emit(schedule: Schedule[CpuVariant]) -> Source:
     """A task for each variant, and an entry point that gives the first that applies to the threads."""
     out, kernel = _Code(), schedule.kernel
-    out.add('#include "cpu/kernel.h"')
+    out.add(f'#include "cpu/{"products" if products_in(kernel) else "kernel"}.h"')
     for number, variant in enumerate(schedule.variants):
         out.add(f"// {variant.tactic}: {variant.reason}.")
         with out.block(f"static int {ENTRY}_{number}(const i64* args, Shares shares) {{"):
@@ -32,15 +33,14 @@ def emit(schedule: Schedule[CpuVariant]) -> Source:
                 out.allocate(buffer)
             out.statement(variant.code)
             out.add("return 0;")
-    with out.block(f'extern "C" __attribute__((visibility("default"))) int {ENTRY}(const i64* args) {{'):
+    with out.block(f'extern "C" __attribute__((visibility("default"))) int {ENTRY}(const i64* args, Team* team) {{'):
         out.declare_sizes(kernel)
         for number, variant in enumerate(schedule.variants):
             tests = [f"{out.text(size)} == {value}" for size, value in variant.sizes.items()]
             tests += [f"{out.text(condition)} >= 0" for condition in variant.requires]
             count = product(loop.longest for loop in loops_in(variant.code) if loop.kind is Kind.CPU_THREAD)
-            launch = (
-                f"return run({ENTRY}_{number}, args, {out.text(count)}, {out.text(variant.work)}, {variant.grain});"
-            )
+            amounts = ", ".join(map(out.text, (count, variant.work, variant.grain)))
+            launch = f"return run({ENTRY}_{number}, args, team, {amounts});"
             out.add(f"if ({' && '.join(tests)}) {launch}" if tests else launch)
     return Source.named_by_content("\n".join(out.lines) + "\n")
 

@@ -24,6 +24,13 @@ class Script:
     names: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class RunTable:
+    """For each launch, its number and its arguments: each the position of a word of the native call, and an addend."""
+
+    launches: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
+
+
 def emit(program: ir.Program, watched: bool = False) -> Script:
     """If `watched`, each launch runs inside the context manager `watch(n, locals())`, and each call right after it."""
     writer = _ScriptWriter(watched)
@@ -57,6 +64,8 @@ class _ScriptWriter:
                         self.addresses[name] = self.addresses[base]
             case ir.Launch():
                 self.launch(step)
+            case ir.LaunchRun():
+                self.run(step)
             case ir.Call():
                 self.call(step)
             case ir.Expect(value, traced, origin):
@@ -83,6 +92,26 @@ class _ScriptWriter:
         words += [f"*bounds({name})" for name in launch.buffers if launch.with_bounds]
         line = f"if status := kernel{number}({', '.join(words)}): fail{number}(status)"
         self.lines += [f"with watch({number}, locals()):", "    " + line] if self.watched else [line]
+
+    def run(self, run: ir.LaunchRun) -> None:
+        name, offsets = f"launches{run.launches[0].number}", dict(run.offsets)
+        words = {f"{name}.table": 0, f"{name}.position": 1}
+
+        def word(text: str, addend: int = 0) -> tuple[int, int]:
+            return words.setdefault(text, len(words)), addend
+
+        def address(buffer: str) -> tuple[int, int]:
+            if run.arena is None or buffer not in offsets:
+                return word(self.address(buffer))
+            arena, offset = self.address(run.arena), offsets[buffer]
+            return word(arena, offset) if isinstance(offset, int) else word(f"{arena} + {self.value(offset)}")
+
+        def arguments(launch: ir.Launch) -> tuple[tuple[int, int], ...]:
+            details = [f"fail{launch.number}.address"] * bool(launch.kernel.failures)
+            return (*map(address, launch.buffers), *map(word, [*map(self.value, launch.sizes), *details]))
+
+        self.names[name] = RunTable(tuple((launch.number, arguments(launch)) for launch in run.launches))
+        self.add(f"if status := {name}.call({', '.join(words)}): {name}.fail(status)")
 
     def call(self, call: ir.Call) -> None:
         if self.watched:

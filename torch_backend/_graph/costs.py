@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch_backend._graph.thresholds import FUSION, FusionTuning
 from torch_backend._ir.expr import Reduce
 from torch_backend._ir.graph import Memory
-from torch_backend._ir.view import Computed, Read, View
+from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
 from torch_backend._symbolic.index import Axis, Lookup, dot, hint
 from torch_backend._symbolic.layout import Shape, dense_strides, points
@@ -30,6 +30,8 @@ class Summary:
 
 
 def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: Mapping[View, Summary]) -> Summary:
+    if isinstance(view, Multiplied):
+        return Summary(memory.strides if memory else view.strides, 0, view.dtype.itemsize, frozenset())
     strides = memory.strides if memory else inherited_strides(view, reads, lambda source: known[source].strides)
     if not isinstance(view, Computed):
         return Summary(strides, 0, view.dtype.itemsize, frozenset())

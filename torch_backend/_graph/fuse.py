@@ -5,21 +5,24 @@ reads it is known. It is inlined unless that repeats more work than memory would
 be stored becomes one more output of its first reader or of a sibling, or else starts a kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, crosses, evaluations, summarize
+from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, summarize
+from torch_backend._graph.epilogues import find_epilogues
 from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
+from torch_backend._graph.product_rules import Place
 from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
-from torch_backend._ir.view import Assembled, Computed, Read, View
+from torch_backend._ir.products import Dot
+from torch_backend._ir.view import Assembled, Computed, Multiplied, Read, View
 from torch_backend._symbolic.index import Axis
-from torch_backend._symbolic.layout import only_axes, points, stride_order
+from torch_backend._symbolic.layout import only_axes, stride_order
 from torch_backend._symbolic.node import find
 from torch_backend._target import Target
 
@@ -46,6 +49,14 @@ def _reads(view: View) -> list[Read]:
     return find(Read, view.element) if isinstance(view, Computed) else []
 
 
+def _share_a_factor(products: Sequence[Multiplied], group: FusionGroup) -> bool:
+    """As those of queries, keys and values do. It is then staged once."""
+    dots: list[Any] = [view.element for view in (*products, *group.finishes)]
+    if not (products and group.finishes) or len(group.stored) + len(products) > FUSION.most_products:
+        return False
+    return all(type(dot) is Dot and dot.left is dots[0].left for dot in dots)
+
+
 class _Fusion:
     def __init__(self, graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
         self.graph = graph
@@ -57,6 +68,7 @@ class _Fusion:
         self.read_before: set[View] = set()
         self.groups: list[FusionGroup] = []
         self.first_call: dict[Buffer, int] = {}
+        self.reads: dict[View, list[Read]] = {}
         for item in graph.items:
             if isinstance(item, View):
                 self._add_in_order(item)
@@ -64,6 +76,12 @@ class _Fusion:
                 for buffer in buffers_in(item.inputs):
                     self.first_call.setdefault(buffer, len(self.order))
                 self.order.append(item)
+        epilogues = find_epilogues(self.reads, self.memory_of, graph.write_backs)
+        self.ends = {chain[-1] for chain in epilogues.values()}
+        self.finishes: dict[View, list[Multiplied]] = {}
+        for product, chain in epilogues.items():
+            for view in chain:
+                self.finishes.setdefault(view, []).append(product)
 
     def _add_in_order(self, view: View) -> None:
         """Put `view` in the order, after the views inside its rule."""
@@ -75,6 +93,7 @@ class _Fusion:
         summary = summarize(view, reads, self.memory_of.get(view), self.summaries)
         self.summaries[view] = as_stored(view, summary) if view in self.memory_of else summary
         self.order.append(view)
+        self.reads[view] = reads
         if view in self.memory_of and isinstance(view, Computed) and isinstance(view.element, Read):
             self._store_source_instead(view, view.element)
         self.read_before.update(read.view for read in reads)
@@ -101,7 +120,9 @@ class _Fusion:
         for position, item in reversed(list(enumerate(self.order))):
             if isinstance(item, Computed | Assembled) and (item in self.readers or item in self.memory_of):
                 self._place(item, position)
-        placed: list[tuple[int, Any]] = [(n, item) for n, item in enumerate(self.order) if isinstance(item, EagerCall)]
+        calls = [(n, item) for n, item in enumerate(self.order) if isinstance(item, EagerCall)]
+        # What is kept of frozen weights needs only inputs. Fetched first, it interrupts no run of launches.
+        placed: list[tuple[int, Any]] = [(-1 if isinstance(call.target, FusedGraph) else n, call) for n, call in calls]
         placed += [(group.position, group.launch(self.memory_of.__getitem__)) for group in self.groups]
         return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 
@@ -137,6 +158,8 @@ class _Fusion:
             return False
         if any(use.depth > FUSION.most_depth or read.depth > FUSION.most_index_depth for read, use in uses.items()):
             return False
+        if isinstance(view, Multiplied):
+            return group.can_multiply(view)
         if not summary.reduces:
             return True
         (read, use), *others = uses.items()
@@ -146,23 +169,32 @@ class _Fusion:
         summary = self.summaries[view]
         if not all(self._fits(view, group) for group in readers):
             return False
-        if summary.reduces:
+        if summary.reduces or isinstance(view, Multiplied):
             return len(readers) == 1
+        if view in self.ends:
+            return len(readers) == 1 and readers[0].could_multiply(view)
+        if summary.after_reduction and any(group.products for group in readers):
+            return False  # It is best stored by the kernel that reduces its rows.
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
             return True  # Storing a row's statistic would take the reduction out of the kernel that reads the row.
         tuning = fusion_tuning(self.target_for(readers[0].device))
-        counts = [
-            evaluations(g.axes, points(g.row or ()), {read: use.guarded for read, use in g.uses[view].items()}, tuning)
-            for g in readers
-        ]
-        uses = ((group, read) for group in readers if group.row is None for read in group.uses[view])
-        crossed = bool(summary.taps) and any(crosses(group.axes, read, summary) for group, read in uses)
+        counts = [group.evaluations(view, tuning) for group in readers]
+        crossed = bool(summary.taps) and any(group.crosses(view, summary) for group in readers)
         return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, tuning)
 
     def _side_output(self, view: View, group: FusionGroup) -> Read | None:
         """The read at which `group` could store the view as a further output, as well as use it."""
         if len(self.readers[view]) == 1 and view not in self.memory_of:
+            return None
+        if view in self.ends or (
+            group.products
+            and (
+                group.places(view) != {Place.OUTSIDE}
+                or self.summaries[view].after_reduction
+                and view not in self.finishes
+            )
+        ):
             return None
         direct = [(read, use) for read, use in group.uses[view].items() if read.axes <= set(group.axes)]
         if len(direct) != 1 or direct[0][1].guarded or not self._fits(view, group):
@@ -184,7 +216,7 @@ class _Fusion:
         sealed = view in self.graph.write_backs
         group = None if sealed else self._sibling(read, axes, memory.device, deadline)
         if group is None:
-            group = FusionGroup(position, axes, memory.device, sealed)
+            group = FusionGroup(position, axes, memory.device, sealed, finishes=self.finishes.get(view, ()))
             self.groups.append(group)
         group.write(view, memory, own, read)
         self._inline(view, group)
@@ -195,7 +227,10 @@ class _Fusion:
         for group in reversed(self.groups[-FUSION.siblings :]):
             if group.sealed or group.position >= deadline or (group.axes, group.device) != (axes, device):
                 continue
-            related = any(summary.sources & self.summaries[other].sources for other in group.stored)
+            if group.finishes or read.view in self.finishes:
+                related = _share_a_factor(self.finishes.get(read.view, ()), group)
+            else:
+                related = any(summary.sources & self.summaries[other].sources for other in group.stored)
             if related and group.size < FUSION.most_nodes // 2 and (not summary.reduces or group.can_reduce(read)):
                 return group
         return None

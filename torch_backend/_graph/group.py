@@ -1,16 +1,19 @@
 """A kernel while fusion is still adding to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torch_backend._graph.costs import Summary
+from torch_backend._graph.costs import Summary, crosses, evaluations
+from torch_backend._graph.product_rules import Place, can_join, can_score, evaluations_inside, placed_reads
+from torch_backend._graph.thresholds import FusionTuning
 from torch_backend._ir.expr import Expr, Load, Reduce
 from torch_backend._ir.graph import FusedKernel, Memory
 from torch_backend._ir.kernel import Store, pointwise_kernel
-from torch_backend._ir.view import Computed, Indices, Read, View
+from torch_backend._ir.products import Dot
+from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, pace, unconditional
 from torch_backend._schedule.remove_divisions import split_axes
 from torch_backend._schedule.row_passes import row_axes
@@ -24,11 +27,15 @@ from torch_backend._symbolic.ranges import nonnegative
 class Use:
     guarded: bool  # Only under a case, so that its indices may be out of range elsewhere.
     depth: int
+    places: set[Place]
 
 
 @dataclass(eq=False)
 class FusionGroup:
-    """`axes` come outermost first. A `sealed` group takes no further outputs, and no reductions."""
+    """`axes` come outermost first. A `sealed` group takes no further outputs, and no reductions.
+
+    One that `finishes` some products was started for their epilogue, and takes no reductions either.
+    """
 
     position: int
     axes: tuple[Axis, ...]
@@ -40,25 +47,31 @@ class FusionGroup:
     inlined: dict[Read, Expr] = field(default_factory=dict)
     row: frozenset[Axis] | None = None
     size: int = 0
+    finishes: Sequence[Multiplied] = ()
+    products: list[Dot] = field(default_factory=list)
 
     def write(self, view: View, memory: Memory, place: Indices, value: Expr) -> list[View]:
         """Add an output. Like `inline`, it returns the views that the group now reads for the first time."""
         self.stores.append(Store(memory.buffer, dot(place, memory.strides), value, None))
         self.stored[view] = memory
-        return self._note(self.stores[-1], Use(False, 0))
+        return self._note(self.stores[-1], Use(False, 0, {Place.OUTSIDE}))
 
     def inline(self, read: Read) -> list[View]:
         self.inlined[read] = value = expansion(read)
         if find(Reduce, value):
             self.row = self._row_of(value)
-        return self._note(value, self.uses[read.view][read])
+        use = self.uses[read.view][read]
+        if isinstance(value, Dot) and Place.OUTSIDE in use.places:
+            self.products.append(value)
+        return self._note(value, use)
 
     def _note(self, root: Any, parent: Use) -> list[View]:
         first, always = [], set() if parent.guarded else set(unconditional([root]))
-        for read in find(Read, root):
+        for read, place in (found for start in Place if start in parent.places for found in placed_reads(root, start)):
             if read.view not in self.uses:
                 first.append(read.view)
-            use = self.uses.setdefault(read.view, {}).setdefault(read, Use(True, 0))
+            use = self.uses.setdefault(read.view, {}).setdefault(read, Use(True, 0, set()))
+            use.places.add(place)
             use.guarded &= read not in always
             use.depth = max(use.depth, parent.depth + root.depth - read.depth)
         self.size += sum(1 for _ in walk([root], lambda node: () if isinstance(node, Read) else node.children))
@@ -70,10 +83,51 @@ class FusionGroup:
     def can_reduce(self, read: Read) -> bool:
         """Whether the reduction behind `read` would be done once for each of its results, on the group's one row."""
         assert isinstance(read.view, Computed)
-        if self.sealed or not read.axes <= set(self.axes) or any(getattr(i, "reads", False) for i in read.indices):
+        if self.sealed or self.finishes or self.products or not read.axes <= set(self.axes) or _is_looked_up(read):
             return False
         row, own = self._row_of(expansion(read)), row_axes(*find(Reduce, read.view.element))
         return self.row in (None, row) and points(row) <= points(own)
+
+    def could_multiply(self, view: View) -> bool:
+        """Whether the group reads `view` where a product could be, and no element of it twice."""
+        uses, places = self.uses[view], self.places(view)
+        if self.sealed or self.row is not None or any(use.guarded or _is_looked_up(read) for read, use in uses.items()):
+            return False
+        if places == {Place.SCORE}:
+            return len(uses) == 1
+        return places == {Place.OUTSIDE} and len(uses) * points(self.axes) <= hint(view.numel)
+
+    def can_multiply(self, view: Multiplied) -> bool:
+        reads = list(self.uses[view])
+        if not self.could_multiply(view):
+            return False
+        if self.places(view) == {Place.SCORE}:
+            return can_score(self.axes, self.products[0], view, reads[0])
+        return can_join(self.axes, self.products, view, reads)
+
+    def places(self, view: View) -> set[Place]:
+        return {place for use in self.uses[view].values() for place in use.places}
+
+    def evaluations(self, view: View, tuning: FusionTuning) -> float:
+        uses = self.uses[view].items()
+        outside = {read: use.guarded for read, use in uses if Place.OUTSIDE in use.places}
+        inside = (
+            evaluations_inside(read, place, self.products, use.guarded)
+            for read, use in uses
+            for place in use.places - {Place.OUTSIDE}
+        )
+        return evaluations(self.axes, points(self.row or ()), outside, tuning) + sum(inside)
+
+    def crosses(self, view: View, summary: Summary) -> bool:
+        """Whether it would compute `view` against its inputs' layout. A factor is staged along its last summed axis."""
+        if Place.FACTOR in self.places(view):
+            orders = [(read, [dot.over[-1]]) for dot in self.products for read in self.uses[view]]
+            return any(
+                crosses([*read.axes - {*last}, *last], read, summary)
+                for read, last in orders
+                if hint(last[0].extent) > SHORT
+            )
+        return self.row is None and any(crosses(self.axes, read, summary) for read in self.uses[view])
 
     def covers(self, read: Read, summary: Summary) -> bool:
         """Whether storing at `read`'s indices would fill its view, in step with the group's other outputs."""
@@ -102,6 +156,10 @@ class FusionGroup:
         views = dict.fromkeys([*self.stored, *(read.view for read in self.inlined)])
         stored: Mapping[View, Memory] = self.stored
         return FusedKernel(kernel, self.device, tuple(views), stored)
+
+
+def _is_looked_up(read: Read) -> bool:
+    return any(getattr(index, "reads", False) for index in read.indices)
 
 
 def expansion(read: Read) -> Expr:

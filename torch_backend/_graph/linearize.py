@@ -4,6 +4,8 @@ t1 = mm(a, b);  kernel(t1 -> out)
     =>  allocate t1;  call torch:mm;  allocate out;  launch;  release t1
 """
 
+import dataclasses
+import itertools
 import pkgutil
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +14,11 @@ import sympy
 import torch
 
 from torch_backend._graph.checks import checks_for
+from torch_backend._graph.launch_runs import join_launches
 from torch_backend._graph.memory import plan_memory
 from torch_backend._ir import program as ir
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, Opaque, Operand
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, KernelRun, Memory, Opaque, Operand
 from torch_backend._ir.kernel import Store
 from torch_backend._symbolic.extents import to_sympy
 from torch_backend._symbolic.index import Index, Size, grouped, hint, product
@@ -26,27 +29,38 @@ _LARGE_BYTES = 1 << 20
 _PLACE = Size(sympy.Symbol("place", integer=True), None, 1 << 10)
 
 
-def linearize(graph: FusedGraph) -> tuple[ir.Program, dict[str, Any]]:
-    """The program, and the constants to give beside it: the module's, and any argument that has no plain form."""
+def linearize(graph: FusedGraph, in_runs: bool = True) -> tuple[ir.Program, dict[str, Any]]:
+    """The program, and the constants to give beside it: the module's, and any argument that has no plain form.
+
+    Without `in_runs`, each launch is a step and each buffer a tensor, so that they can be watched.
+    """
     constants = dict(graph.signature.constants)
-    return _Linearizer(graph, constants).program(), constants
+    return _Linearizer(graph, constants, in_runs).program(), constants
 
 
 class _Linearizer:
-    def __init__(self, graph: FusedGraph, constants: dict[str, Any]) -> None:
-        self.graph, self.constants = graph, constants
-        self.lifetimes, self.checks = plan_memory(graph), checks_for(graph)
+    def __init__(self, graph: FusedGraph, constants: dict[str, Any], in_runs: bool = False) -> None:
+        self.graph, self.constants = join_launches(graph) if in_runs else graph, constants
+        self.lifetimes, self.checks = plan_memory(self.graph), checks_for(graph)
 
     def program(self) -> ir.Program:
         graph, signature = self.graph, self.graph.signature
         steps: list[ir.Step] = [*signature.bindings]
         for memory in signature.unchecked:
             steps.append(self._conform(memory, "A gradient or a saved tensor of the backward pass"))
-        for number, step in enumerate(graph.steps):
-            steps += self._allocations(number)
-            steps += [_launch(number, step)] if isinstance(step, FusedKernel) else self._call(number, step)
-            if number in self.lifetimes.released:
-                steps.append(ir.Release(tuple(self.lifetimes.released[number])))
+        numbers = itertools.count()
+        for position, step in enumerate(graph.steps):
+            steps += self._allocations(position)
+            if isinstance(step, KernelRun):
+                launches = tuple(_launch(next(numbers), each) for each in step.kernels)
+                offsets = tuple((buffer.name, self._plain(offset)) for buffer, offset in step.offsets.items())
+                steps.append(ir.LaunchRun(launches, step.arena.name if step.arena else None, offsets))
+            elif isinstance(step, FusedKernel):
+                steps.append(_launch(next(numbers), step))
+            else:
+                steps += self._call(next(numbers), step)
+            if position in self.lifetimes.released:
+                steps.append(ir.Release(tuple(self.lifetimes.released[position])))
         steps += self._allocations(len(graph.steps))
         # Autograd notices by its version counter that a saved tensor has changed before the backward pass.
         outputs = (self._plain(value, tracked=n >= signature.returned) for n, value in enumerate(graph.outputs))
@@ -69,6 +83,17 @@ class _Linearizer:
         if call.into:
             return [ir.Call(number, None, op, args, (*kwargs, ("out", ir.Ref(call.results[0][1].buffer.name))))]
         origin = f"The result of {getattr(call.target, '_name', None) or getattr(call.target, '__name__', 'a call')}"
+        if isinstance(op, ir.Cached) and [result.items for result, _ in call.results] == [()]:  # So it is checked once.
+            check = dataclasses.replace(self._conform(call.results[0][1], origin), name=op.body.outputs[0].variable)
+            return [
+                ir.Call(
+                    number,
+                    call.name,
+                    ir.Cached(dataclasses.replace(op.body, steps=(*op.body.steps, check))),
+                    args,
+                    kwargs,
+                )
+            ]
         steps: list[ir.Step] = [ir.Call(number, call.name, op, args, kwargs), *call.bindings]
         steps += [ir.Expect(value, to_sympy(traced), origin) for value, traced in call.assumptions]
         for result, memory in call.results:

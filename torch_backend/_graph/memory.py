@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.graph import EagerCall, FusedGraph, Memory, Opaque, buffers_in, leaves, touched
+from torch_backend._ir.graph import EagerCall, FusedGraph, KernelRun, Memory, Opaque, buffers_in, leaves, touched
 from torch_backend._symbolic.index import product
 from torch_backend._symbolic.layout import is_dense
 
@@ -59,8 +59,10 @@ def plan_memory(graph: FusedGraph) -> Lifetimes:
                 reuses[buffer] = previous
                 released[number - 1].remove(previous.buffer.name)
     # Memory waiting for an output would add to the peak of whatever eager calls come before it.
-    outputs = [] if any(isinstance(step, EagerCall) for step in graph.steps) else buffers_in(graph.outputs)
+    calls = any(isinstance(step, EagerCall) and not step.pure for step in graph.steps)
+    outputs = [] if calls else buffers_in(graph.outputs)
     recycled = {b for b in outputs if is_dense(graph.memory[b].shape, graph.memory[b].strides)}
+    recycled |= {step.arena for step in graph.steps if isinstance(step, KernelRun) and step.arena and not calls}
     return Lifetimes(dict(allocated), {number: names for number, names in released.items() if names}, reuses, recycled)
 
 

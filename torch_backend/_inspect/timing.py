@@ -39,11 +39,11 @@ def first_call(call: Call) -> tuple[Any, float]:
 
 def race(calls: Mapping[str, Call], rounds: int = 9, slot: float = 0.015) -> dict[str, float]:
     """Median seconds of each call. They take turns of about `slot` seconds, so that drift hits all alike."""
-    repeats = {name: max(1, int(slot / _seconds_per_call(call, 2))) for name, call in calls.items()}
+    repeats = {name: max(1, int(slot / seconds_per_call(call, 2))) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            samples[name].append(_seconds_per_call(call, repeats[name]))
+            samples[name].append(seconds_per_call(call, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -62,7 +62,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
 
-def _seconds_per_call(call: Call, repeats: int) -> float:
+def seconds_per_call(call: Call, repeats: int) -> float:
     call()
     _wait()
     start = time.perf_counter()

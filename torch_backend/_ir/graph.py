@@ -94,6 +94,15 @@ class FusedKernel:
 
 
 @dataclass(frozen=True)
+class KernelRun:
+    """Kernels that are launched by one native call. The buffers in `offsets` lie that many bytes into `arena`."""
+
+    kernels: Sequence[FusedKernel]
+    arena: Buffer | None
+    offsets: Mapping[Buffer, Extent]
+
+
+@dataclass(frozen=True)
 class GraphSignature:
     """`inputs` name the arguments, `bindings` find the sizes in them, and no guard has checked the `unchecked` ones.
 
@@ -137,8 +146,11 @@ def buffers_in(tree: Any) -> list[Buffer]:
     return [leaf.memory.buffer for leaf in leaves(tree) if isinstance(leaf, Operand)]
 
 
-def touched(step: FusedKernel | EagerCall) -> list[Buffer]:
+def touched(step: FusedKernel | EagerCall | KernelRun) -> list[Buffer]:
     """The buffers that a step reads or writes."""
     if isinstance(step, FusedKernel):
         return step.kernel.buffers
+    if isinstance(step, KernelRun):
+        buffers = [buffer for each in step.kernels for buffer in each.kernel.buffers if buffer not in step.offsets]
+        return [*dict.fromkeys(buffers), *filter(None, [step.arena])]
     return buffers_in(step.inputs) + [memory.buffer for _, memory in step.results]

@@ -15,7 +15,20 @@ import torch
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Reduce, identity
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Kind, Statement, nest_of, stores_in
+from torch_backend._ir.loops import (
+    Allocate,
+    Assign,
+    Barrier,
+    Block,
+    For,
+    If,
+    Kind,
+    Microkernel,
+    Statement,
+    nest_of,
+    stores_in,
+)
+from torch_backend._ir.products import Dot
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Size, Sum
 from torch_backend._symbolic.node import find
 
@@ -108,6 +121,8 @@ class _Scope:
                     details = (np.broadcast_to(self[detail], self.shape)[bad][0] for detail in x.details)
                     raise x.failure.kind(x.failure.message.format(*details))
                 return self[x.value]
+            case Dot():
+                return self[x.meaning]
             case Reduce():
                 return self._reduce(x)
         assert isinstance(x, Apply), f"{x} has no value here"
@@ -139,6 +154,8 @@ class _Scope:
             case Block(parts):
                 for part in parts:
                     self.run(part)
+            case Microkernel(body=body):
+                self.run(body)
             case For():
                 self._loop(statement)
             case If(condition, then, otherwise):

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch_backend._ir.expr import Buffer, Expr, Load, apply, identity
 from torch_backend._ir.kernel import Kernel, Stage, Store
-from torch_backend._symbolic.index import Axis, Extent, Ix
+from torch_backend._symbolic.index import Axis, Extent, Ix, decide
 from torch_backend._symbolic.node import Node
 
 
@@ -159,6 +159,25 @@ class Barrier(Statement):
     """All threads of a GPU block finish what comes before it, and then go on."""
 
 
+@dataclass(frozen=True, eq=False)
+class Microkernel(Statement):
+    """`body`, done by one call of a routine that is written for the registers. A load among `operands` is an address.
+
+    `form` is the call, with a `{}` for each operand.
+    """
+
+    form: str
+    operands: tuple[Any, ...]
+    body: Statement
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.body, *self.operands
+
+    def rebuilt(self, children: Sequence[Any]) -> Statement:
+        return Microkernel(self.form, tuple(children[1:]), children[0])
+
+
 def block(*statements: Statement) -> Statement:
     flat = [part for s in statements for part in (s.statements if isinstance(s, Block) else [s])]
     return flat[0] if len(flat) == 1 else Block(tuple(flat))
@@ -166,6 +185,11 @@ def block(*statements: Statement) -> Statement:
 
 def assign(stores: Sequence[Store]) -> Statement:
     return Assign(tuple(stores)) if stores else block()
+
+
+def when(condition: Ix, then: Statement) -> Statement:
+    holds = decide(condition)
+    return If(condition, then, block()) if holds is None else then if holds else block()
 
 
 def loop_over(axis: Axis, body: Statement) -> For:

@@ -7,7 +7,21 @@ from typing import Any
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import Apply, Cases, Check, Const, Expr, Iota, Load, Reduce
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Kind, Prefetch, Statement, block, nest_of
+from torch_backend._ir.loops import (
+    Allocate,
+    Assign,
+    Barrier,
+    Block,
+    For,
+    If,
+    Kind,
+    Microkernel,
+    Prefetch,
+    Statement,
+    block,
+    nest_of,
+)
+from torch_backend._ir.products import Dot
 from torch_backend._ir.schedule import Variant
 from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, Sum
 from torch_backend._symbolic.node import Node, walk
@@ -68,6 +82,8 @@ def _lines(statement: Statement) -> Iterator[str]:
                 yield f"{store.buffer}[{values.alone(store.index)}] {sign} {values.alone(store.value)}"
         case Prefetch(buffer, index, level):
             yield f"prefetch {buffer}[{_bare(str(index))}] into L{level}"
+        case Microkernel(form, _, body):
+            yield from _under(f"microkernel {form.partition('(')[0]}", body)
         case Barrier():
             yield "barrier"
 
@@ -130,6 +146,9 @@ class _Values:
                 upto = "" if node.upto is None else f" up to {alone(node.upto)}"
                 ranges = ", ".join(_range(axis, axis.start, axis.stop) for axis in node.over)
                 return f"{'sum' if node.op == 'add' else node.op}({alone(node.value)} for {ranges}{upto})"
+            case Dot():
+                ranges = ", ".join(_range(axis, axis.start, axis.stop) for axis in node.over)
+                return f"{type(node).__name__.lower()}({alone(node.left)}, {alone(node.right)} for {ranges})"
             case Lookup():
                 return f"index({alone(node.value)})"
             case Div():

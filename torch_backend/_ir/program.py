@@ -97,6 +97,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class LaunchRun:
+    """Launches in one native call. Each buffer in `offsets` is no variable, and lies that many bytes into `arena`."""
+
+    launches: tuple[Launch, ...]
+    arena: str | None
+    offsets: tuple[tuple[str, SymbolicInt], ...]
+
+
+@dataclass(frozen=True)
 class Call:
     """`name = op(*args, **kwargs)`. Without a name, the result is dropped."""
 
@@ -131,7 +140,7 @@ class Release:
     names: tuple[str, ...]
 
 
-Step: TypeAlias = AllocateTensor | Define | Launch | Call | Expect | Conform | Release
+Step: TypeAlias = AllocateTensor | Define | Launch | LaunchRun | Call | Expect | Conform | Release
 
 
 @dataclass(frozen=True)
@@ -139,3 +148,8 @@ class Program:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        steps = (each for step in self.steps for each in (step.launches if isinstance(step, LaunchRun) else [step]))
+        return [step for step in steps if isinstance(step, Launch)]

@@ -82,6 +82,23 @@ class Computed(View):
         return self.at(self.own_indices)
 
 
+@dataclass(eq=False, repr=False)
+class Multiplied(Computed):
+    """Each element is one of `products.py`. It has these `strides` if it is stored and nothing asks for others."""
+
+    strides: Shape
+
+
+@dataclass(eq=False, repr=False)
+class Inlined(View):
+    """A formula inside a rule. A read of it is the formula itself, so it is never stored."""
+
+    at: Callable[[Indices], Expr]
+
+    def __getitem__(self, indices: Sequence[Ix]) -> Expr:
+        return self.at(tuple(0 if n == 1 else i for i, n in zip(indices, self.shape, strict=True)))
+
+
 @dataclass(frozen=True)
 class Part:
     """For each index of `source`, its element goes to `place(index)`."""

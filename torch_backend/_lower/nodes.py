@@ -9,7 +9,9 @@ from torch import fx
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import LIBRARY_OPS
 
-_NAMES = "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation".split()
+_NAMES = (
+    "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation _weight_int8pack_mm".split()
+)
 _PARTS = ("convolution", "attention")
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)

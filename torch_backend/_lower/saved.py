@@ -9,7 +9,7 @@ from torch import fx
 
 from torch_backend._graph.costs import inherited_strides
 from torch_backend._ir.graph import leaves
-from torch_backend._ir.view import Computed, Read, View
+from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._lower.builder import Builder
 from torch_backend._lower.nodes import owns_memory, sees_storage
 from torch_backend._lower.table import aten
@@ -49,6 +49,8 @@ def natural_strides(builder: Builder) -> dict[View, Shape]:
     found: dict[View, Shape] = {view: memory.strides for view, memory in builder.memory_of.items()}
 
     def of(view: View) -> Shape:
+        if isinstance(view, Multiplied):
+            return found.get(view, view.strides)
         if view not in found:
             reads = find(Read, view.element) if isinstance(view, Computed) and 0 not in view.shape else []
             found[view] = inherited_strides(view, reads, of)

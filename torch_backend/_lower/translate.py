@@ -18,6 +18,7 @@ from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
 from torch_backend._lower.builder import Builder, base_of, copy_of
 from torch_backend._lower.library.forms import best_form
 from torch_backend._lower.library.freezing import Freezer
+from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import (
     is_library,
     is_view,
@@ -26,6 +27,7 @@ from torch_backend._lower.nodes import (
     returns_fresh_memory,
     sees_storage,
 )
+from torch_backend._lower.products.generated import GENERATED, generated
 from torch_backend._lower.refusals import check_dtypes
 from torch_backend._lower.saved import Orders, natural_strides, only_saved, returned_count
 from torch_backend._lower.table import Spec, aten, rule_for
@@ -62,17 +64,19 @@ class Translation:
         return self.graph.signature.inputs
 
 
-def translate(module: fx.GraphModule, frozen: frozenset[int] = frozenset(), saved: Orders | None = None) -> Translation:
+def translate(
+    module: fx.GraphModule, frozen: frozenset[int] = frozenset(), saved: Orders | None = None, winograd: bool = True
+) -> Translation:
     """`frozen` are the positions of the inputs that `freezing` may treat as constants.
 
     A backward graph has `saved`: the `orders` of its forward graph.
     """
-    return _Translator(module, frozen).run(saved)
+    return _Translator(module, frozen, winograd).run(saved)
 
 
 class _Translator:
-    def __init__(self, module: fx.GraphModule, frozen: frozenset[int]) -> None:
-        self.module, self.builder = module, Builder()
+    def __init__(self, module: fx.GraphModule, frozen: frozenset[int], winograd: bool) -> None:
+        self.module, self.builder, self.winograd = module, Builder(), winograd
         self.nodes: list[fx.Node] = list(module.graph.nodes)
         self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
         self.values: dict[fx.Node, Any] = {}
@@ -157,18 +161,33 @@ class _Translator:
         try:
             if isinstance(example, torch.SymInt) and not reads_a_number(node):
                 return self.builder.sizes.extent(example)
+            if node.target in GENERATED:
+                return self._generated(node, example)
             return self._lowered(node, example)
         except Rejected as refusal:
             expected = is_library(node.target)
             if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
-                reason = "a library op" if expected else str(refusal)
+                reason = "no kernel is generated for it" if expected and node.target not in GENERATED else str(refusal)
                 self.refusals.append(Refusal(node, reason, "" if expected else refusal.advice, expected))
-        value = best_form(node, self.values, self.builder, self.freezer, self.escaping)
+        value = best_form(self._site(node)) if node.target in GENERATED else None
         if value is not None:
             return self._from_library(node, example, value)
         args, kwargs = self._for_eager(node.args), self._for_eager(node.kwargs)
         may_alias = not returns_fresh_memory(node.target)
         return self.builder.call(node.target, args, kwargs, example, may_alias=may_alias, as_in_eager=True)
+
+    def _site(self, node: fx.Node) -> Site:
+        device = node.all_input_nodes[0].meta["val"].device
+        return Site(node, self.builder, self.freezer, self.escaping, device, self.values, self.winograd)
+
+    def _generated(self, node: fx.Node, example: Any) -> Any:
+        for tensor in leaves(example):
+            if isinstance(tensor, torch.Tensor):
+                self._admit(node, tensor)
+        value = generated(self._site(node))
+        if any(isinstance(leaf, Stored) for leaf in leaves(value)):
+            self.refusals.append(Refusal(node, "the library should be faster for some of its results", "", True))
+        return self._from_library(node, example, value)
 
     def _from_library(self, node: fx.Node, example: Any, value: Any) -> Any:
         """A result stays as the library laid it out, unless an output needs eager's strides."""

@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from torch_backend._ir.graph import FusedKernel, leaves
-from torch_backend._ir.view import Assembled, Computed, Read, Reindexed, Stored, View
-from torch_backend._lower.nodes import is_library, is_view
+from torch_backend._ir.view import Assembled, Computed, Read, Reindexed, View
+from torch_backend._lower.nodes import is_view
 from torch_backend._lower.translate import Translation
 from torch_backend._symbolic.node import find
 
@@ -65,6 +65,7 @@ class Origins:
 
     def __init__(self, translation: Translation) -> None:
         self._values = translation.values
+        self._library_calls = {refusal.node for refusal in translation.refusals if refusal.is_library}
         self._order = {node: number for number, node in enumerate(translation.values)}
         self.results: dict[View, tuple[fx.Node, int | None]] = {}
         self._owners: dict[View, fx.Node] = {}  # With the views inside each rule.
@@ -90,9 +91,7 @@ class Origins:
         return self._owned.get(node, [])
 
     def calls_library(self, node: fx.Node) -> bool:
-        """A library op that does not has become a kernel's work altogether, as a product with one row does."""
-        views = self.views(node)
-        return is_library(node.target) and (not views or any(isinstance(view, Stored) for view in views))
+        return node in self._library_calls
 
     def is_folded(self, node: fx.Node) -> bool:
         """Whether freezing put this batch norm into the weights before it, so that it only passes values on."""

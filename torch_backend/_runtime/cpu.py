@@ -24,6 +24,7 @@ _FLAGS = (
 )
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _functions: dict[tuple[Path, Recipe, Source], Function] = {}
+_homes: dict[int, ctypes.CDLL] = {}  # Each kernel's library, by its address.
 _serial_flags: dict[int, ctypes.c_int] = {}  # Each library's `restride_serial`, by its handle.
 
 
@@ -39,6 +40,11 @@ def load(sources: Sequence[Source], target: CpuTarget) -> list[Function]:
     return [_functions[folder, how, source] for source in sources]
 
 
+def runner_beside(address: int) -> Function:
+    """The function of `csrc/cpu/runs.h`, from the library that has the kernel at `address`."""
+    return builtin(_homes[address], "restride_run")
+
+
 def recipe(target: CpuTarget) -> Recipe:
     command = toolchain.cxx_command((*_FLAGS, *target.flags, f"-I{toolchain.include_folder()}"))
     # Python has libc and libm loaded already, and linking against them doubles a small kernel's build time.
@@ -52,7 +58,9 @@ def _entry_point(binary: bytes, name: str) -> Function:
         if library._handle not in _serial_flags:
             ctypes.c_void_p.in_dll(library, "restride_torch").value = ctypes.CDLL(torch._C.__file__)._handle
             _serial_flags[library._handle] = ctypes.c_int.in_dll(library, "restride_serial")
-        return builtin(library, name)
+        function = builtin(library, name)
+        _homes[function.__self__] = library  # type: ignore[attr-defined]
+        return function
     except (AttributeError, ValueError) as error:
         raise BuildError(f"a kernel's symbols are not exported ({error}): check the flags in CXX") from error
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -30,18 +31,19 @@ class _Contents:
     def __init__(self, weight: torch.Tensor) -> None:
         span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
         length = span * weight.itemsize if weight.numel() else 0
-        self._memory = memoryview((ctypes.c_char * length).from_address(weight.data_ptr())).cast("B")
+        memory = memoryview((ctypes.c_char * length).from_address(weight.data_ptr())).cast("B")
+        self._read: Callable[[], bytes | memoryview] = lambda: memory
         # Statistics are vectors, and an inference tensor has no version counter at all.
         if length > _WHOLE_BYTES and weight.dim() > 1 and not weight.is_inference():
             step = span // _SAMPLES
             while math.gcd(step, span) > 1:  # Or every sample might fall in one column.
                 step -= 1
-            word: Any = {1: "B", 2: "H", 4: "I"}.get(weight.itemsize, "Q")
-            self._memory = self._memory.cast(word)[::step]
-        self._copy = bytearray(self._memory)
+            # Numpy's tight loop lets the cache misses overlap.
+            self._read = np.frombuffer(memory, f"u{min(weight.itemsize, 8)}")[::step].tobytes
+        self._copy = bytearray(self._read())
 
     def changed(self) -> bool:
-        return self._copy != (self._memory if self._memory.contiguous else self._memory.tobytes())
+        return self._copy != self._read()
 
 
 @dataclass

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from torch_backend._emit.python import Script
+from torch_backend._emit.python import RunTable, Script
 from torch_backend._ir.expr import Failure
 from torch_backend._ir.program import Device, Global
 from torch_backend._runtime import allocation, conform
 from torch_backend._runtime.kernels import Loaded
 from torch_backend._runtime.library import Function
+from torch_backend._runtime.native_runs import NativeRun
 from torch_backend._runtime.once import Once
 
 Run = Callable[[list[Any]], Any]
@@ -66,10 +67,13 @@ HELPERS: dict[str, Any] = {
 
 def load_script(script: Script, constants: Mapping[str, Any], kernels: Mapping[int, Loaded]) -> Run:
     scope = {"math": math, "torch": torch, **HELPERS, **constants}
-    scope |= {name: _resolved(value, constants) for name, value in script.names.items()}
+    failures = {number: Failures(loaded.code.kernel.failures) for number, loaded in kernels.items()}
+    for name, value in script.names.items():
+        scope[name] = (
+            NativeRun(value, kernels, failures) if isinstance(value, RunTable) else _resolved(value, constants)
+        )
     for number, loaded in kernels.items():
-        scope[f"kernel{number}"] = loaded.function
-        scope[f"fail{number}"] = Failures(loaded.code.kernel.failures)
+        scope[f"kernel{number}"], scope[f"fail{number}"] = loaded.function, failures[number]
     exec(compile(script.text, "<restride>", "exec"), scope)
     return scope["run"]
 

@@ -30,8 +30,8 @@ def by_stride(axes: Sequence[Axis], stores: Sequence[Store]) -> tuple[Axis, ...]
 
 
 def merged(kernel: Kernel) -> Kernel:
-    outer, stages = _merge(kernel.outer, kernel.stages)
-    return Kernel(outer, tuple(Stage(*_merge(stage.inner, stage.stores)) for stage in stages))
+    outer, stages = merge_axes(kernel.outer, kernel.stages)
+    return Kernel(outer, tuple(Stage(*merge_axes(stage.inner, stage.stores)) for stage in stages))
 
 
 def _without_units(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[Any, ...]]:
@@ -39,7 +39,7 @@ def _without_units(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Ax
     return tuple(axis for axis in axes if axis not in units), tuple(substitute(root, units) for root in roots)
 
 
-def _merge(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[Any, ...]]:
+def merge_axes(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Axis, ...], tuple[Any, ...]]:
     forms = [
         grouped(child)
         for node in walk(roots)

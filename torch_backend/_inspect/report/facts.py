@@ -105,8 +105,6 @@ def describe(
     }
     for refusal in compiled.translation.refusals:
         node = refusal.node
-        if refusal.is_library and not origins.calls_library(node):
-            continue
         op = EagerOp(str(node.target), phase, refusal.reason, refusal.advice, lines_of([node]), refusal.is_library)
         results = (compiled.translation.graph.memory_of.get(view) for view in origins.views(node))
         numbers = [calls[memory.buffer] for memory in results if memory and memory.buffer in calls]

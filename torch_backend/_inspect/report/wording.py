@@ -66,9 +66,9 @@ def sections(graphs: Sequence[GraphFacts], graph_breaks: Sequence[GraphBreak]) -
         fallbacks = Counter((op.op, op.reason, op.advice, tuple(op.lines)) for op in eager if not op.is_library)
         for (op, reason, advice, lines), count in fallbacks.items():
             entries.append(_problem("fallback", f"fallback: {op}{_times(count)}", reason, advice, lines))
-        library = Counter(op.op for op in eager if op.is_library)
-        footer = "library ops: " + ", ".join(op + _times(count) for op, count in library.items()) if library else ""
-        result.append(Section(title, entries, printable(footer)))
+        library = Counter((op.op, op.reason) for op in eager if op.is_library)
+        calls = (f"{op}{_times(count)}: {reason}" for (op, reason), count in library.items())
+        result.append(Section(title, entries, printable("library ops: " + "; ".join(calls) if library else "")))
     if graph_breaks:
         entries = [_problem("break", "graph break", cut.reason, cut.advice, cut.lines) for cut in graph_breaks]
         result.append(Section("Graph breaks", entries))

@@ -29,8 +29,6 @@ def _channels_last(shape: Shape) -> Shape:
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
     builder, transposed, groups = site.builder, settings[3], settings[5]
     shape = builder.sizes.shape(site.example.shape)
-    if site.device.type == "cpu" and not transposed and _is_stencil(x, weight, groups):
-        return _stencil(site, x, weight, bias, shape, *settings[:3])
     frozen = all(arg is None or site.freezer.holds(arg) for arg in site.node.args[1:3])
     if site.has_onednn and x.rank == 4 and frozen and not transposed and x.dtype == torch.float32:
         return _packed(site, x, shape, *settings)
@@ -74,13 +72,13 @@ def _is_depthwise(weight: View, groups: int) -> bool:
     return groups != 1 and weight.shape[1] == 1
 
 
-def _is_stencil(x: View, weight: View, groups: int) -> bool:
+def is_stencil(x: View, weight: View, groups: int) -> bool:
     taps = product(weight.shape[2:])
     few = isinstance(taps, int) and taps * (1 + (x.dtype != wide(x.dtype))) <= _MOST_TAPS
     return few and _is_depthwise(weight, groups) and weight.shape[0] == x.shape[1] and x.dtype == weight.dtype
 
 
-def _stencil(site: Site, x: View, weight: View, bias: View | None, shape: Shape, *settings: Any) -> View:
+def stencil(site: Site, x: View, weight: View, bias: View | None, shape: Shape, *settings: Any) -> View:
     """A small depthwise convolution is bound by memory, so it does best fused with what follows."""
     windows, dtype = slidings(x.rank - 2, weight.shape[2:], *settings), wide(x.dtype)
     site.builder.items.append(by_tap := copy_of(weight))

@@ -4,7 +4,6 @@ A layout change is a transpose, which fuses into a neighbouring kernel; so each 
 and its result stays as the library leaves it.
 """
 
-from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +11,8 @@ from torch import fx
 
 from torch_backend._ir.graph import Opaque, leaves
 from torch_backend._ir.view import View
-from torch_backend._lower.builder import Builder
 from torch_backend._lower.library.convolutions import convolution, convolution_backward
-from torch_backend._lower.library.freezing import Freezer
-from torch_backend._lower.library.products import batched_product, matrix_product
+from torch_backend._lower.library.matrix_calls import batched_product, matrix_product
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.table import aten
 from torch_backend._symbolic.index import Size, hint
@@ -31,18 +28,24 @@ _FORMS: dict[Any, Any] = {
 _TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def _may_be_empty(arg: Any) -> bool:
+def may_be_empty(arg: Any) -> bool:
     """Dynamo specializes on empty tensors, except where a size depends on data. Not every form takes one."""
     return isinstance(arg, View) and (0 in arg.shape or any(not size.least for size in find(Size, *arg.shape)))
 
 
-def _is_valid(node: fx.Node, args: Any) -> bool:
+def is_valid(node: fx.Node, args: Any) -> bool:
     """Tracing lets through some calls that eager refuses. A form that takes the call apart would compute them."""
+    if node.target is aten._weight_int8pack_mm.default:
+        x, weight, scales = args
+        is_dense = all(arg.meta["val"].is_contiguous() for arg in node.all_input_nodes)
+        return is_dense and (weight.dtype, scales.dtype, scales.shape) == (torch.int8, x.dtype, weight.shape[:1])
     if len({arg.dtype for arg in args if isinstance(arg, View)}) > 1:
         return False
-    if node.target is aten.addmm.default:
+    if node.target in (aten.addmm.default, aten.baddbmm.default):
         bias, a, b = args
-        return bias.rank <= 2 and all(n in (1, m) for n, m in zip(bias.shape[::-1], (b.shape[1], a.shape[0])))
+        return bias.rank <= a.rank and all(
+            n in (1, m) for n, m in zip(bias.shape[::-1], (b.shape[-1], *a.shape[-2::-1]))
+        )
     if node.target is aten.convolution.default:
         x, weight, bias, stride, padding, dilation, transposed, _, groups = args
         channels = weight.shape[1] * groups if transposed else weight.shape[0]
@@ -55,19 +58,17 @@ def _is_valid(node: fx.Node, args: Any) -> bool:
     return True
 
 
-def best_form(
-    node: fx.Node, values: Mapping[fx.Node, Any], builder: Builder, freezer: Freezer, escaping: Collection[fx.Node]
-) -> Any:
+def best_form(site: Site) -> Any:
     """The node's value, or None to call the op as it stands."""
-    form = _FORMS.get(node.target)
+    node, form = site.node, _FORMS.get(site.node.target)
     if form is None or node.kwargs:
         return None
-    args = fx.node.map_arg(node.args, values.__getitem__)
+    args = fx.node.map_arg(node.args, site.values.__getitem__)
     example = node.all_input_nodes[0].meta["val"]
     if any(isinstance(leaf, Opaque) for leaf in leaves(args)) or example.dtype not in _TYPES:
         return None
-    if example.device.type not in ("cpu", "cuda") or any(_may_be_empty(arg) for arg in args):
+    if example.device.type not in ("cpu", "cuda") or any(may_be_empty(arg) for arg in args):
         return None
-    if not _is_valid(node, args):
+    if not is_valid(node, args):
         return None
-    return form(Site(node, builder, freezer, escaping, example.device), *args)
+    return form(site, *args)

@@ -1,7 +1,7 @@
 """One call of a library op, with what the choice of its form needs to know about its surroundings."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +17,23 @@ from torch_backend._lower.table import rule_for
 
 @dataclass(frozen=True)
 class Site:
-    """`escaping` are the nodes whose memory an output shares, so that their layout is fixed."""
+    """`escaping` are the nodes whose memory an output shares, so that their layout is fixed.
+
+    `values` has what earlier nodes became. `results` stand for the traced ones, where a call is asked for fewer.
+    """
 
     node: fx.Node
     builder: Builder
     freezer: Freezer
     escaping: Collection[fx.Node]
     device: torch.device
+    values: Mapping[fx.Node, Any]
+    winograd: bool
+    results: Any = None
 
     @property
     def example(self) -> Any:
-        return self.node.meta["val"]
+        return self.results or self.node.meta["val"]
 
     @property
     def has_onednn(self) -> bool:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.loops import nest_of
+from torch_backend._ir.products import products_in
 from torch_backend._ir.schedule import Schedule
 from torch_backend._schedule.cpu.bind_threads import bind_threads
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.prefetch_ahead import prefetch_ahead
+from torch_backend._schedule.cpu.products import plan_products
 from torch_backend._schedule.cpu.reduce import reduce
 from torch_backend._schedule.cpu.select_instructions import select_instructions
 from torch_backend._schedule.cpu.stream import stream
@@ -20,13 +22,21 @@ from torch_backend._target import CpuTarget
 
 
 def specialize(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
+    if products_in(variant.kernel):  # Their tactics order the axes of each operand.
+        yield variant
+        return
     for sizes, kernel in variants(variant.kernel, target.lanes):
         yield replace(variant, sizes=sizes, kernel=prepare(kernel, row_cache_bytes=target.l2_bytes // 4))
 
 
 def apply_tactic(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
     kernel = variant.kernel
-    plan = reduce(kernel, target) if len(kernel.stages) > 1 else pointwise(nest_of(kernel), target, threaded=True)
+    if products_in(kernel):
+        plan = plan_products(kernel, target)
+    elif len(kernel.stages) > 1:
+        plan = reduce(kernel, target)
+    else:
+        plan = pointwise(nest_of(kernel), target, threaded=True)
     yield replace(variant, **vars(plan))
 
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torch_backend._ir.loops import Kind, loops_in
+from torch_backend._ir.products import Dot
 from torch_backend._schedule.accesses import bytes_moved, cost, scattered_by
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import bind
 from torch_backend._symbolic.index import hint, product, total
-from torch_backend._symbolic.node import axes_of
+from torch_backend._symbolic.node import axes_of, find
 from torch_backend._target import CpuTarget
 
 
@@ -30,4 +31,6 @@ def bind_threads(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]
         sure *= loop.longest if isinstance(loop.longest, int) else 1
         likely *= hint(loop.longest)
     arithmetic = (product(a.extent for a in kernel.outer + stage.inner) * (cost(stage) // 2) for stage in kernel.stages)
-    yield replace(variant, nest=nest, work=bytes_moved(kernel.stores) + total(arithmetic), grain=2 * target.l1_bytes)
+    sums = (product(a.extent for a in (*dot.axes, *dot.over)) // TUNING.products_a_byte for dot in find(Dot, kernel))
+    work = bytes_moved(kernel.stores) + total(arithmetic) + total(sums)
+    yield replace(variant, nest=nest, work=work, grain=2 * target.l1_bytes)

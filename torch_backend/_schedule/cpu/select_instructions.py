@@ -16,7 +16,9 @@ from torch_backend._ir.loops import (
     Allocate,
     Assign,
     For,
+    If,
     Kind,
+    Microkernel,
     Prefetch,
     Space,
     Statement,
@@ -68,6 +70,11 @@ class _Selection:
                     return self._assign(stores, values)
                 case Prefetch():
                     return self._prefetch(statement, values)
+                case Microkernel(form, operands):
+                    places = (values.pointer(x.buffer, x.index) if isinstance(x, Load) else x for x in operands)
+                    return _effect(in_place(form, *places))
+                case If(condition, then, otherwise):
+                    return If(values.scalar(condition), self.statement(then, values), self.statement(otherwise, values))
             return map_children(statement, lambda child: self.statement(child, values))
 
     def _vector_loop(self, loop: For, values: VectorValues) -> Statement:
@@ -115,6 +122,8 @@ class _Selection:
         op = next((store.combine for loop in vectors for store in stores_in(loop) if store.buffer is buffer), None)
         if op is None:
             return allocation.around(self.statement(allocation.body, values))
+        if buffer.length != 1:
+            return self._dots(allocation, values)
         scans = Load(buffer, 0) in find(Load, *vectors)
         template = f"{'Scan' if scans else 'Total'}<by_{op}, Vec<{kind}>>"
         start = values.value(identity(op, buffer.dtype))
@@ -123,6 +132,17 @@ class _Selection:
         )
         values.known[Load(buffer, 0)] = in_place("{}.result()", total)
         code = Compute((total,), (), self.statement(allocation.body, values))
+        del self.accumulators[buffer]
+        return code
+
+    def _dots(self, allocation: Allocate, values: VectorValues) -> Statement:
+        """Several accumulators in one buffer are the sums of products of a register tile."""
+        buffer = allocation.buffer
+        assert isinstance(buffer.length, int)
+        dots = self.accumulators[buffer] = Instruction(f"Dots<{buffer.length}>() /* {buffer.name} */", (), "auto")
+        for index in range(buffer.length):
+            values.known[Load(buffer, index)] = in_place(f"{{}}.result<{index}>()", dots)
+        code = Compute((dots,), (), self.statement(allocation.body, values))
         del self.accumulators[buffer]
         return code
 
@@ -160,7 +180,11 @@ class _Selection:
         computed: list[Any] = []
         effects = []
         for store in stores:  # An accumulator starts from its identity, so only its updates are left.
-            if store.buffer in self.accumulators and store.combine:
+            if store.buffer in self.accumulators and store.combine and store.buffer.length != 1:
+                computed += (factors := [values.value(factor) for factor in store.value.children])
+                form = f"{{}}.take<{store.index}>({{}}, {{}}, {{}})"
+                effects.append(in_place(form, self.accumulators[store.buffer], *factors, values.on))
+            elif store.buffer in self.accumulators and store.combine:
                 computed.append(term := values.value(store.value))
                 update = Instruction("{}.take({}, {})", (self.accumulators[store.buffer], term, values.on), "")
                 if any(updated(store) is other.value for other in plain):

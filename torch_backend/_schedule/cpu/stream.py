@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch_backend._ir.kernel import Store
+from torch_backend._ir.products import products_in
 from torch_backend._schedule.accesses import bytes_moved, large
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._symbolic.index import hint
@@ -15,11 +16,14 @@ def outgrows_caches(stores: Sequence[Store], target: CpuTarget) -> bool:
 
 
 def stream(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
-    """Only outputs whose vectors fill registers, and whose lines the kernel does not read anyway."""
+    """Only outputs whose vectors fill registers, and whose lines the kernel does not read anyway.
+
+    A product stores short runs, between which it has time to fetch their lines.
+    """
     kernel = variant.kernel
     outputs = {store.buffer for store in large([store for store in kernel.stores if store.buffer.length is None])}
     streamed = frozenset(b for b in outputs - {load.buffer for load in kernel.loads} if b.dtype.itemsize >= 4)
-    if not streamed or not outgrows_caches(kernel.stores, target):
+    if not streamed or products_in(kernel) or not outgrows_caches(kernel.stores, target):
         yield variant
     elif isinstance(excess := bytes_moved(kernel.stores) - target.last_cache_bytes, int):
         yield replace(variant, streamed=streamed)

@@ -12,6 +12,7 @@ class CpuTuning:
     tasks_per_core: int = 32  # Indices of the parallel loops, so that uneven shares differ by a few percent.
     shrinking: int = 8  # Times smaller than in tracing that symbolic extents may be, and still give as many.
     rows_per_core: int = 8  # With fewer, rows are split into pieces, and not grouped into blocks.
+    products_a_byte: int = 4  # Multiply-adds that take as long as moving a byte does.
 
     # Code size, which compile time follows
     most_cuts: int = 24  # Of one nest. Past that, the remaining cases use masks.
@@ -46,6 +47,20 @@ class CpuTuning:
     float32_run: int = 32  # Terms that are summed in float32 before they join a float64 total.
     terms_at_once: int = 4  # For each load and store of the accumulators.
     most_grouped_cost: int = 12  # Instructions of a term, past which those loads and stores no longer matter.
+
+    # Products. Costs are in cycles of a core that starts two vector multiply-adds in each.
+    most_tile_rows: int = 8  # Each has a general register for its address.
+    deepest_slab: int = 512  # Terms summed in registers, so that a slab of the panel stays in L2 and errors stay small.
+    held_share: float = 0.5  # Of L2, for an operand that a thread keeps while the other one streams past.
+    far_byte: float = 0.03  # Cycles for a byte from beyond L2, most of which prefetching hides.
+    strided_panel: float = 0.2  # More time for tiles whose operand is spread over many pages and few cache sets.
+    strided_rows: float = 0.6  # The same for the broadcast operand, of which a tile uses a part of each line.
+    far_panel: float = 0.07  # More time for tiles that read their panel from L2, and so compete with the prefetches.
+    most_later: int = 2  # Of an epilogue's operands, that tiles prefetch.
+    task: int = 300  # Cycles to start one block.
+    most_keys: int = 192  # In one step of attention's running softmax.
+    most_patches: int = 48  # In a block of Winograd's, each of which reads all the transformed weights again.
+    depthwise_run: int = 8  # Outputs in a depthwise register tile: enough to hide the latency of a multiply-add.
 
 
 TUNING = CpuTuning()

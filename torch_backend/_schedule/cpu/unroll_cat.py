@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from torch_backend._ir.expr import Cases, Load
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
+from torch_backend._ir.products import products_in
 from torch_backend._schedule.accesses import SHORT, large, node_count, scattered_by
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.tuning import TUNING
@@ -19,7 +20,7 @@ from torch_backend._target import CpuTarget
 
 
 def unroll_cat(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
-    unrolled = _side_by_side(variant.kernel)
+    unrolled = variant.kernel if products_in(variant.kernel) else _side_by_side(variant.kernel)
     yield variant if unrolled is variant.kernel else replace(variant, kernel=prepare(unrolled))
 
 

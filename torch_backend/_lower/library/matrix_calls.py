@@ -6,7 +6,7 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.graph import Operand
-from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._ir.view import View
 from torch_backend._lower.builder import base_of
 from torch_backend._lower.library.site import Site, plus
 from torch_backend._ops.helper_calls import pack_matrix
@@ -15,7 +15,6 @@ from torch_backend._symbolic.layout import Shape, dense_strides
 from torch_backend._target import blas_uses_full_width
 
 _ONEDNN_WORK = 1 << 22  # Multiplications that repay the 25 microseconds which a oneDNN call takes to start.
-_STREAMED_MATRIX = 1 << 14  # Elements from which a one-row product is bound by memory and not by the call.
 
 
 def matrix_product(site: Site, *operands: View) -> Any:
@@ -23,8 +22,6 @@ def matrix_product(site: Site, *operands: View) -> Any:
     bias = biases[0] if biases else None
     rows, (inner, columns) = a.shape[0], b.shape
     on_cpu, single = site.device.type == "cpu", a.dtype == torch.float32
-    if on_cpu and rows == 1 and hint(b.numel) >= _STREAMED_MATRIX and site.builder.as_strided(b):
-        return _one_row(a, b, bias)
     if site.has_onednn and single and hint(rows * inner * columns) >= _ONEDNN_WORK:
         frozen = site.freezer.holds(site.node.args[-1])
         if frozen or not blas_uses_full_width():
@@ -38,18 +35,6 @@ def matrix_product(site: Site, *operands: View) -> Any:
 
 def batched_product(site: Site, a: View, b: View) -> Any:
     return site.call(torch.bmm, _matrix(site, a), _matrix(site, b), into=True)
-
-
-def _one_row(a: View, b: View, bias: View | None) -> View:
-    """It reads each weight once, so it is a reduction like any other, and fuses with what is around it."""
-    dtype = wide(a.dtype)
-
-    def dot(i: Indices) -> Any:
-        return reduction("add", a.shape[1:], lambda k: a[0, k[0]].to(dtype) * b[k[0], i[1]].to(dtype))
-
-    sums = computed((1, b.shape[1]), dtype, dot)
-    total = sums if bias is None else plus(sums, bias)
-    return computed(total.shape, a.dtype, total.__getitem__)
 
 
 def _onednn(site: Site, a: View, b: View, bias: View | None, frozen: bool) -> View:

@@ -1,0 +1,124 @@
+// Winograd's F(4, 3): a patch of 6 x 6 pixels gives 4 x 4 outputs of a 3 x 3 convolution, from 36 products for each channel.
+// The transforms mix a whole patch. So one in which that would spread an outlier, an inf or a NaN is computed directly.
+#pragma once
+#include "reduce.h"
+#include "tile.h"
+
+namespace restride {
+
+// The points are 0, +-NEAR, +-FAR and infinity, as in `_ops/weights.py`. The usual 1 and 2 give several times the error.
+constexpr f32 NEAR = 0.625f, FAR = 1.5f, NEAR2 = NEAR * NEAR, FAR2 = FAR * FAR;
+constexpr f32 OUTLIER = 32;  // Times larger than a pixel that an output reads, from which one that it does not is too large.
+constexpr i64 DEEPEST = 64;  // Channels in one sum. The transforms magnify its rounding, so there are at least two sums.
+
+RS_INLINE F32 plus_times(F32 a, f32 factor, F32 b) { return isa::add_product(a, splat<f32>(factor), b), a; }
+
+RS_INLINE void spread_line(F32 (&d)[6]) {
+  const F32 a = plus_times(d[4], -FAR2, d[2]), b = plus_times(d[3], -FAR2, d[1]);
+  const F32 c = plus_times(d[4], -NEAR2, d[2]), e = plus_times(d[3], -NEAR2, d[1]);
+  d[0] = plus_times(plus_times(d[4], -NEAR2 - FAR2, d[2]), NEAR2 * FAR2, d[0]);
+  d[5] = plus_times(plus_times(d[5], -NEAR2 - FAR2, d[3]), NEAR2 * FAR2, d[1]);
+  d[1] = plus_times(a, NEAR, b), d[2] = plus_times(a, -NEAR, b), d[3] = plus_times(c, FAR, e), d[4] = plus_times(c, -FAR, e);
+}
+
+RS_INLINE void collect_line(F32 (&m)[6]) {
+  const F32 a = m[1] + m[2], b = m[1] - m[2], c = m[3] + m[4], e = m[3] - m[4];
+  m[0] = m[0] + a + c, m[1] = plus_times(NEAR * b, FAR, e), m[2] = plus_times(NEAR2 * a, FAR2, c);
+  m[3] = plus_times(plus_times(m[5], FAR2 * FAR, e), NEAR2 * NEAR, b);
+}
+
+// The pixels of `rows` x `columns` outputs, each with `channels` values that zeros pad to `pitch`.
+// `spectra` has 36 planes, each with `pitch` values for every patch, and `direct` has a flag for every patch.
+struct Patches {
+  const f32* pixels;
+  i64 line, pitch, channels, rows, columns;
+  f32* spectra;
+  i64 plane;
+  u8* direct;
+};
+
+// Each output's window holds one of the patch's four middle pixels, so the least of those bounds every window from below.
+RS_INLINE bool has_outlier(const Patches& at, const f32* corner, i64 height, i64 width, F32 largest) {
+  const i64 ys[] = {smaller(2, height), smaller(3, height)}, xs[] = {smaller(2, width), smaller(3, width)};
+  const F32 bound = across_lanes<by_larger>(largest) * (1 / OUTLIER);
+  RS_UNROLL for (int n = 0; n < 4; n++) {
+    const f32* pixel = corner + ys[n / 2] * at.line + xs[n % 2] * at.pitch;
+    for (i64 c = 0; !lane_bits(v_abs(read<F32>(pixel + c)) >= bound);)
+      if ((c += W) >= at.channels) return true;
+  }
+  return false;
+}
+
+RS_OUTLINE inline void spread(const Patches& given) {
+  const Patches at = given;
+  for (i64 y = 0, patch = 0; y < at.rows; y += 4)
+    for (i64 x = 0; x < at.columns; x += 4, patch++) {
+      const i64 height = smaller(at.rows - y, 4), width = smaller(at.columns - x, 4);
+      const f32* corner = at.pixels + y * at.line + x * at.pitch;
+      i64 across[6];  // Past the last pixel it is repeated, for outputs that nothing reads.
+      RS_UNROLL for (int j = 0; j < 6; j++) across[j] = smaller(j, width + 1) * at.pitch;
+      F32 largest{};
+      for (i64 c = 0; c < at.channels; c += W) {
+        F32 lines[6][6], d[6];
+        for (int i = 0; i < 6; i++) {
+          const f32* line = corner + smaller(i, height + 1) * at.line + c;
+          F32 most{};
+          RS_UNROLL for (int j = 0; j < 6; j++) d[j] = read<F32>(line + across[j]), most = v_larger(v_abs(d[j]), most);
+          spread_line(d), largest = v_larger(most, largest);
+          RS_UNROLL for (int j = 0; j < 6; j++) lines[j][i] = d[j];
+        }
+        for (int j = 0; j < 6; j++) {
+          RS_UNROLL for (int i = 0; i < 6; i++) d[i] = lines[j][i];
+          spread_line(d);
+          RS_UNROLL for (int i = 0; i < 6; i++) write(at.spectra + (i * 6 + j) * at.plane + patch * at.pitch + c, d[i]);
+        }
+      }
+      at.direct[patch] = has_outlier(at, corner, height, width, largest);
+    }
+}
+
+// Gives 4 x 4 outputs of `width` channels from their 36 planes of `products`, and whether all of them are finite.
+RS_OUTLINE inline bool collect(f32* sums, i64 sums_line, const f32* products, i64 plane, i64 width) {
+  F32 check{};
+  for (i64 c = 0; c < width; c += W) {
+    F32 lines[4][6], m[6];
+    for (int i = 0; i < 6; i++) {
+      RS_UNROLL for (int j = 0; j < 6; j++) m[j] = read<F32>(products + (i * 6 + j) * plane + c);
+      collect_line(m);
+      RS_UNROLL for (int j = 0; j < 4; j++) lines[j][i] = m[j];
+    }
+    for (int j = 0; j < 4; j++) {
+      RS_UNROLL for (int i = 0; i < 6; i++) m[i] = lines[j][i];
+      collect_line(m), check += (m[0] + m[1]) + (m[2] + m[3]);
+      RS_UNROLL for (int i = 0; i < 4; i++) write(sums + i * sums_line + j * width + c, m[i]);
+    }
+  }
+  return !lane_bits(check - check != 0);
+}
+
+// `width` output channels of patches that have been spread. `transformed` is [36, channels, width] and is followed by the
+// next such block, and `weights` is [9, channels, width]. A line of `sums` has room for one patch to spare,
+// and each plane of `products` for whole tiles.
+template <int R, int Widths>
+RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* products, i64 plane, const f32* transformed,
+                         const f32* weights, i64 width) {
+  const i64 patches = (at.rows + 3) / 4 * ((at.columns + 3) / 4), size = at.channels * width;
+  const i64 slab = smaller((at.channels + 1) / 2, DEEPEST);
+  for (int point = 0; point < 36; point++)
+    for (i64 c = 0, depth; c < at.channels; c += depth, transformed += depth * width) {
+      depth = smaller(slab, at.channels - c);
+      multiply<R, Widths, true>(products + point * plane, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
+                                patches, width, depth, {transformed + 4096, depth * width * 4});
+    }
+  for (i64 y = 0, patch = 0; y < at.rows; y += 4)
+    for (i64 x = 0; x < at.columns; x += 4, patch++) {
+      f32* corner = sums + y * sums_line + x * width;
+      if (!at.direct[patch] && collect(corner, sums_line, products + patch * width, plane, width)) continue;
+      for (i64 i = 0; i < smaller(at.rows - y, 4); i++)  // A tile's spare rows spill into the next patch's place.
+        for (int tap = 0; tap < 9; tap++)
+          multiply<R, Widths, true>(corner + i * sums_line, width, tap, at.pixels + (y + i + tap / 3) * at.line + (x + tap % 3) * at.pitch,
+                                    at.pitch, 1, weights + tap * size, width, smaller(at.columns - x, 4), width, at.channels, {weights});
+    }
+}
+
+}  // namespace restride

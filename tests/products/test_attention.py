@@ -1,0 +1,87 @@
+"""Attention is one kernel that stores no scores, however it is written."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import agrees_on_calls, agrees_with_eager
+from torch import randn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention(cpu_target, dynamic):
+    def fn(q, k, v, allowed, bias):
+        attend = F.scaled_dot_product_attention
+        plain = attend(q[:, :2], k, v), attend(q, k, v, is_causal=True, enable_gqa=True, scale=0.3)
+        return *plain, attend(q[:, :2], k, v, allowed), attend(q[:, 1:3], k, v, bias).transpose(1, 2).flatten(2)
+
+    def operands(queries, keys):
+        allowed = torch.rand(2, 1, queries, keys) < 0.7
+        allowed[:, :, 1] = False
+        return randn(2, 6, queries, 24), randn(2, 2, keys, 24), randn(2, 2, keys, 24), allowed, randn(queries, keys)
+
+    record = agrees_on_calls(fn, [operands(150, 231), operands(19, 19), operands(300, 41)], dynamic=dynamic)
+    assert record.tactics.count("attention") == 4 * len(record.graphs) and record.library_calls == []
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_written_out_stores_no_scores(cpu_target, dynamic):
+    def fn(q, k, v, bias):
+        scores = (q @ k.transpose(-1, -2) / 9).tanh() * 9 + bias
+        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    record = agrees_with_eager(
+        fn, randn(4, 3, 49, 32), randn(4, 3, 210, 32), randn(4, 3, 210, 20), randn(3, 49, 210), dynamic=dynamic
+    )
+    assert record.tactics == ["attention"]
+
+
+def test_weights_that_are_returned_are_not_attention(cpu_target):
+    def fn(q, k, v):
+        weights = (q @ k.t()).softmax(-1)
+        return weights @ v, weights
+
+    assert "attention" not in agrees_with_eager(fn, randn(30, 8), randn(40, 8), randn(40, 9)).tactics
+
+
+def largest_buffer(record):
+    return max(torch.Size(memory.shape).numel() for graph in record.graphs for memory in graph.fused.memory.values())
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flex_attention(dynamic):
+    documents, slopes = torch.arange(300) // 70, torch.rand(4)
+    mask = create_block_mask(lambda b, h, m, n: (m > n) & (documents[m] == documents[n]), None, None, 300, 300, "cpu")
+
+    def fn(q, k, v):
+        def alibi(score, b, h, m, n):
+            return score + slopes[h] * (n - m)
+
+        grouped = flex_attention(q, k[:, :2], v[:, :2], alibi, mask, enable_gqa=True)
+        return flex_attention(q, k, v, lambda score, *_: 9 * (score / 9).tanh(), scale=0.5), grouped
+
+    record = agrees_with_eager(fn, *(randn(2, 300, 4, 16).transpose(1, 2) for _ in range(3)), dynamic=dynamic)
+    assert record.tactics.count("attention") == 2 and record.library_calls == []
+    assert dynamic or largest_buffer(record) <= 300 * 300  # At most the mask, which all heads share.
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+def test_flex_attention_with_its_row_sums():
+    agrees_with_eager(lambda q, k: flex_attention(q, k, k, return_lse=True), randn(1, 2, 40, 8), randn(1, 2, 50, 8))
+
+
+def test_a_score_that_is_not_finite_spoils_only_its_query(cpu_target):
+    q, k, v, bias = randn(1, 2, 40, 8), randn(1, 2, 250, 8), randn(1, 2, 250, 8), randn(40, 250)
+    bias[3, 7], bias[5, 240], bias[9, :200], bias[11] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    record = agrees_with_eager(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, q, k, v, bias)
+    assert record.tactics == ["attention"]
+
+
+def test_queries_that_are_a_stack():
+    def fn(q, k):
+        return F.scaled_dot_product_attention(torch.stack([q, q.flip(2)], 2), k, k)
+
+    assert agrees_with_eager(fn, randn(2, 3, 13), randn(2, 3, 17, 13)).tactics == ["attention"]

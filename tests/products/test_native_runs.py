@@ -1,0 +1,71 @@
+"""Consecutive kernels are one native call, with one arena and one team of threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import agrees_on_calls, agrees_with_eager, compile_recorded
+from torch import nn, randn
+
+from torch_backend._ir.program import AllocateTensor, Launch, LaunchRun
+
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
+
+
+def layers(x, w):
+    for _ in range(6):
+        x = F.layer_norm(x + (x @ w).tanh(), x.shape[-1:])
+    return x
+
+
+def steps(record, kind):
+    return [step for step in record.graphs[0].program.steps if isinstance(step, kind)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layers_are_one_call_that_reuses_its_arena(dynamic):
+    calls = [(randn(m, n), randn(n, n) / n) for m, n in [(200, 64), (3, 100), (700, 17)][: 3 if dynamic else 1]]
+    record = agrees_on_calls(layers, calls, dynamic=dynamic)
+    (run,) = steps(record, LaunchRun)
+    assert (len(record.graphs), len(run.launches), steps(record, Launch)) == (1, 12, [])
+    (arena,) = [step for step in steps(record, AllocateTensor) if step.name == run.arena]
+    assert dynamic or arena.type.shape[0] <= 3 * 200 * 64 * 4
+
+
+def test_large_frozen_weights_end_no_run():
+    model = nn.Sequential(*(nn.Linear(640, 640) for _ in range(3))).requires_grad_(False)
+    record = agrees_with_eager(model, randn(20, 640), options={"freezing": True})
+    assert [len(run.launches) for run in steps(record, LaunchRun)] == [3]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7, 64])
+def test_results_do_not_depend_on_the_threads(threads):
+    x, w, before = randn(900, 96), randn(96, 96) / 96, torch.get_num_threads()
+    compiled, _ = compile_recorded(layers)
+    expected = compiled(x, w)
+    torch.set_num_threads(threads)
+    try:
+        assert all(torch.equal(compiled(x, w), expected) for _ in range(5))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_several_callers_at_once():
+    w, inputs = randn(96, 96) / 96, [randn(300, 96) for _ in range(24)]
+    compiled, _ = compile_recorded(layers)
+    expected = [compiled(x, w) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(lambda x: compiled(x, w), inputs), expected))
+
+
+def test_a_kernel_that_fails_stops_the_run_with_its_own_error():
+    def fn(x, w, rows):
+        return layers(layers(x, w).index_select(0, rows), w)
+
+    x, w, rows = randn(900, 96), randn(96, 96) / 96, torch.arange(800)
+    compiled, record = compile_recorded(fn)
+    with pytest.raises(IndexError, match="900"):
+        compiled(x, w, rows + 101)
+    assert len(steps(record, LaunchRun)) == 1
+    torch.testing.assert_close(compiled(x, w, rows), fn(x, w, rows), rtol=1e-4, atol=1e-4)

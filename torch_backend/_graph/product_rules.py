@@ -1,0 +1,74 @@
+"""What fusion must know about a kernel with products: where a read is, how often it is done, and what may join."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch_backend._graph.thresholds import FUSION
+from torch_backend._ir.products import Attention, Dot, Window
+from torch_backend._ir.view import Multiplied, Read
+from torch_backend._schedule.remove_divisions import split_axes
+from torch_backend._symbolic.index import Axis, hint
+from torch_backend._symbolic.layout import only_axes, points
+from torch_backend._symbolic.node import walk
+
+
+class Place(enum.Enum):
+    OUTSIDE = enum.auto()  # Of every product.
+    SCORE = enum.auto()  # Attention's, which may hold a product of its own.
+    FACTOR = enum.auto()
+
+
+def placed_reads(root: Any, place: Place) -> Iterator[tuple[Read, Place]]:
+    for node in walk([root], lambda node: () if isinstance(node, Dot) else node.children):
+        if isinstance(node, Read):
+            yield node, place
+        for child in node.children if isinstance(node, Dot) else ():
+            yield from placed_reads(
+                child, Place.SCORE if isinstance(node, Attention) and child is node.left else Place.FACTOR
+            )
+            if isinstance(node, Attention) and child is node.right:  # Which may be the same node as the score.
+                yield from placed_reads(child, Place.FACTOR)
+
+
+def evaluations_inside(read: Read, place: Place, products: Sequence[Dot], guarded: bool = False) -> float:
+    if place is Place.SCORE:
+        return points(products[0].axes - products[0].sides[1]) * points(products[0].over)
+    return min(points(read.axes), hint(read.view.numel) if guarded else math.inf) * FUSION.stagings
+
+
+def _sides(axes: Sequence[Axis], dots: Sequence[Any]) -> list[tuple[frozenset[Axis], ...]]:
+    """For each product: its batch axes and its two sides, once divisions are split away."""
+    fine, dots = split_axes(axes, dots)
+    return [(frozenset(fine).difference(*dot.sides), *dot.sides) for dot in dots]
+
+
+def can_join(axes: Sequence[Axis], present: Sequence[Dot], view: Multiplied, reads: Sequence[Read]) -> bool:
+    """Whether a kernel over `axes` could compute these reads with the reuse that the product has by itself."""
+    dots: list[Any] = [view.at(read.indices) for read in reads]
+    every = [*present, *dots]
+    if len(every) > (FUSION.most_products if all(type(dot) is Dot for dot in every) else 1):
+        return False
+    if (
+        len(reads) * points(axes) > hint(view.numel)
+        or min(len({dot.left for dot in dots}), len({dot.right for dot in dots})) > 1
+    ):
+        return False
+    if isinstance(dots[0], Window):  # Its tactics cut the map into rectangles.
+        used = only_axes(reads[0].indices)
+        extents = [index.extent if isinstance(index, Axis) else 1 if index == 0 else None for index in reads[0].indices]
+        return extents == list(view.shape) and len(used) == len(axes) and set(used) == set(axes)
+    (own,), found = _sides(only_axes(view.own_indices), [view.element]), _sides(axes, every)
+    return len(set(found)) == 1 and points(found[0][0]) <= points(own[0])
+
+
+def can_score(axes: Sequence[Axis], attention: Dot, view: Multiplied, read: Read) -> bool:
+    """Whether the product is one of queries and keys, each of which attention would compute once."""
+    dot, key = view.at(read.indices), attention.over[0]
+    if type(dot) is not Dot or (key in dot.left.axes) == (key in dot.right.axes):
+        return False
+    (own,), (found,) = _sides(only_axes(view.own_indices), [view.element]), _sides(axes, [dot])
+    queries = 1 if key in dot.right.axes else 2
+    is_once = evaluations_inside(read, Place.SCORE, [attention]) <= hint(view.numel)
+    return is_once and points(found[queries]) >= points(own[queries])

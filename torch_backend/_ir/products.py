@@ -1,0 +1,124 @@
+"""Products as expressions. A matrix product, an einsum and a convolution are each a sum of `left * right`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_backend._ir.expr import Expr, Reduce, apply, cases, const, where
+from torch_backend._symbolic.index import Axis, Ix
+from torch_backend._symbolic.node import axes_of, substitute, walk
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(Expr):
+    """The sum of `left * right` over the axes `over`, in float32 and in any order."""
+
+    over: tuple[Axis, ...]
+    left: Expr
+    right: Expr
+    dtype = torch.float32
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.left, self.right, *self.over
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return Dot(tuple(children[2:]), *children[:2])
+
+    def summary(self) -> dict[str, Any]:
+        summary = super().summary()
+        return summary | {"axes": summary["axes"] - set(self.over)}
+
+    @property
+    def sides(self) -> tuple[frozenset[Axis], frozenset[Axis]]:
+        """The axes of the result that only the left factor moves with, and those that only the right one does."""
+        return self.axes - self.right.axes, self.axes - self.left.axes
+
+    @property
+    def meaning(self) -> Expr:
+        return Reduce("add", self.over, self.left * self.right, None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Dot):
+    """`left` is a score, whose softmax over the one axis weighs `right`. It may hold products of its own.
+
+    A score counts as -inf unless `visible >= 0`. If all do, the result is 0 if it is `safe`, and otherwise NaN.
+    """
+
+    visible: Ix
+    safe: bool
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.left, self.right, self.visible, *self.over
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return Attention(tuple(children[3:]), children[0], children[1], children[2], self.safe)
+
+    @property
+    def sides(self) -> tuple[frozenset[Axis], frozenset[Axis]]:
+        """Queries that share their keys and values, and the elements of a value."""
+        keys = [dot.children[self.key_side(dot)] for dot in products_in(self.left)]
+        return self.axes - axes_of(self.right, *keys), self.axes - axes_of(self.left, self.visible)
+
+    @property
+    def meaning(self) -> Expr:
+        score = cases(self.visible, self.left, const(-math.inf, self.dtype))
+        top = Reduce("max", self.over, score, None)
+        weight = apply("exp", score - where(top.eq(-math.inf), 0, top))
+        total = Reduce("add", self.over, weight, None)
+        return Reduce("add", self.over, weight * self.right, None) / self.divisor(total)
+
+    def key_side(self, dot: Dot) -> int:
+        """Which factor of a product in the score has the keys. The other does not move with them."""
+        return int(self.over[0] in dot.right.axes)
+
+    def divisor(self, total: Expr) -> Expr:
+        return where(total.eq(0), 1, total) if self.safe else total
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Window(Dot):
+    """A convolution in two dimensions whose `left` is a pixel, so that one can be computed once for all its taps.
+
+    For each dimension, `pixels` and `taps` have an axis (or 0 for an extent of 1), and `positions` the output's index.
+    `over` has the taps, and then any input channel. `transformed` is the first of `right`'s 36 Winograd points.
+    """
+
+    pixels: tuple[Any, ...]
+    taps: tuple[Any, ...]
+    positions: tuple[Ix, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    transformed: Expr | None
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.left, self.right, self.transformed, *self.pixels, *self.taps, *self.positions, *self.over
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        left, right, transformed, *rest = children
+        pixels, taps, positions, over = (tuple(part) for part in (rest[:2], rest[2:4], rest[4:6], rest[6:]))
+        return Window(over, left, right, pixels, taps, positions, self.strides, self.dilations, transformed)
+
+    def summary(self) -> dict[str, Any]:
+        summary = super().summary()
+        return summary | {"axes": summary["axes"] - set(self.pixels)}
+
+    @property
+    def meaning(self) -> Expr:
+        each = zip(self.pixels, self.positions, self.strides, self.taps, self.dilations, strict=True)
+        left = substitute(self.left, {y: p * stride + tap * gap for y, p, stride, tap, gap in each if y != 0})
+        return Reduce("add", self.over, left * self.right, None)
+
+
+def products_in(*roots: Any) -> list[Dot]:
+    """The outermost ones."""
+    nodes = walk(roots, lambda node: () if isinstance(node, Dot) else node.children)
+    return [node for node in nodes if isinstance(node, Dot)]

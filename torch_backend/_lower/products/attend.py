@@ -1,0 +1,97 @@
+"""Attention, whether it is one op or written out as a softmax between two products."""
+
+import math
+from typing import Any, cast
+
+import torch
+from torch import fx
+
+from torch_backend._ir.expr import Apply, Expr, apply, iota
+from torch_backend._ir.products import Attention
+from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View
+from torch_backend._lower.library.site import Site
+from torch_backend._lower.nodes import is_view
+from torch_backend._lower.products.choice import cpu_of, require_faster
+from torch_backend._lower.products.sums import finished, summed
+from torch_backend._lower.table import aten
+from torch_backend._symbolic.index import Axis, hint
+from torch_backend._symbolic.layout import dense_strides
+from torch_backend._symbolic.node import axes_of
+from torch_backend.errors import Rejected
+
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_COPIES = (aten.clone.default, aten._to_copy.default)
+
+
+def scaled_dot_product(
+    site: Site,
+    q: View,
+    k: View,
+    v: View,
+    dropout: float = 0,
+    causal: bool = False,
+    *,
+    attn_mask: Any = None,
+    scale: Any = None,
+) -> list[View | None]:
+    target, (batch, heads, queries, width), keys = cpu_of(site, q.dtype), q.shape, k.shape[2]
+    if any(user.args[1] == 1 and user.users for user in site.node.users):
+        raise Rejected("its backward pass is the library's, and needs the library's row sums")
+    if dropout or keys == 1 or k.shape[:2] != v.shape[:2] or k.shape[0] != batch:
+        raise Rejected("attention with dropout, one key, or keys that are broadcast is not generated")
+    group = heads // k.shape[1]
+    rows, lanes = hint(queries * group), target.lanes
+    require_faster(
+        target, q.dtype, rows, hint(keys), 2 * hint(width), hint(batch * k.shape[1]), -(-rows // lanes) * lanes / rows
+    )
+    shape = (batch, heads, queries, keys)
+    sums = summed(shape, [width], lambda i, e: (q[(*i[:3], *e)], k[(i[0], i[1] // group, i[3], *e)]))
+    factor = scale if scale is not None else 1 / math.sqrt(width) if isinstance(width, int) else None
+
+    def score(i: Indices) -> Expr:
+        scaled = sums[i] * factor if factor is not None else sums[i] / apply("sqrt", iota(width).to(torch.float32))
+        return scaled if attn_mask is None else scaled + attn_mask.broadcast(shape)[i]
+
+    def at(i: Indices) -> Expr:
+        key = Axis("key", 0, keys)
+        value = v[i[0], i[1] // group, key, i[3]].to(torch.float32)
+        return Attention((key,), score((*i[:3], key)), value, i[2] - key if causal else 0, True)
+
+    result = (batch, heads, queries, v.shape[3])
+    return [finished(Multiplied(result, torch.float32, at, dense_strides(result, (0, 2, 1, 3))), q.dtype), None]
+
+
+def written_out(site: Site, weights: View, values: View) -> View | None:
+    """The product as attention, if `weights` are a softmax along the summed axis that nothing else uses."""
+    softmax, keys = _softmax_behind(site.node.args[-2]), weights.shape[-1]
+    if softmax is None or keys == 1 or not isinstance(normalized := site.values[softmax], Computed):
+        return None
+    scores, key = site.values[softmax.args[0]], Axis("key", 0, keys)  # type: ignore[index]
+    dim = cast(int, softmax.args[1]) % max(normalized.rank, 1)
+
+    def place(i: Indices) -> Indices | None:
+        read: Any = weights[(*i[:-1], key)]
+        while isinstance(read, Read) and isinstance(read.view, Computed) and read.view is not normalized:
+            read = read.view.at(read.indices)
+            while isinstance(read, Apply) and read.op == "cast" and read.args[0].dtype.is_floating_point:
+                read = read.args[0]
+        return read.indices if isinstance(read, Read) and read.view is normalized else None
+
+    def at(i: Indices) -> Expr:
+        score = scores[place(i)].to(normalized.dtype).to(torch.float32)
+        return Attention(
+            (key,), score, values[(*i[:-2], key, i[-1])].to(torch.float32), 0, softmax.target is _SOFTMAXES[1]
+        )
+
+    shape = (*weights.shape[:-1], values.shape[-1])
+    view = Multiplied(shape, torch.float32, at, dense_strides(shape))
+    index = place(view.own_indices)
+    if not index or normalized.dtype == torch.float64 or (index[dim], normalized.shape[dim]) != (key, keys):
+        return None
+    return None if key in axes_of(*index[:dim], *index[dim + 1 :]) else view
+
+
+def _softmax_behind(node: Any) -> fx.Node | None:
+    while len(node.users) == 1 and (is_view(node) or node.target in _COPIES):
+        node = node.args[0]
+    return node if len(node.users) == 1 and node.target in _SOFTMAXES else None

@@ -1,0 +1,62 @@
+"""Generated or library: each op's time both ways, estimated in cycles of one core."""
+
+from dataclasses import dataclass
+
+import torch
+
+from torch_backend._lower.library.site import Site
+from torch_backend._target import CpuTarget, half_product_speed, target_for
+from torch_backend.errors import Rejected
+
+
+@dataclass(frozen=True)
+class ChoiceTuning:
+    call: int = 40_000  # Cycles for a library call, which also ends a native run of launches.
+    byte: float = 0.15  # Cycles for a byte that is stored and loaded again, or for a weight's from memory.
+    library_share: float = 0.85  # Of the peak rate, which a library reaches on large operands.
+    library_rows: int = 16  # At which it reaches half of that, since it first packs its weights.
+    generated_share: float = 0.9
+    winograd_transform: int = 250  # Cycles for a vector of channels in one patch, coming in or going out.
+    winograd_weights: int = 250  # Cycles to transform a vector of live weights.
+    least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
+    least_packed_rows: int = 12  # From which frozen weights are packed. Fewer rows stream them as they are.
+    least_repacked_rows: int = 256  # From which a convolution's live weights are packed again in every call.
+
+
+CHOICE = ChoiceTuning()
+
+
+def cpu_of(site: Site, dtype: torch.dtype) -> CpuTarget:
+    target = target_for(site.device) if site.device.type in ("cpu", "cuda") else None
+    if not isinstance(target, CpuTarget):
+        raise Rejected("products are generated only for CPUs")
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise Rejected("products are generated only in float32, bfloat16 and float16")
+    return target
+
+
+def require_faster(
+    target: CpuTarget, dtype: torch.dtype, rows: int, columns: int, depth: int, count: int = 1, waste: float = 1
+) -> None:
+    """For `count` products of these traced sizes. The generated form does `waste` times the multiplications."""
+    peak = count * rows * columns * depth / (2 * target.lanes)
+    speed, few = half_product_speed(dtype, target), max(min(rows, columns), 1)
+    library = peak / speed / CHOICE.library_share * (1 + CHOICE.library_rows / few)
+    library += CHOICE.call + count * (rows * columns + few * depth) * dtype.itemsize * CHOICE.byte
+    generated = peak * waste / CHOICE.generated_share
+    if library < generated:
+        cause = (
+            f"the processor has {str(dtype).removeprefix('torch.')} dot products"
+            if speed > 1
+            else "a kernel would compute idle terms"
+        )
+        raise Rejected(f"the library should be {generated / library:.1f} times as fast, since {cause}")
+
+
+def winograd_wins(target: CpuTarget, outputs: int, patches: int, inputs: int, channels: int, frozen: bool) -> bool:
+    weights, rate = inputs * channels, 2 * target.lanes * CHOICE.generated_share
+    transforms = patches * (inputs + channels) * CHOICE.winograd_transform + weights * CHOICE.winograd_weights * (
+        not frozen
+    )
+    cycles = 36 * patches * weights / rate + transforms / target.lanes + (36 - 9) * 4 * weights * CHOICE.byte
+    return cycles < 9 * outputs * weights / rate

@@ -1,0 +1,188 @@
+"""A convolution is a product whose left factor is a padded window of its input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.products import Window
+from torch_backend._ir.view import Indices, Inlined, Multiplied, View, computed
+from torch_backend._lower.formulas.taps import in_range, provided
+from torch_backend._lower.formulas.windows import Sliding, slidings
+from torch_backend._lower.library.convolutions import is_stencil, stencil
+from torch_backend._lower.library.site import Site
+from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster, winograd_wins
+from torch_backend._lower.products.packing import for_winograd, in_panels, panel_width, permuted, stored
+from torch_backend._lower.products.sums import finished, summed
+from torch_backend._symbolic.index import Extent, Ix, hint, product
+from torch_backend._symbolic.layout import Shape, dense_strides, indices_over, only_axes
+from torch_backend._symbolic.ranges import ceil_divide
+from torch_backend._target import CpuTarget
+from torch_backend.errors import Rejected
+
+_LEAST_WINOGRAD_INPUTS = 32  # With fewer channels, eager's short sums have less than half of Winograd's error.
+
+
+def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> View:
+    stride, padding, dilation, transposed, _, groups = settings
+    shape = site.builder.sizes.shape(site.example.shape)
+    if site.device.type == "cpu" and not transposed and is_stencil(x, weight, groups):
+        return stencil(site, x, weight, bias, shape, stride, padding, dilation)
+    windows = slidings(x.rank - 2, weight.shape[2:], stride, padding, dilation)
+    if transposed:
+        sums = spread_out(site, x, weight, shape, windows, groups)
+    else:
+        node: Any = site.node.args[1]
+        sums = correlate(site, x, weight, shape, windows, groups, node if site.freezer.holds(node) else None)
+    return finished(sums, x.dtype, bias and bias.reindexed(shape, lambda i: i[1:2]))
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def padded_at(x: View, index: Sequence[Ix]) -> Expr:
+    """An element of `x`, or 0 outside its map."""
+    return provided(in_range(index[2:], x.shape[2:]), x[index], const(0, x.dtype))
+
+
+def _padded(x: View, shape: Shape, windows: Sequence[Sliding]) -> View:
+    """As much of the padded map as outputs of this `shape` read."""
+    reach = [(n - 1) * w.stride + (w.size - 1) * w.dilation + 1 for n, w in zip(shape[2:], windows, strict=True)]
+    return Inlined(
+        (*x.shape[:2], *reach),
+        x.dtype,
+        lambda i: padded_at(x, (*i[:2], *(y - w.padding for y, w in zip(i[2:], windows)))),
+    )
+
+
+def correlate(
+    site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int, frozen: fx.Node | None
+) -> View:
+    """`frozen` is the weight's node, if it is."""
+    target, (outputs, inputs, *taps) = cpu_of(site, x.dtype), weight.shape
+    rows, per_group = hint(shape[0] * product(shape[2:])), outputs // groups
+    is_static = all(isinstance(n, int) for w in windows for n in (w.size, w.stride, w.dilation))
+    padded = _padded(x, shape, windows)
+    if inputs == 1 and per_group == 1 and groups != 1:
+        if not is_static or x.rank > 4:
+            raise Rejected("large depthwise windows are generated only in one or two dimensions, and of static size")
+        return _windowed(padded, permuted(weight, channels_last(x.rank)), None, shape, windows)
+
+    width = panel_width(per_group, target)
+    if (
+        site.winograd
+        and is_static
+        and width
+        and groups == 1
+        and x.dtype == torch.float32
+        and _suits_winograd(target, weight, shape, windows, frozen)
+    ):
+        return _windowed(padded, *for_winograd(site, weight, width, frozen), shape, windows)
+
+    idle = target.lanes / hint(per_group) if hint(per_group) < target.lanes and rows < target.lanes else 1
+    require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
+    order = channels_last(x.rank)
+    packs = rows >= CHOICE.least_packed_rows if frozen else product(taps) != 1 and rows >= CHOICE.least_repacked_rows
+    kernel = in_panels(site, weight, order, width or per_group, frozen) if packs else permuted(weight, order)
+    if groups == 1 and hint(inputs) < target.lanes and x.rank > 3 and product(taps) != 1:
+        # With the pad and few channels in memory, the taps along a row are one contiguous run.
+        pixels = permuted(padded, order)
+        padded = permuted(
+            stored(site, pixels.shape, torch.float32, pixels.__getitem__), (0, x.rank - 1, *range(1, x.rank - 1))
+        )
+
+    def factors(i: Indices, k: Indices) -> tuple[Expr, Expr]:
+        pixel = (p * w.stride + tap * w.dilation for p, tap, w in zip(i[2:], k, windows))
+        return padded[(i[0], i[1] // per_group * inputs + k[-1], *pixel)], kernel[(i[1], *k)]
+
+    return summed(shape, (*taps, inputs), factors, order)
+
+
+def _suits_winograd(
+    target: CpuTarget, weight: View, shape: Shape, windows: Sequence[Sliding], frozen: fx.Node | None
+) -> bool:
+    if [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2 or hint(
+        weight.shape[1]
+    ) < _LEAST_WINOGRAD_INPUTS:
+        return False
+    patches = hint(shape[0] * ceil_divide(shape[2], 4) * ceil_divide(shape[3], 4))
+    outputs, inputs = map(hint, weight.shape[:2])
+    return winograd_wins(target, hint(shape[0] * shape[2] * shape[3]), patches, inputs, outputs, frozen is not None)
+
+
+def _windowed(padded: View, kernel: View, transformed: View | None, shape: Shape, windows: Sequence[Sliding]) -> View:
+    """`kernel` is [output, *taps, input]. A single dimension counts as the second of two."""
+    pixels, (*taps, channel) = indices_over(padded.shape[2:], "y"), indices_over(kernel.shape[1:], "k")
+    lacking = 2 - len(windows)
+    strides, dilations = (
+        (1,) * lacking + tuple(hint(getattr(w, name)) for w in windows) for name in ("stride", "dilation")
+    )
+
+    def at(i: Indices) -> Expr:
+        left = padded[(i[0], channel if transformed else i[1], *pixels)].to(torch.float32)
+        right = kernel[(i[1], *taps, channel)].to(torch.float32)
+        read, tap, position = ((0,) * lacking + tuple(each) for each in (pixels, taps, i[2:]))
+        first = transformed[i[1], channel] if transformed else None
+        return Window(only_axes([*taps, channel]), left, right, read, tap, position, strides, dilations, first)
+
+    return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
+
+
+def spread_out(site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int) -> View:
+    """A transposed convolution. Outputs that are a stride apart share their taps, so each such phase is a product."""
+    target, inputs, per_group = cpu_of(site, x.dtype), weight.shape[0] // groups, weight.shape[1]
+
+    def element(output: Ix, channel: Ix, taps: Sequence[Ix]) -> Expr:
+        return weight[(output // per_group * inputs + channel, output % per_group, *taps)]
+
+    if all(w.stride == 1 for w in windows):
+        sizes = [w.size for w in windows]
+        flipped = computed(
+            (shape[1], inputs, *sizes),
+            x.dtype,
+            lambda i: element(i[0], i[1], [n - 1 - r for n, r in zip(sizes, i[2:])]),
+        )
+        wider = [Sliding(w.size, 1, (w.size - 1) * w.dilation - w.padding, w.dilation) for w in windows]
+        return correlate(site, x, flipped, shape, wider, groups, None)
+    if any(w.stride != 1 and w.dilation != 1 for w in windows) or (inputs == 1 and groups != 1):
+        raise Rejected(
+            "a transposed convolution with a stride is generated only if it is neither dilated nor depthwise"
+        )
+
+    phases: list[Extent] = [w.stride for w in windows]
+    taps = [ceil_divide(w.size, w.stride) for w in windows]
+    counts = [ceil_divide(n + w.padding, w.stride) for n, w in zip(shape[2:], windows, strict=True)]
+    waste = hint(product(taps) * product(phases)) / hint(product(weight.shape[2:]))
+    rows, depth = hint(shape[0] * product(x.shape[2:])), hint(inputs * product(weight.shape[2:]))
+    require_faster(target, x.dtype, rows, hint(per_group), depth, hint(groups), waste)
+    rank = len(windows)
+
+    def exists(phase: Sequence[Ix], steps: Sequence[Ix]) -> list[Ix]:
+        return [w.size - 1 - f - w.stride * j for w, f, j in zip(windows, phase, steps)]
+
+    def tap(i: Indices) -> Expr:
+        phase, steps = i[1 : 1 + rank], i[1 + rank : -1]
+        value = element(i[0], i[-1], [f + w.stride * j for w, f, j in zip(windows, phase, steps)])
+        return provided(exists(phase, steps), value, const(0, x.dtype))
+
+    kernel = computed((shape[1], *phases, *taps, inputs), x.dtype, tap)
+    kernel = in_panels(site, kernel, range(kernel.rank), panel_width(per_group, target) or per_group, None)
+
+    def factors(i: Indices, k: Indices) -> tuple[Expr, Expr]:
+        phase = i[3::2]
+        pixel = (p - j * w.dilation for p, j, w in zip(i[2::2], k, windows))
+        value = padded_at(x, (i[0], i[1] // per_group * inputs + k[-1], *pixel))
+        return provided(exists(phase, k), value, const(0, x.dtype)), kernel[(i[1], *phase, *k)]
+
+    phased = (*shape[:2], *(n for pair in zip(counts, phases, strict=True) for n in pair))
+    sums = summed(phased, (*taps, inputs), factors, channels_last(len(phased)))
+    return sums.reindexed(
+        shape,
+        lambda i: (
+            *i[:2],
+            *(n for p, w in zip(i[2:], windows) for n in ((p + w.padding) // w.stride, (p + w.padding) % w.stride)),
+        ),
+    )

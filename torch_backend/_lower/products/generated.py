@@ -1,0 +1,38 @@
+"""The table from library ops to the functions that lower them to views."""
+
+from typing import Any
+
+from torch import fx
+
+from torch_backend._ir.graph import Opaque, leaves
+from torch_backend._lower.library.forms import is_valid, may_be_empty
+from torch_backend._lower.library.site import Site
+from torch_backend._lower.products.attend import scaled_dot_product
+from torch_backend._lower.products.correlations import convolution
+from torch_backend._lower.products.gradients import convolution_gradients
+from torch_backend._lower.products.matrices import added, multiplied, with_int8_weights
+from torch_backend._lower.table import aten
+from torch_backend.errors import Rejected
+
+GENERATED: dict[Any, Any] = {
+    aten.mm.default: multiplied,
+    aten.bmm.default: multiplied,
+    aten.addmm.default: added,
+    aten.baddbmm.default: added,
+    aten._weight_int8pack_mm.default: with_int8_weights,
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_gradients,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: scaled_dot_product,
+}
+
+
+def generated(site: Site) -> Any:
+    """The node's value. Raises Rejected with the reason to call the library instead."""
+    node = site.node
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), site.values.__getitem__)
+    given = leaves([args, *kwargs.values()])
+    if any(isinstance(leaf, Opaque | complex) or may_be_empty(leaf) for leaf in given) or not is_valid(node, args):
+        raise Rejected("an operand is empty, is not a dense tensor, or is one that eager may refuse")
+    if not all(isinstance(kwargs.get(name, 1), int | float) for name in ("alpha", "beta")) or kwargs.get("alpha") == 0:
+        raise Rejected("its factors are symbolic or zero")
+    return GENERATED[node.target](site, *args, **kwargs)

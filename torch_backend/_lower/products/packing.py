@@ -1,0 +1,79 @@
+"""Weights in panels, which register tiles read straight through memory. Live ones are packed by a kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_backend._ir.expr import Expr, const, iota, where
+from torch_backend._ir.view import Indices, View, computed
+from torch_backend._lower.library.site import Site
+from torch_backend._ops.weights import WINOGRAD, pack_panels, pack_winograd
+from torch_backend._symbolic.index import Extent, Ix
+from torch_backend._symbolic.layout import dense_strides
+from torch_backend._target import CpuTarget
+
+
+def panel_width(columns: Extent, target: CpuTarget) -> int | None:
+    """A width in whole vectors that divides `columns`, and that tiles cover well."""
+    vectors = (4, 3, 5, 6, 2) if target.registers > 16 else (4, 2, 3)
+    widths = (n * target.lanes for n in (*vectors, *[1] * (columns == target.lanes)))
+    return next((width for width in widths if columns % width == 0), None) if isinstance(columns, int) else None
+
+
+def stored(site: Site, shape: Sequence[Extent], dtype: torch.dtype, at: Callable[[Indices], Expr]) -> View:
+    view = computed(shape, dtype, at)
+    site.builder.items.append(view)
+    site.builder.assign_buffer(view, dense_strides(view.shape), site.device)
+    return view
+
+
+def _frozen(site: Site, pack: Any, node: fx.Node, shape: Sequence[Extent], *args: Any) -> View:
+    return site.freezer.once(pack, (node, *args), {}, node.meta["val"].new_empty(shape))
+
+
+def _by_column(panels: View, width: Extent) -> View:
+    """From [panel, *rest, width] to [column, *rest]."""
+    shape = (panels.shape[0] * width, *panels.shape[1:-1])
+    return panels.reindexed(shape, lambda i: (i[0] // width, *i[1:], i[0] % width))
+
+
+def in_panels(site: Site, weight: View, order: Sequence[int], width: Extent, node: fx.Node | None) -> View:
+    """`weight` with its dimensions in `order`, the first being the columns. `node` is given if it is frozen."""
+    ordered = permuted(weight, order)
+    shape = (ordered.shape[0] // width, *ordered.shape[1:], width)
+    if node is not None:
+        return _by_column(_frozen(site, pack_panels, node, shape, tuple(order), width), width)
+    return _by_column(stored(site, shape, torch.float32, lambda i: ordered[(i[0] * width + i[-1], *i[1:-1])]), width)
+
+
+def permuted(x: View, order: Sequence[int]) -> View:
+    return x.reindexed([x.shape[dim] for dim in order], lambda i: [i[order.index(dim)] for dim in range(x.rank)])
+
+
+def for_winograd(site: Site, weight: View, width: int, node: fx.Node | None) -> tuple[View, View]:
+    """The taps as [output, 3, 3, input], and the first of the 36 points as [output, input]."""
+    outputs, inputs = weight.shape[:2]
+    if node is not None:
+        both = _by_column(_frozen(site, pack_winograd, node, (outputs // width, 45, inputs, width), width), width)
+        taps = both.reindexed((outputs, 3, 3, inputs), lambda i: (i[0], 36 + 3 * i[1] + i[2], i[3]))
+        return taps, both.reindexed((outputs, inputs), lambda i: (i[0], 0, i[1]))
+    taps = in_panels(site, weight, (0, 2, 3, 1), width, None)
+
+    def at(i: Indices) -> Expr:
+        panel, down, across, channel, place = i
+        return _point(down, lambda r: _point(across, lambda s: taps[panel * width + place, r, s, channel]))
+
+    points = _by_column(stored(site, (outputs // width, 6, 6, inputs, width), torch.float32, at), width)
+    return taps, points.reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
+
+
+def _point(point: Ix, tap: Callable[[int], Expr]) -> Expr:
+    def factor(n: int) -> Expr:
+        value: Expr = const(0, torch.float32)
+        for candidate, factors in enumerate(WINOGRAD):
+            value = where(iota(point, torch.int32).eq(candidate), factors[n], value) if factors[n] else value
+        return value
+
+    return factor(0) * tap(0) + factor(1) * tap(1) + factor(2) * tap(2)

@@ -1,0 +1,164 @@
+"""Attention: two products around a running softmax, with a query in each lane. No score outlives its block of keys.
+
+for each block of queries: { stage them
+    for each block of keys that any of them sees:
+        scores = f(keys x queries);  scores become weights, and the results fade;  results += values x weights
+    out = results / totals }
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_backend._ir.expr import Buffer, Expr, Load, apply, cases, const, where
+from torch_backend._ir.kernel import Store
+from torch_backend._ir.loops import Allocate, For, Microkernel, Space, Statement, assign, block, loop_over, nested, when
+from torch_backend._ir.products import Attention, products_in
+from torch_backend._schedule.cpu.plan import Plan
+from torch_backend._schedule.cpu.products.blocks import Blocks, corner, even_size, whole, within
+from torch_backend._schedule.cpu.products.register_tile import lies_in_place, tile_for, tiles
+from torch_backend._schedule.cpu.products.staging import Scratch
+from torch_backend._schedule.cpu.products.terms import Products, Term
+from torch_backend._schedule.cpu.products.tiling import fill_cycles
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._symbolic.index import Axis, Ix, hint, stride_along
+from torch_backend._symbolic.layout import points
+from torch_backend._symbolic.node import replace, substitute
+from torch_backend._target import CpuTarget
+
+_HIDDEN, _ZERO = const(-math.inf, torch.float32), const(0, torch.float32)
+
+
+class AttentionBlock(NamedTuple):
+    queries: int
+    keys: int
+
+
+def attention(products: Products, target: CpuTarget) -> Plan:
+    dot, scratch, lanes = products.terms[0].dot, Scratch(target), target.lanes
+    assert isinstance(dot, Attention)
+    numbers = _numbers(products, dot, target)
+    queries, keys, values = (
+        Blocks(products.sides[0], numbers.queries),
+        Blocks(dot.over, numbers.keys),
+        whole(products.sides[1]),
+    )
+    pitch, held = scratch.pitch(queries.longest), []
+
+    def table(name: str, rows: Blocks) -> Load:
+        buffer = scratch.new(name, (rows.longest + TUNING.most_tile_rows) * pitch)
+        return Load(buffer, rows.position * pitch + queries.position)
+
+    def of_keys(value: Expr, depth: Blocks) -> tuple[Load, Statement]:
+        """Keys or values. A copy that several blocks of queries read is dense, and is made once if it fits in L2."""
+        placed, is_reused = within(value, keys), queries.number > 2
+        if isinstance(placed, Load) and lies_in_place(placed, keys, depth):
+            strides = (abs(hint(blocks.stride(placed.index) or 0)) for blocks in (keys, depth))
+            if not is_reused or max(strides) <= 2 * depth.size:
+                return placed, block()
+        once = queries.number > 1 and 4 * keys.total * depth.total <= target.l2_bytes
+        side, value = (whole(dot.over), value) if once else (keys, placed)
+        slow, fast = min((side, depth), (depth, side), key=lambda order: fill_cycles(value, order[0], order[1], lanes))
+        place, fill = scratch.stage("block", value, slow, fast)
+        held.extend([fill] * once)
+        return (within(place, keys), block()) if once else (place, fill)
+
+    before: list[Statement] = []
+    steps: list[Statement] = []
+    sums: dict[Expr, Expr] = {}
+    for inner in products_in(dot.left):
+        side = dot.key_side(inner)
+        term = Term.of(inner).in_order_of(side)
+        depth, sums[within(inner, queries, keys)] = whole(term.over), (scores := table("scores", keys))
+        panel, fill = scratch.stage("panel", within(term.factors[1 - side], queries), depth, queries, pads=True)
+        lying, copy = of_keys(term.factors[side], depth)
+        before.append(fill)
+        steps += [
+            copy,
+            tiles(
+                scores, (lying, panel), (keys, queries, depth), 0, tile_for(keys, queries, depth.size, target), lanes
+            ),
+        ]
+    if not sums:
+        scores = table("scores", keys)
+        before.append(scratch.padding(scores.buffer, whole(keys.inner).loops, keys.position * pitch, queries))
+
+    visible, score = within(dot.visible, queries, keys), replace(within(dot.left, queries, keys), sums)
+    loops = [*keys.loops, *queries.loops]
+    steps.append(scratch.compute(loops, scores, score) if score is not scores else block())
+    hidden = cases(visible, scores, _HIDDEN)
+    if hidden is not scores:
+        steps.append(when(-1 - _extreme(visible, loops, min), scratch.compute(loops, scores, hidden)))
+    results, tops, totals = (
+        table("results", values),
+        *(Load(scratch.new(n, pitch), queries.position) for n in ("tops", "totals")),
+    )
+    steps.append(_running_softmax(scores, tops, totals, results, (keys, queries, values), pitch))
+    lying, copy = of_keys(dot.right, values)
+    steps += [
+        copy,
+        tiles(
+            results, (lying, scores), (values, queries, keys), 1, tile_for(values, queries, keys.size, target), lanes
+        ),
+    ]
+
+    lane, row = Axis("lane", 0, pitch), Axis("row", 0, (values.longest + TUNING.most_tile_rows) * pitch)
+    starts = [Store(x.buffer, lane, start, None) for x, start in ((tops, _HIDDEN), (totals, _ZERO))]
+    before.append(scratch.scheduled([loop_over(lane, block())], starts))
+    before.append(scratch.compute([loop_over(row, block())], Load(results.buffer, row), _ZERO))
+    inverse = scratch.compute(queries.loops, totals, 1 / dot.divisor(totals))
+    stores = [within(store, queries) for store in products.stores]
+    finish = scratch.epilogue(stores, {within(dot, queries): results * totals}, [*values.loops, *queries.loops])
+    running = nested(keys.outer, when(_extreme(visible, loops, max), block(*steps)))
+    body = block(scratch.held(block(*held), products.batch) if held else block(), *before, running, inverse, finish)
+    outer = [*products.batch, *queries.outer]
+    reason = f"{queries.size} queries at a time go through the keys, with a running softmax"
+    return Plan("attention", reason, numbers, scratch.around(outer, body), outer)
+
+
+def _numbers(products: Products, dot: Attention, target: CpuTarget) -> AttentionBlock:
+    axes, vectors = products.sides[0], 4
+    while vectors > 1 and points(products.batch) * -(-points(axes) // (vectors * target.lanes)) < target.cores:
+        vectors //= 2
+    most = TUNING.most_keys // (1 if dot.visible == 0 else 2)  # Less of a small block is hidden.
+    return AttentionBlock(even_size(axes, vectors * target.lanes, target.lanes), even_size(dot.over, most, 6))
+
+
+def _extreme(visible: Ix, loops: list[For], which: object) -> Ix:
+    """The least or the greatest `visible` in a block. Where that is unknown, a value that skips no work."""
+    ends = {}
+    for loop in loops:
+        if not isinstance(stride := stride_along(visible, loop.axis), int):
+            return 0 if which is max else -1
+        ends[loop.axis] = loop.stop - 1 if (stride > 0) == (which is max) else loop.start
+    return substitute(visible, ends)
+
+
+def _running_softmax(
+    scores: Load, tops: Load, totals: Load, results: Load, blocks: tuple[Blocks, Blocks, Blocks], pitch: Ix
+) -> Statement:
+    keys, queries, values = blocks
+
+    def put(loops: list[For], place: Load, value: Expr, combine: str | None = None) -> Statement:
+        return nested([*loops, *queries.loops], assign([Store(place.buffer, place.index, value, combine)]))
+
+    before = Load(Buffer("before", tops.dtype, pitch), tops.index)
+    shift = where(tops.eq(-math.inf), 0, tops)
+    fade = apply("exp", before - shift)
+    maxima = put([], before, tops), put(keys.loops, tops, scores, "max")
+    weights = put(keys.loops, scores, apply("exp", scores - shift))
+    sums = (
+        put([], totals, totals * fade),
+        put(keys.loops, totals, scores, "add"),
+        put(values.loops, results, results * fade),
+    )
+    meaning = Allocate(before.buffer, Space.SCRATCH, block(*maxima, weights, *sums))
+    operands = (
+        *(corner(x, *blocks) for x in (scores, tops, totals, results)),
+        pitch,
+        keys.count,
+        queries.count,
+        values.count,
+    )
+    return Microkernel(f"running_softmax({', '.join(['{}'] * len(operands))})", operands, meaning)

@@ -1,0 +1,226 @@
+"""The numbers of a tiled product: a search over a few blockings, for the fewest estimated cycles."""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch_backend._ir.expr import Expr, Load
+from torch_backend._ir.loops import For
+from torch_backend._schedule.accesses import accesses, cost, large, pace
+from torch_backend._schedule.cpu.products.blocks import Blocks, even_size, within
+from torch_backend._schedule.cpu.products.register_tile import best_tile, lies_in_place
+from torch_backend._schedule.cpu.products.terms import Products, Term, main_load
+from torch_backend._schedule.cpu.tuning import TUNING
+from torch_backend._symbolic.index import Axis, Ix, hint
+from torch_backend._symbolic.layout import points
+from torch_backend._target import CpuTarget
+
+_ROWS = (12, 24, 48, 96, 192, 384)
+_VECTORS = (1, 2, 4, 8, 16, 32)
+_NEAR_STEP = 64  # Elements between the terms of a broadcast operand, up to which a slab of it stays in L1.
+
+
+class Reading(enum.Enum):
+    """How tiles read an operand: where it is, or from a local copy that is contiguous one way or the other."""
+
+    IN_PLACE = "in place"
+    ALONG_DEPTH = "staged along the sum"
+    ALONG_SIDE = "staged along its side"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+class Slabs(NamedTuple):
+    order: int  # The factor whose layout orders the summed axes.
+    depth: int
+    lying: Reading
+    panel: Reading
+
+
+class Tiling(NamedTuple):
+    panel: int  # The factor that is read in vectors. Its side gives the columns, and the other's the rows.
+    rows: int
+    columns: int
+    rows_outside: bool  # Whether a thread keeps a block of rows while it goes through the columns, or the reverse.
+    slabs: tuple[Slabs, ...]  # For each product.
+
+
+def choose_tiling(products: Products, target: CpuTarget) -> tuple[float, Tiling]:
+    return min(_Search(products, target).tilings(), key=lambda found: found[0])
+
+
+def fits_l2(elements: int, target: CpuTarget) -> bool:
+    """Whether that much of one operand stays there while the other streams past."""
+    return 4 * elements <= TUNING.held_share * target.l2_bytes
+
+
+def near_depth(vectors: int, target: CpuTarget) -> int:
+    """The most terms for which a tile's part of the panel stays in L1, beside the rows that stream past."""
+    return 2 * target.l1_bytes // 3 // (4 * target.lanes * vectors)
+
+
+def wall_cycles(cycles: float, tasks: int, target: CpuTarget) -> float:
+    """When the last thread finishes. On average the others have then waited for a part of a task."""
+    rounds = -(-tasks // target.cores) + 0.25 * (target.cores > 1)
+    return (cycles / tasks + TUNING.task) * rounds
+
+
+def copy_cycles(value: Expr, loops: Sequence[For], paces: Sequence[float], lanes: int) -> float:
+    """For each element of a layout kernel whose output follows `loops`, and whose input moves at `paces` along them."""
+
+    def lanes_for_each(loop: For) -> float:
+        length = max(hint(loop.length), 1)
+        return -(-length // lanes) * lanes / length
+
+    if not loops:
+        return 4
+    along = [loop for loop, step in zip(loops, paces, strict=True) if 1 <= step <= TUNING.longest_tile_step]
+    move = 1.5 + paces[-1] / 2 if paces[-1] <= 4 else 5 * min(map(lanes_for_each, along)) if along else 2 * lanes
+    return lanes_for_each(loops[-1]) * (move + _cost(value) / 2) / lanes + 2 / max(hint(loops[-1].length), 1)
+
+
+_cost = functools.lru_cache(256)(cost)
+
+
+def fill_cycles(value: Expr, slow: Blocks, fast: Blocks, lanes: int) -> float:
+    load = main_load(value)
+    return copy_cycles(value, [*slow.loops, *fast.loops], _paces(load.index if load else 0, slow, fast), lanes)
+
+
+def _paces(index: Ix, *blocks: Blocks) -> list[float]:
+    return [pace(index, axis) for each in blocks for axis in each.axes[len(each.axes) - len(each.loops) :]]
+
+
+class _Search:
+    def __init__(self, products: Products, target: CpuTarget) -> None:
+        self.products, self.target = products, target
+        self.batch = max(points(products.batch), 1)
+        self.blocks = functools.cache(Blocks)
+        self.readings, self.arithmetic = functools.cache(self._readings), functools.cache(self._arithmetic)
+        self.output = large(accesses(products.stores)[: len(products.stores)])[0]
+        self.depths = [list(self._depths(term)) for term in products.terms]
+
+    def _depths(self, term: Term) -> Iterator[tuple[int, int, Term, Blocks]]:
+        for ordered, order in {term.in_order_of(side): side for side in (1, 0)}.items():
+            run = min(hint(ordered.over[-1].extent), TUNING.deepest_slab)  # One axis alone may let both lie in place.
+            limits = TUNING.deepest_slab, max(run, 2), near_depth(self.target.registers // 8, self.target)
+            for most in dict.fromkeys(even_size(ordered.over, n, 16) for n in limits):
+                yield order, most, ordered, self.blocks(ordered.over, most)
+
+    def _sizes(self, axes: tuple[Axis, ...], sizes: Sequence[int], unit: int) -> dict[int, Blocks]:
+        """Where the size is symbolic, a block must suit larger ones than the traced too."""
+        least = 0 if not axes or isinstance(axes[-1].extent, int) else 4 * unit
+        found = {most: self.blocks(axes, most) for most in (even_size(axes, n, unit) for n in sizes if n >= least)}
+        return dict({(x.size, x.number): (most, x) for most, x in reversed(found.items())}.values())
+
+    def tilings(self) -> Iterator[tuple[float, Tiling]]:
+        """The most promising come first, and none whose tiles alone would take longer than an earlier one."""
+        least = math.inf
+        for bound, panel, (height, rows), (width, columns) in sorted(self._blockings(), key=lambda found: found[0]):
+            if bound >= least:
+                return
+            tasks, finish = self.batch * rows.number * columns.number, self._finish(rows, columns)
+            for rows_outside in (True, False):
+                best = [self._term(n, panel, rows, columns, rows_outside) for n in range(len(self.depths))]
+                cycles = wall_cycles(finish + sum(cycles for cycles, _ in best), tasks, self.target)
+                least = min(least, cycles)
+                yield cycles, Tiling(panel, height, width, rows_outside, tuple(slabs for _, slabs in best))
+
+    def _blockings(self) -> Iterator[tuple[float, int, tuple[int, Blocks], tuple[int, Blocks]]]:
+        """Each with a lower bound of its cycles: the tiles, a plain epilogue, and one reading of each operand."""
+        sides, lanes = self.products.sides, self.target.lanes
+        for panel in (1, 0):
+            inner = hint(sides[panel][-1].extent) if len(sides[panel]) > 1 else lanes  # Packed weights have panels.
+            heights = self._sizes(sides[1 - panel], _ROWS, 12)
+            widths = self._sizes(
+                sides[panel], [*(n * lanes for n in _VECTORS), min(inner, _VECTORS[-1] * lanes)], lanes
+            )
+            for (height, rows), (width, columns) in itertools.product(heights.items(), widths.items()):
+                cycles = sum(
+                    min(self.arithmetic(rows, columns, d.size) * d.total / d.size for *_, d in options)
+                    for options in self.depths
+                )
+                cycles += rows.total * columns.total * 1.5 / lanes
+                cycles += 4 * TUNING.far_byte * (rows.total + columns.total) * sum(x[0][-1].total for x in self.depths)
+                bound = wall_cycles(self.batch * cycles, self.batch * rows.number * columns.number, self.target)
+                yield bound, panel, (height, rows), (width, columns)
+
+    def _finish(self, rows: Blocks, columns: Blocks) -> float:
+        """The epilogue, which transposes unless the output runs along the columns."""
+        order = dict(zip([*rows.loops, *columns.loops], _paces(self.output.index, rows, columns), strict=True))
+        loops = sorted(order, key=lambda loop: -order[loop])
+        paces = [pace(columns.position, loop.axis) or 1024 for loop in loops]
+        each = copy_cycles(Load(self.output.buffer, 0), loops, paces, self.target.lanes)
+        sums = 4 * rows.size * columns.size * len(self.depths)
+        spills = (sums > self.target.l1_bytes / 2) + (sums > self.target.l2_bytes / 8)
+        return self.batch * rows.total * columns.total * (each + spills * 4 * TUNING.far_byte)
+
+    def _term(self, n: int, panel: int, rows: Blocks, columns: Blocks, rows_outside: bool) -> tuple[float, Slabs]:
+        options = []
+        for order, most, term, depth in self.depths[n]:
+            arithmetic = self.batch * self.arithmetic(rows, columns, depth.size) * depth.total / depth.size
+            if depth.size < min(depth.total, TUNING.deepest_slab // 2) and not fits_l2(
+                rows.size * depth.total, self.target
+            ):
+                arithmetic *= 1 + TUNING.strided_panel  # Short pieces of far rows defeat the hardware's prefetcher.
+            lying, broadcast = self._operand(term, 1 - panel, False, rows, columns, depth, rows_outside, arithmetic)
+            packed, vectors_of = self._operand(term, panel, True, columns, rows, depth, not rows_outside, arithmetic)
+            options.append((arithmetic + lying + packed, Slabs(order, most, broadcast, vectors_of)))
+        return min(options, key=lambda option: option[0])
+
+    def _arithmetic(self, rows: Blocks, columns: Blocks, depth: int) -> float:
+        """The cycles of all tiles for one slab."""
+        lanes = self.target.lanes
+        shape = best_tile(rows.size, -(-columns.size // lanes), depth, self.target.registers)[1]
+        blocks = itertools.product(rows.sizes, columns.sizes)
+        cycles = sum(m * n * shape.cycles(height, -(-width // lanes), depth) for (height, m), (width, n) in blocks)
+        in_l1 = shape.rows < rows.size and depth <= near_depth(shape.vectors, self.target)
+        return cycles * (1 if in_l1 else 1 + TUNING.far_panel)
+
+    def _operand(
+        self,
+        term: Term,
+        n: int,
+        is_panel: bool,
+        side: Blocks,
+        other: Blocks,
+        depth: Blocks,
+        outside: bool,
+        tiles: float,
+    ) -> tuple[float, Reading]:
+        """The cycles to bring factor `n` to the tiles, which take `tiles` cycles by themselves."""
+        cores, elements = self.target.cores, self.batch * side.total * depth.total
+        fills = fetches = float(other.number)
+        if outside and fits_l2(side.size * depth.total, self.target):
+            fills = fetches = min(1 + (cores - 1) / (self.batch * side.number), other.number)
+        elif fits_l2((side.total + other.size) * depth.total, self.target):
+            fetches = min(cores, other.number)
+        traffic = 4 * elements * fetches * TUNING.far_byte
+        options = self.readings(term.factors[n], side, depth, is_panel).items()
+        copy = 4 * side.size * (depth.total if outside else depth.size)  # Its source passes through L2 as well.
+        spill = 8 * TUNING.far_byte * ((copy > self.target.l1_bytes) + 3 * (copy > self.target.l2_bytes / 4))
+        cycles, reading = min(
+            (
+                (each * tiles if how is Reading.IN_PLACE else (each + spill) * elements * fills, how)
+                for how, each in options
+            ),
+            key=lambda option: option[0],
+        )
+        return cycles + traffic, reading
+
+    def _readings(self, value: Expr, side: Blocks, depth: Blocks, is_panel: bool) -> dict[Reading, float]:
+        """For a copy, the cycles for each element; in place, the share by which tiles are slower."""
+        lanes = self.target.lanes
+        found = {} if is_panel else {Reading.ALONG_DEPTH: fill_cycles(value, side, depth, lanes)}
+        if is_panel or side.size <= _NEAR_STEP:
+            found[Reading.ALONG_SIDE] = fill_cycles(value, depth, side, lanes)
+        if lies_in_place(placed := within(value, side, depth), side, depth, lanes * is_panel):
+            assert isinstance(placed, Load)
+            step = abs(hint(depth.stride(placed.index) or 0))
+            has_gaps = step > (side.size if is_panel else _NEAR_STEP)
+            found = {Reading.IN_PLACE: (TUNING.strided_panel if is_panel else TUNING.strided_rows) * has_gaps} | found
+        return found
