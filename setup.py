@@ -11,8 +11,9 @@ HEADERS = {
     if folder.is_dir()
 }
 EXPLAIN = ["pygraphviz>=2", "rich>=13"]  # From version 2, the wheels of pygraphviz carry Graphviz.
-BENCHMARK = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
-DEV = [*EXPLAIN, *BENCHMARK, "expecttest", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
+MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
+BENCHMARK = [*MEASURING, "onnx", "onnxruntime"]
+DEV = [*EXPLAIN, *MEASURING, "expecttest", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
 
 setup(
     name="restride",

@@ -13,12 +13,16 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
 
 import torch  # noqa: E402
 
-from benchmarks import common, generate, kernels, models, startup, sweep  # noqa: E402
+from benchmarks import common, generate, kernels, models, runtimes, startup, sweep  # noqa: E402
 from torch_backend._runtime import ninja  # noqa: E402
 from torch_backend._target import usable_cores  # noqa: E402
 
-BENCHMARKS = {"kernels": kernels, "sweep": sweep, "startup": startup, "models": models, "generate": generate}
+BENCHMARKS = {
+    module.__name__.rpartition(".")[2]: module for module in (runtimes, kernels, sweep, startup, models, generate)
+}
 HEADLINES = {
+    "runtimes": "runtimes",
+    "runtimes-live": "runtimes --live",
     "kernels": "kernels",
     "kernels-dynamic": "kernels --dynamic",
     "kernels-others": "kernels --set others",

@@ -96,6 +96,31 @@ def resnet50():
     return hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), torch.randn(1, 3, 224, 224)
 
 
+def minilm_query():
+    return hf.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), torch.randint(999, 9999, (1, 19))
+
+
+def minilm_batch():
+    return minilm_query()[0], torch.randint(999, 9999, (16, 50))
+
+
+def distilbert():
+    return hf.AutoModel.from_pretrained("distilbert/distilbert-base-uncased"), torch.randint(999, 9999, (1, 128))
+
+
+def dinov2_small():
+    return hf.AutoModel.from_pretrained("facebook/dinov2-small"), torch.randn(1, 3, 224, 224)
+
+
+def whisper_tiny_encoder():
+    return hf.AutoModel.from_pretrained("openai/whisper-tiny").encoder, torch.randn(1, 80, 3000)
+
+
+def resnet50_backbone():
+    return hf.AutoModel.from_pretrained("microsoft/resnet-50"), torch.randn(1, 3, 224, 224)
+
+
 MAIN = [llama_prefill, llama_one_token, bert, swin, convnext, resnet18, unet]
 OTHERS = [gpt2, t5_encoder, vit, mobilenet_v2, segformer, whisper_encoder]
 PRETRAINED = [distilgpt2, resnet50]
+DEPLOYED = [minilm_query, minilm_batch, distilbert, dinov2_small, whisper_tiny_encoder, resnet50_backbone, unet]

@@ -8,7 +8,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-COLORS, OURS = {"eager": "#b4b4b4", "inductor": "#e69f00", "copy": "#222222"}, "#0072b2"
+COLORS = {"eager": "#b4b4b4", "inductor": "#e69f00", "openvino": "#009e73", "onnxruntime": "#cc79a7", "copy": "#222222"}
+OURS = "#0072b2"
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "restride",  # The same figures give the same file.

@@ -16,6 +16,7 @@ import torch
 from torch_backend._target import cpu_info, target_for
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+PEERS = ("eager", "inductor", "openvino", "onnxruntime")
 FREE_OPS = {
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "as_strided", "view",
     "_unsafe_view", "_reshape_alias", "reshape", "alias", "detach", "permute", "transpose", "t", "expand", "slice",
@@ -66,10 +67,10 @@ def left_to_aten(call):
 def speedups(rows, backend):
     """Geometric means over `rows` of the backend's speed against each peer's, and its worst row."""
     times, summary = [row["seconds"] for row in rows.values()], {}
-    for peer, label in (("eager", "vs_eager"), ("inductor", "vs_inductor"), ("copy", "share_of_copy")):
+    for peer, label in (*((peer, f"vs_{peer}") for peer in PEERS), ("copy", "share_of_copy")):
         if ratios := [t[peer] / t[backend] for t in times if peer in t]:
             summary[label] = statistics.geometric_mean(ratios)
-    best = [min(t["eager"], t.get("inductor", math.inf)) / t[backend] for t in times]
+    best = [min(t.get(peer, math.inf) for peer in PEERS) / t[backend] for t in times]
     return summary | {"vs_best_peer": statistics.geometric_mean(best), "worst_vs_best_peer": min(best)}
 
 
