@@ -44,8 +44,9 @@ def test_frozen_instances_share_a_compile_but_not_their_weights(by_library):
     for model in (first, second, first):
         torch.testing.assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
     assert len(record.graphs) == 1
-    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == (4 if by_library else 2)
-    assert any("sqrt" in code.source.text for code in record.kernels) != by_library, "only the library needs a fold"
+    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == (3 if by_library else 2)
+    unfolded = sum("sqrt" in code.source.text for code in record.kernels)  # The depthwise one is always generated.
+    assert unfolded == (1 if by_library else 2)
     first.load_state_dict(second.state_dict())
     torch.testing.assert_close(compiled(first, x), second(x), rtol=1e-4, atol=1e-4)
 

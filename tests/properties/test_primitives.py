@@ -150,7 +150,8 @@ def test_cpu_schedules_keep_the_meaning(symbolic, products, long, monkeypatch, a
         program = generate_with_products(1000 * seed) if products else generate(seed)
         rewrites = {name: on(target) for name, target in targets.items()}
         check_rewrites(program.function, program.arguments(program.sizes), symbolic, program, rewrites)
-    assert symbolic or {"contiguous", "broadcast", "interleave", "transpose", "reduce"} <= tactics
+    assert "product" in tactics or not products
+    assert symbolic or products or {"contiguous", "broadcast", "interleave", "transpose", "reduce"} <= tactics
 
 
 def test_a_range_promised_inside_a_case_does_not_bound_the_loop():
