@@ -3,9 +3,10 @@
 import itertools
 from pathlib import Path
 
+import torch_backend._lower.rules  # noqa: F401 - fills the tables.
+from torch_backend._capture.autograd import FROM_TORCH
 from torch_backend._lower.products.generated import GENERATED
-from torch_backend._lower.rules.indexing import accumulating
-from torch_backend._lower.table import RULES
+from torch_backend._lower.table import COMPLEX_RULES, RULES
 
 PAGE = Path(__file__).with_name("ops.md")
 HEADER = "| | Ops |\n| --- | --- |\n"
@@ -16,8 +17,7 @@ def bare(name):
 
 
 def updated_page():
-    fused = (op for op, rule in RULES.items() if rule is not accumulating)  # That one only gives its reason.
-    packets = {str(getattr(op, "overloadpacket", op)) for op in (*fused, *GENERATED)}
+    packets = {str(getattr(op, "overloadpacket", op)) for op in (*RULES, *COMPLEX_RULES, *GENERATED, *FROM_TORCH)}
     names = sorted((name.removeprefix("aten.") for name in packets), key=lambda name: (bare(name), name))
     rows = (
         f"| {letter} | {', '.join(f'`{name}`' for name in group)} |\n"

@@ -1,4 +1,5 @@
 import dataclasses
+import uuid
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ def long(request):
 def fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):  # Tests patch the compiler, which no key sees.
+        yield
 
 
 @pytest.fixture(params=["neon", "generic"] if "neon" in cpu_target_names() else ["avx512", "avx2", "generic"])

@@ -1,11 +1,13 @@
 """Check restride on a GPU: the correctness tests, compute-sanitizer over each tactic, and the benchmark.
 
-It needs a CUDA build of torch and pytest. It installs nothing, uses no network, and stops within ten minutes.
+It needs a CUDA build of torch and pytest. It installs nothing, uses no network, and stops within ten minutes. It ends
+with a digest, and leaves the logs and figures in one archive.
 """
 
 import argparse
 import importlib.metadata
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,10 +18,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-rfE"]
 TACTICS = "tests/schedule/test_cuda_tactics.py"
-SUITE = ["tests/test_on_gpu.py", TACTICS, "tests/test_cases.py", "tests/lower/test_*.py", "tests/ops/test_*.py"]
-TEST_SECONDS, ALL_SECONDS = 270, 570
+# What the emulator cannot show comes first, in case time runs out.
+RISKIEST = ["tests/test_on_gpu.py", "tests/test_whole_models.py", TACTICS]
+OTHERS = ["tests/test_cases.py", "tests/lower/test_*.py", "tests/ops/test_*.py"]
+TEST_SECONDS, ALL_SECONDS = 330, 570
+DIGEST_CHARACTERS, LINE_CHARACTERS = 6000, 300  # With the benchmark's table, it fits the end of a remote log.
 
 
 def environment(folder):
@@ -30,7 +35,7 @@ def environment(folder):
         (info / "entry_points.txt").write_text("[torch_dynamo_backends]\nrestride = torch_backend.backend:restride\n")
     paths = os.pathsep.join(filter(None, (str(ROOT), str(folder), os.environ.get("PYTHONPATH"))))
     ours = {"PYTHONPATH": paths, "RESTRIDE_TEST_DEVICE": "cuda", "RESTRIDE_CACHE_DIR": str(folder / "cache")}
-    return os.environ | ours
+    return os.environ | ours | {"COLUMNS": str(LINE_CHARACTERS)}  # pytest cuts a failure's text to fit.
 
 
 def usable_cores(env):
@@ -40,57 +45,86 @@ def usable_cores(env):
 
 
 def checks():
-    """Each test file has its own process, since a fault on the device spoils all that follows it there."""
+    """In order. Each test file has its own process, since a fault on the device spoils all that follows it there."""
     quick = {"RESTRIDE_CUDA_COMPILER": os.environ.get("RESTRIDE_CUDA_COMPILER", "nvrtc"), "OMP_NUM_THREADS": "1"}
-    found = {path.stem: ([*PYTEST, str(path)], quick) for pattern in SUITE for path in sorted(ROOT.glob(pattern))}
+
+    def tests(patterns):
+        return {path.stem: ([*PYTEST, str(path)], quick) for pattern in patterns for path in sorted(ROOT.glob(pattern))}
+
+    found = tests(RISKIEST)
+    found["default-compiler"] = [*PYTEST, RISKIEST[0], "-k", "graph_capture"], {}  # nvcc, if there is one.
     folders = [os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
     if sanitizer := shutil.which("compute-sanitizer", path=os.pathsep.join(folders)):
-        exact = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # Or an overrun lands inside the allocator's own blocks.
+        exact = quick | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # Or an overrun lands inside the allocator's blocks.
         for tool in ("memcheck", "racecheck", "synccheck"):
             found[tool] = [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, TACTICS], exact
     else:
         found["compute-sanitizer"] = None, {}
-    return found
+    return found | tests(OTHERS)
 
 
-def run(name, command, env, out, deadline):
-    """Whether it passed. Its output is in `out`."""
-    log, outcome = out / f"{name}.log", "not installed, so not run"
-    if command:
-        with log.open("w") as file:
-            process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=file, stderr=file, start_new_session=True)
-        try:
-            outcome = "FAILED" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
-        except subprocess.TimeoutExpired:
-            outcome = "OUT OF TIME"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    print(f"{name}: {outcome}" + (f" ({log})" if command else ""), flush=True)
-    return outcome == "passed" or not command
+def run(name, command, env, logs, deadline):
+    """Its outcome. Its output is in `logs`."""
+    if not command:
+        return "not installed"
+    if time.monotonic() >= deadline:
+        return "OUT OF TIME"
+    with (logs / f"{name}.log").open("w") as file:
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=file, stderr=file, start_new_session=True)
+    try:
+        return "FAILED" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+    except subprocess.TimeoutExpired:
+        return "OUT OF TIME"
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def lines_of(log):
+    return log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+
+
+def digest(outcomes, logs):
+    """A line for each check, and the first failures of each that did not pass."""
+    bad = [name for name, outcome in outcomes.items() if outcome.isupper()]
+    text = []
+    for name, outcome in outcomes.items():
+        lines = lines_of(logs / f"{name}.log")
+        counts = re.search(r"\d+ (passed|failed|skipped).* in [\d.]+s", "\n".join(lines))
+        text.append(f"{name}: {outcome}" + (f" ({counts[0]})" if counts else ""))
+        if name in bad:
+            failures = [line for line in lines if line.startswith(("FAILED", "ERROR", "========= "))] or lines[-5:]
+            text.append(
+                "\n".join(f"    {line[:LINE_CHARACTERS]}" for line in failures)[: DIGEST_CHARACTERS // len(bad)]
+            )
+    return "\n".join(filter(None, text))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check", help="where logs and figures go")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check", help="the folder for the archive")
     parser.add_argument("--scale", default="32", help="the benchmark's batch factor; 32 is well past an L2 cache")
     options, start = parser.parse_args(), time.monotonic()
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
         sys.exit(f"{sys.executable} has no torch that sees a GPU: choose another with `make gpu-check PYTHON=...`")
-    out = options.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
+    options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        env = environment(Path(folder))
+        env, logs = environment(Path(folder)), Path(folder, "logs")
+        logs.mkdir()
         with ThreadPoolExecutor(min(usable_cores(env), 14)) as pool:
-            jobs = [
-                (name, command, env | more, out, start + TEST_SECONDS) for name, (command, more) in checks().items()
-            ]
-            passed = list(pool.map(lambda job: run(*job), jobs))
-        benchmark = [sys.executable, "-m", "benchmarks", "kernels", "--device", "cuda", "--scale", options.scale]
-        passed.append(run("benchmark", [*benchmark, "--out", str(out / "kernels")], env, out, start + ALL_SECONDS))
-    print((out / "benchmark.log").read_text())
-    sys.exit(not all(passed))
+            jobs = {
+                name: pool.submit(run, name, command, env | more, logs, start + TEST_SECONDS)
+                for name, (command, more) in checks().items()
+            }
+        outcomes = {name: job.result() for name, job in jobs.items()}
+        benchmark = [sys.executable, "-u", "-m", "benchmarks", "kernels", "--device", "cuda", "--scale", options.scale]
+        outcomes["benchmark"] = run(
+            "benchmark", [*benchmark, "--out", str(logs / "kernels")], env, logs, start + ALL_SECONDS
+        )
+        print(*lines_of(logs / "benchmark.log")[-35:], digest(outcomes, logs), sep="\n")
+        print("Logs and figures:", shutil.make_archive(str(options.out / "gpu-check"), "gztar", logs))
+    sys.exit(any(outcome.isupper() for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

@@ -9,23 +9,25 @@ from support import compile_recorded, duplicate, layout, tensors_in
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_backend._lower.rules
+from torch_backend._capture.autograd import FROM_TORCH
 from torch_backend._ir.dtypes import NAMES
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCE |= {torch.complex128: 1e-7, torch.complex64: 1e-4}
 
 # An OpInfo is taken if it has the name of an op in the rule table. These reach the table under other names.
 INDIRECT = (
     """
     __getitem__ __rsub__ __rmod__ __rpow__ __rdiv__ bfloat16 bool byte double float half int long contiguous chunk
     flatten reshape tile movedim diag isfinite isclose square softmax log_softmax nanmean take_along_dim zero_
-    native_batch_norm torch.ops.aten._safe_softmax.default
+    argsort msort cross linalg.cross special.entr native_batch_norm torch.ops.aten._safe_softmax.default
 """.split()
     + [
         f"nn.functional.{name}"
         for name in """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d avg_pool1d max_pool1d max_pool2d
     max_pool3d batch_norm group_norm instance_norm layer_norm rms_norm normalize cross_entropy nll_loss l1_loss kl_div
-    logsigmoid prelu relu6 selu softsign tanhshrink upsample_bilinear upsample_nearest pad
+    logsigmoid prelu relu6 selu softsign tanhshrink upsample_bilinear upsample_nearest pad embedding_bag grid_sample
     """.split()
     ]
 )
@@ -48,7 +50,7 @@ def every_info():
 
 @functools.cache
 def infos():
-    names = set(map(name_of, torch_backend._lower.table.RULES))
+    names = set(map(name_of, (*torch_backend._lower.table.RULES, *FROM_TORCH)))
     return {
         info.full_name: info
         for info in every_info()
@@ -56,6 +58,23 @@ def infos():
         and not info.full_name.startswith(NAMESAKES)
         and dtypes_of(info)
     }
+
+
+@functools.cache
+def complex_infos():
+    names = {*map(name_of, torch_backend._lower.table.COMPLEX_RULES), "conj", "real", "imag", "mH", "square", "matmul"}
+    return {
+        info.full_name: info
+        for info in every_info()
+        if info.name in names and not info.full_name.startswith(NAMESAKES) and complex_dtypes_of(info)
+    }
+
+
+def complex_dtypes_of(info):
+    """Or for an op that makes complex numbers, the real ones."""
+    makes = info.name in ("complex", "polar", "view_as_complex")
+    wanted = (torch.float32, torch.float64) if makes else (torch.complex64, torch.complex128)
+    return [dtype for dtype in wanted if dtype in info.supported_dtypes("cpu")]
 
 
 def dtypes_of(info):
@@ -91,7 +110,7 @@ def calls_of(info, dtype, gradients, count=None):
     """`count` samples, or all. Half of them, chosen by the op's name, are made non-contiguous."""
     chooser = random.Random(f"{info.full_name} {dtype}")
     gradients = gradients and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    samples = list(info.sample_inputs("cpu", dtype, requires_grad=gradients and dtype.is_floating_point))
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=gradients and dtype in TOLERANCE))
     for sample in chooser.sample(samples, min(count or len(samples), len(samples))):
         if chooser.random() < 0.5 and "as_strided" not in info.name:
             sample = sample.noncontiguous()
@@ -99,7 +118,9 @@ def calls_of(info, dtype, gradients, count=None):
             sample.input = sample.input.detach()
         call = Call(info.full_name, info.op, (sample.input, *sample.args), sample.kwargs)
         dtypes = [x.dtype if isinstance(x, torch.Tensor) else x for x in tree_leaves((call.args, call.kwargs))]
-        if all(x in NAMES for x in dtypes if isinstance(x, torch.dtype)) and complex not in map(type, dtypes):
+        if dtype.is_complex or (
+            all(x in NAMES for x in dtypes if isinstance(x, torch.dtype)) and complex not in map(type, dtypes)
+        ):
             if _runs(call, _apply_all):
                 yield call
 
@@ -128,7 +149,10 @@ def outcomes(calls, apply_all=_apply_all):
     ends = [x for x in tensors_in(results) if x.requires_grad]
     if ends:
         generator = torch.Generator().manual_seed(0)
-        torch.autograd.backward(ends, [torch.randn(x.shape, generator=generator).to(x) for x in ends])
+        torch.autograd.backward(
+            ends,
+            [torch.randn(x.shape, generator=generator, dtype=x.dtype if x.is_complex() else None).to(x) for x in ends],
+        )
     return [
         (result, tensors_in(call), [torch.zeros_like(x) if x.grad is None else x.grad for x in tensors_in(call)])
         for result, call in zip(results, given)

@@ -4,6 +4,7 @@ import os
 import warnings
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -49,6 +50,9 @@ def compile_recorded(fn, dynamic=None, options=None, **kwargs):
     record = Record()
 
     def backend(module, inputs):
+        tensors = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
+        if DEVICE != "cpu" and all(x.is_cpu for x in tensors):
+            pytest.skip("it never leaves the CPU")
         return capture(module, inputs, parse(None, options), record.outcomes.append)
 
     torch._dynamo.reset()
@@ -70,7 +74,7 @@ def duplicate(args, device=DEVICE):
                 storages[storage._cdata] = storage.clone().to(device=torch.device(device))
             fresh = torch.empty(0, dtype=t.dtype, device=device)
             fresh.set_(storages[storage._cdata], t.storage_offset(), t.shape, t.stride())
-            twins[id(t)] = fresh.requires_grad_(t.requires_grad)
+            twins[id(t)] = (fresh.conj() if t.is_conj() else fresh).requires_grad_(t.requires_grad)
         return twins[id(t)]
 
     return tree_map_only(torch.Tensor, twin, args)
@@ -79,7 +83,11 @@ def duplicate(args, device=DEVICE):
 def assert_values(got, expected, tolerance=None):
     for n, (g, e) in enumerate(zip(tree_leaves(got), tree_leaves(expected), strict=True)):
         if isinstance(e, torch.Tensor):
-            limit = TOLERANCE.get(e.dtype.to_real(), 0) if tolerance is None or not e.is_floating_point() else tolerance
+            limit = (
+                TOLERANCE.get(e.dtype.to_real(), 0)
+                if tolerance is None or e.dtype.to_real() not in TOLERANCE
+                else tolerance
+            )
             torch.testing.assert_close(g, e, rtol=limit, atol=limit, equal_nan=True, msg=lambda m, n=n: f"#{n}: {m}")
         else:
             assert g == e
@@ -97,7 +105,9 @@ def sharing(tensors):
 def gradients(outputs, args):
     outputs = [t for t in tensors_in(outputs) if t.requires_grad]
     generator = torch.Generator().manual_seed(1)
-    tangents = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
+    tangents = [
+        torch.randn(t.shape, generator=generator, dtype=t.dtype if t.is_complex() else None).to(t) for t in outputs
+    ]
     inputs = [t for t in tensors_in(args) if t.requires_grad]
     return torch.autograd.grad(outputs, inputs, tangents, allow_unused=True, materialize_grads=True)
 

@@ -1,9 +1,9 @@
-"""Cases on which other compilers have failed. Each agrees with eager and is fully fused, on every target."""
+"""Everyday jobs, and cases on which other compilers have failed. Each is right and fully fused on every target."""
 
 import inspect
 
 import pytest
-from cases import cases_degenerate, cases_reported
+from cases import cases_degenerate, cases_jobs, cases_reported
 from support import DEVICE, agrees_on_calls
 
 from torch_backend._target import cpu_target_names
@@ -11,7 +11,7 @@ from torch_backend._target import cpu_target_names
 TARGETS = ("avx512", "avx2", "generic", "neon", "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
 CASES = {
     name: case
-    for module in (cases_degenerate, cases_reported)
+    for module in (cases_degenerate, cases_reported, cases_jobs)
     for name, case in inspect.getmembers(module, inspect.isfunction)
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_backend._capture import capture
+from torch_backend._capture import capture, fallback
 
 ROOT = Path(__file__).resolve().parents[1]
 FENCE = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
@@ -28,7 +28,7 @@ PAGES = [page for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md
 @pytest.fixture(autouse=True)
 def compiled_graphs(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     graphs, compile_graph = [], capture.compile_graph
     monkeypatch.setattr(capture, "compile_graph", lambda *args: graphs.append(compile_graph(*args)) or graphs[-1])
     logger = logging.getLogger("restride")

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from torch_backend._ops.random import random_mask
 from torch_backend.backend import restride
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -85,3 +86,41 @@ def test_an_index_out_of_range_is_a_device_side_assert():
     )
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert ran.returncode != 0 and "device-side assert" in ran.stderr and "Assertion" in ran.stderr + ran.stdout
+
+
+def test_a_cpu_scalar_keeps_its_precision_beside_halves():
+    def fn(x, scale, number):
+        return x * scale, scale - x, x * number
+
+    fast, x = torch.compile(fn, backend=restride, dynamic=True), (arguments()[0] / 4).half()
+    for number in (70001.3, 0.1234):
+        args = x, torch.tensor(number), number
+        torch.testing.assert_close(fast(*args), fn(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kernel", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"])
+def test_each_kind_of_attention_in_inference(kernel):
+    def fn(x):
+        return F.scaled_dot_product_attention(x * 2, x, x.flip(2)).transpose(1, 2).flatten(2) + 1
+
+    x = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.float16)
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)):
+        torch.testing.assert_close(compiled(fn)(x), fn(x), rtol=1e-2, atol=1e-2)
+
+
+def test_a_change_of_stream_inside_runs_in_eager():
+    def fn(x):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y = x.sin() * 2
+        torch.cuda.current_stream().wait_stream(side)
+        return y + 1
+
+    side, x = torch.cuda.Stream(), arguments()[0]
+    with pytest.warns(UserWarning, match="changes streams"):
+        torch.testing.assert_close(torch.compile(fn, backend=restride)(x), fn(x))
+
+
+def test_fused_dropout_masks_are_those_of_the_op():
+    seed = torch.tensor([3, -4], dtype=torch.int32, device="cuda")
+    assert torch.equal(compiled(lambda seed: random_mask(seed, [33, 65], 0.4))(seed), random_mask(seed, [33, 65], 0.4))

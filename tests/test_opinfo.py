@@ -1,15 +1,26 @@
 """PyTorch's OpInfo samples, for every op in the rule table: values, dtypes, strides, gradients, and that it fused.
 
-By default every second op gets one sample. With --long each gets all of them in every dtype, and a few with symbolic
-sizes.
+By default every second op gets one sample. With --long each gets all of them in every dtype, up to a limit, and a few
+with symbolic sizes.
 """
 
+import random
 import re
 import zlib
 
 import pytest
 import torch
-from opinfo_support import Call, calls_of, dtypes_of, faults_in, infos, name_of, outcomes
+from opinfo_support import (
+    Call,
+    calls_of,
+    complex_dtypes_of,
+    complex_infos,
+    dtypes_of,
+    faults_in,
+    infos,
+    name_of,
+    outcomes,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_backend._lower.table import RULES, aten, prims
@@ -18,15 +29,21 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error:restride", "ignore:rest
 
 GROUPS = 20
 BATCH = 16
+MOST_CALLS = 500  # Max pooling has thousands, each a kernel of its own.
 # The reasons for which a sample may run in eager. Its results are still compared.
 DECLINED = re.compile(
-    "empty|accumulates|antialiased|by a mask|does not fit|size is not known|(resize|pooling) of \\S+ is not fused"
-    "|aten.(put|digamma|_unique).default: there is no rule"  # The gradients of take, lgamma and index_fill's value.
+    "empty|by a mask|does not fit|size is not known|pooling of \\S+ is not fused|to the half type|by frequency"
+    "|aten.(digamma|_unique).default: there is no rule"  # The gradients of lgamma and of index_fill's value.
+    "|gain nothing from a kernel|embedding_renorm|only dense tensors"
     "|an integer range has a fractional start or step"
     "|aten.mul.Scalar: an argument is neither"  # A float computed from a symbolic size, in the gradient of var.
 )
+DECLINED_IN_COMPLEX = re.compile(
+    f"{DECLINED.pattern}|imaginary part|only to the powers|aten.pow.*no rule|with another type|factor is complex"
+)
 # Ours, which have no OpInfo, and those that tracing puts in the place of the op that eager runs.
 TESTED_ELSEWHERE = {"apply_scale", "rescale", "broadcast_shapes", "random_mask", "native_dropout_backward"}
+TESTED_ELSEWHERE |= {"affine_grid_generator", "_embedding_bag_forward_only"}
 TRACED_ONLY = {
     *("interpolate", "interpolate_backward", "circular_pad", "circular_pad_backward", "narrow", "true_divide"),
     *("_native_batch_norm_legit_functional", "_fused_rms_norm", "_fused_rms_norm_backward", "reshape"),
@@ -54,21 +71,24 @@ def calls_without_opinfo():
         (aten.split_copy.Tensor, x, 3, 1),
         (aten.unsafe_split_with_sizes.default, x, [1, 3], 1),
         (aten.zero.default, x),
+        (prims.fma.default, x, x + 1, x * 3),
         (prims.convert_element_type.default, x, torch.float16),
     ]
     return [Call(str(op), op, tuple(args), {}) for op, *args in listed]
 
 
-def assert_agree(calls, dynamic=False):
+def assert_agree(calls, dynamic=False, declined=DECLINED):
     size = 1 if dynamic else BATCH  # Unrelated samples would share symbols.
     batches = (calls[start : start + size] for start in range(0, len(calls), size))
-    faults = [fault for batch in batches for fault in faults_in(batch, DECLINED, dynamic)]
+    faults = [fault for batch in batches for fault in faults_in(batch, declined, dynamic)]
     assert not faults, "\n".join(faults)
 
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
         metafunc.parametrize("name", list(infos()) if metafunc.config.getoption("long") else [])
+    if "complex_name" in metafunc.fixturenames:
+        metafunc.parametrize("complex_name", list(complex_infos()) if metafunc.config.getoption("long") else [])
 
 
 def usual_dtype(info):
@@ -91,7 +111,23 @@ def test_ops_without_an_opinfo():
 
 def test_every_sample(name):
     info = infos()[name]
-    assert_agree([call for dtype in dtypes_of(info) for call in calls_of(info, dtype, gradients=True)])
+    calls = [call for dtype in dtypes_of(info) for call in calls_of(info, dtype, gradients=True)]
+    assert_agree(calls if len(calls) <= MOST_CALLS else random.Random(name).sample(calls, MOST_CALLS))
+
+
+def test_a_quick_share_in_complex():
+    chosen = list(complex_infos().values())[::3]
+    calls = [
+        c for n, info in enumerate(chosen) for c in calls_of(info, complex_dtypes_of(info)[0], n % 3 == 0, count=1)
+    ]
+    assert_agree(calls, declined=DECLINED_IN_COMPLEX)
+
+
+def test_complex_samples(complex_name):
+    info = complex_infos()[complex_name]
+    calls = [call for dtype in complex_dtypes_of(info) for call in calls_of(info, dtype, gradients=True, count=8)]
+    assert_agree(calls, declined=DECLINED_IN_COMPLEX)
+    assert_agree(calls[:1], dynamic=True, declined=DECLINED_IN_COMPLEX)
 
 
 def test_symbolic_sizes(name):
@@ -115,4 +151,5 @@ def test_the_samples_reach_every_rule(long):
         for call in calls:
             outcomes([call])
     reached |= {name_of(call.op) for call in direct}
-    assert set(map(name_of, RULES)) - reached - TESTED_ELSEWHERE - TRACED_ONLY == set()
+    names = {name for name in map(name_of, RULES) if not name.startswith("_foreach_")}  # `test_lists.py` has those.
+    assert names - reached - TESTED_ELSEWHERE - TRACED_ONLY == set()

@@ -3,101 +3,186 @@
 import functools
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import profiler
 
+from torch_backend._choices import picking
 from torch_backend._emit import python
 from torch_backend._graph.fuse import fuse
 from torch_backend._graph.linearize import linearize
 from torch_backend._graph.long_reductions import split_long_reductions
-from torch_backend._ir.graph import FusedGraph
+from torch_backend._ir.executable import Executable, Launched, Script
+from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel
 from torch_backend._ir.program import Program
 from torch_backend._lower.saved import Orders
 from torch_backend._lower.translate import Translation, translate
-from torch_backend._observe import log
+from torch_backend._observe import log, progress, stages
+from torch_backend._observe.origins import Origins
 from torch_backend._observe.verify.verifier import verifier
-from torch_backend._observe.watch import Watcher, named_for_profiler
+from torch_backend._observe.watch import Watcher
 from torch_backend._options import Options
-from torch_backend._runtime.kernels import Loaded, build, generate
+from torch_backend._runtime.kernels import Code, Loaded, build, generate, stored_form
+from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run, load_script, with_launchers
+from torch_backend._runtime.settings import tuning_seconds
 from torch_backend._target import target_for
+from torch_backend._tune.kernel_trials import tune_kernels
+from torch_backend._tune.operands import has_traced_sizes
+from torch_backend._tune.product_trials import measured_form
 from torch_backend.errors import FallbackError
+
+Part = tuple[Translation, FusedGraph]  # The graph, or the body of a branch or a loop in it.
 
 
 @dataclass(frozen=True)
-class Compiled:
-    """What each stage made. `kernels` are by launch number. `run` takes a list of arguments, and empties it.
-
-    The last of `watchers`, if there is any, makes a watcher for each run.
-    """
+class Generated:
+    """What each stage before the build made. `codes` are by launch number, and the `executable` has no code yet."""
 
     module: fx.GraphModule
     translation: Translation
     fused: FusedGraph
+    bodies: list[Part]
     program: Program
-    constants: Mapping[str, Any]
+    codes: dict[int, Code]
+    executable: Executable
+
+    @property
+    def script(self) -> Script:
+        return self.executable.script
+
+
+@dataclass(frozen=True)
+class Compiled(Generated):
+    """`run` takes a list of arguments, and empties it. The last of `watchers`, if any, makes a watcher for each run."""
+
     kernels: dict[int, Loaded]
-    script: python.Script
     run: Run
     watchers: list[Callable[[], Watcher]]
+
+
+def generate_graph(
+    module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
+) -> Generated:
+    """`frozen` and `saved` are as for `translate`."""
+    log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
+    progress.doing(f"fusing {len(module.graph.nodes)} ops")
+
+    start, budget = time.monotonic(), tuning_seconds() if options.max_autotune else 0
+    sized = bool(budget) and has_traced_sizes(module)
+    excerpts = functools.partial(_generate_excerpt, options)
+    forms = functools.partial(measured_form, excerpts, start + budget / 2) if sized else None
+    translation = translate(module, frozen, saved, options.winograd, forms)
+    refused = [f"{r.node.target}: {r.reason}" for r in translation.refusals if not r.is_library]
+    if options.strict and refused:
+        raise FallbackError("restride: strict is set, and these would run in eager: " + "; ".join(refused))
+
+    parts: list[Part] = []
+    fused = _fuse_with_bodies(translation, parts)
+    log.stage("fused program", stages.fused_program, translation, fused)
+
+    program, constants = linearize(fused)  # Plain data, from which all the rest follows.
+    codes = _generate_kernels(program)
+    if budget:
+        codes = tune_kernels([graph for _, graph in parts], program.launches, codes, sized, start + budget)
+    log.stage("loop nests", stages.loop_nests, program, codes)
+    log.stage("kernel sources", stages.sources, program, codes)
+
+    script = python.emit(program)
+    log.stage("Python script", lambda: script.text)
+
+    launches = {number: launch for part in parts for number, launch in _launches(*part, codes).items()}
+    executable = Executable(script, constants, launches, {}, stages.counts(translation, len(codes)))
+    return Generated(module, translation, fused, parts[1:], program, codes, executable)
 
 
 def compile_graph(
     module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
 ) -> Compiled:
-    """`frozen` and `saved` are as for `translate`."""
     start = time.perf_counter()
-    log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
-
-    translation = translate(module, frozen, saved, options.winograd)
-    refused = [f"{r.node.target}: {r.reason}" for r in translation.refusals if not r.is_library]
-    if options.strict and refused:
-        raise FallbackError("restride: strict is set, and these would run in eager: " + "; ".join(refused))
-
-    fused = split_long_reductions(fuse(translation.graph, target_for), target_for)
-    log.stage("fused program", log.fused_program, translation, fused)
-
-    program, constants = linearize(fused)  # Plain data, from which all the rest follows.
-    kernels = load_kernels(program)
-    log.stage("loop nests", log.loop_nests, kernels)
-    log.stage("kernel sources", log.sources, kernels)
-
-    script = python.emit(program)
-    log.stage("Python script", lambda: script.text)
-    log.summary(translation, kernels, time.perf_counter() - start)
-
-    plain = load_script(script, constants, kernels)
+    made = generate_graph(module, options, frozen, saved)
+    kernels = _load_kernels(made.program, made.codes)
+    executable = replace(made.executable, code={x.code.source.name: stored_form(x) for x in kernels.values()})
+    functions = {number: loaded.function for number, loaded in kernels.items()}
+    plain = link(executable, functions)
+    log.summary("compiled a graph", time.perf_counter() - start, executable.summary)
 
     @functools.cache
-    def stepwise(watched: bool) -> Run:
-        return load_script(python.emit(linearize(fused, in_runs=False)[0], watched), constants, kernels)
+    def stepwise() -> Run:
+        script = python.emit(linearize(made.fused, in_runs=False)[0], watched=True)
+        return load_script(replace(executable, script=script), functions)
 
-    profiled = functools.cache(lambda: with_launchers(stepwise(False), named_for_profiler(translation, fused, kernels)))
-    watchers = [verifier(translation, fused, kernels)] if options.verify else []
+    watchers = [verifier(made.translation, made.fused, kernels)] if options.verify else []
 
     def run(args: list[Any]) -> Any:
-        if watchers:
-            watcher = watchers[-1]()
-            functions = {n: functools.partial(watcher.launch, n, loaded.function) for n, loaded in kernels.items()}
-            return with_launchers(stepwise(True), functions, watch=watcher.step)(args)
-        return profiled()(args) if profiler._is_profiler_enabled else plain(args)
+        if not watchers:
+            return plain(args)
+        watcher = watchers[-1]()
+        watched = {n: functools.partial(watcher.launch, n, function) for n, function in functions.items()}
+        return with_launchers(stepwise(), watched, watch=watcher.step)(args)
 
     run._boxed_call = True  # type: ignore[attr-defined]
-    return Compiled(module, translation, fused, program, constants, kernels, script, run, watchers)
+    return Compiled(**vars(replace(made, executable=executable)), kernels=kernels, run=run, watchers=watchers)
 
 
-def load_kernels(program: Program) -> dict[int, Loaded]:
-    """The code of each launch, by its number. Equal kernels are scheduled, printed and built once."""
-    launches = program.launches
+def _generate_excerpt(
+    options: Options, module: fx.GraphModule, frozen: frozenset[int]
+) -> tuple[str, Callable[[], Run]]:
+    """A graph that is only timed, and so is left out of the log."""
+    program, constants = linearize(_fuse_with_bodies(translate(module, frozen, None, options.winograd), []))
+    with picking({}):  # The kernels' own choices are timed later, in the real graph.
+        codes, script = _generate_kernels(program), python.emit(program)
+
+    def load() -> Run:
+        functions = {number: loaded.function for number, loaded in _load_kernels(program, codes).items()}
+        launches = {number: Launched(code.source.name, "cpu", "", ()) for number, code in codes.items()}
+        return link(Executable(script, constants, launches, {}, ()), functions)
+
+    return script.text + repr([code.source.name for code in codes.values()]), load
+
+
+def _fuse_with_bodies(translation: Translation, parts: list[Part]) -> FusedGraph:
+    """Adds to `parts`, whose steps are numbered in that order."""
+    fused = split_long_reductions(fuse(translation.graph, target_for), target_for)
+    steps = list(fused.steps)
+    parts.append((translation, fused := replace(fused, steps=steps, first=sum(len(x.steps) for _, x in parts))))
+    bodies = {id(body.graph): _fuse_with_bodies(body, parts) for body in translation.bodies}
+    for number, step in enumerate(steps if bodies else ()):
+        if isinstance(step, EagerCall):
+            steps[number] = replace(step, args=tuple(bodies.get(id(arg), arg) for arg in step.args))
+    return fused
+
+
+def _generate_kernels(program: Program) -> dict[int, Code]:
+    """Equal kernels are scheduled and printed once."""
+    distinct = dict.fromkeys((launch.kernel, launch.device) for launch in program.launches)
+    targets = {device: target_for(torch.device(device.name)) for device in {device for _, device in distinct}}
+    codes = {}
+    for count, (kernel, device) in enumerate(distinct, 1):
+        progress.doing(f"scheduling kernel {count} of {len(distinct)}")
+        codes[kernel, device] = generate(kernel, targets[device])
+    return {launch.number: codes[launch.kernel, launch.device] for launch in program.launches}
+
+
+def _launches(translation: Translation, fused: FusedGraph, codes: Mapping[int, Code]) -> dict[int, Launched]:
+    origins, launches = Origins(translation), {}
+    for number, step in enumerate(fused.steps, fused.first):
+        if isinstance(step, FusedKernel):
+            code = codes[number]
+            label = f"restride::{origins.name(step)} ({code.schedule.tactic})"
+            failures = tuple((failure.kind, failure.message) for failure in code.kernel.failures)
+            launches[number] = Launched(code.source.name, str(step.device), label, failures)
+    return launches
+
+
+def _load_kernels(program: Program, codes: Mapping[int, Code]) -> dict[int, Loaded]:
     loaded: dict[int, Loaded] = {}
-    for place in dict.fromkeys(launch.device for launch in launches):
-        device, there = torch.device(place.name), [launch for launch in launches if launch.device == place]
-        target = target_for(device)
-        codes = {kernel: generate(kernel, target) for kernel in dict.fromkeys(launch.kernel for launch in there)}
-        functions = dict(zip(codes, build(list(codes.values()), target, device), strict=True))
-        loaded |= {launch.number: Loaded(codes[launch.kernel], launch, functions[launch.kernel]) for launch in there}
+    for device in dict.fromkeys(launch.device for launch in program.launches):
+        there = [launch for launch in program.launches if launch.device == device]
+        distinct = {launch.kernel: codes[launch.number] for launch in there}
+        progress.doing(f"building {len(distinct)} kernels")
+        functions = dict(zip(distinct, build(list(distinct.values()), torch.device(device.name)), strict=True))
+        loaded |= {launch.number: Loaded(codes[launch.number], launch, functions[launch.kernel]) for launch in there}
     return loaded

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-# Inductor's modes trade compile time for speed. Nothing here does, so they are accepted and change nothing.
-_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
+_MODES = ("default", "lite", "reduce-overhead", *_TUNING_MODES)  # Inductor's. The first three change nothing here.
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Options:
     freezing: bool = False
     verify: bool = False
     winograd: bool = True
+    max_autotune: bool = False
 
 
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -25,4 +26,4 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
             raise ValueError(f"restride: unknown option {name!r}; the options are {', '.join(known)}")
         if value not in (True, False):
             raise ValueError(f"restride: the option {name!r} must be True or False, not {value!r}")
-    return Options(**(options or {}))
+    return Options(**{"max_autotune": mode in _TUNING_MODES, **(options or {})})

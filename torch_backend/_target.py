@@ -1,6 +1,7 @@
 """What kernels are compiled for: a CPU's vector width and caches, or a GPU's architecture."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import itertools
@@ -26,6 +27,7 @@ _VECTORS = {  # Register bytes and compiler flags. The macro picks a header in c
 }
 _MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
+_building_for: contextvars.ContextVar[str | None] = contextvars.ContextVar("building_for", default=None)
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -71,10 +73,14 @@ Target = CpuTarget | CudaTarget
 def target_for(device: torch.device) -> Target:
     """The target that runs kernels on `device`'s tensors."""
     if device.type == "cuda" and torch.version.hip is None:
+        if os.environ.get("RESTRIDE_TARGET") == _EMULATOR and not torch.cuda.is_available():  # Fake tensors.
+            return CudaTarget(emulated=True)
         gpu = torch.cuda.get_device_properties(device)
         return CudaTarget(gpu.major * 10 + gpu.minor, gpu.multi_processor_count)
     if device.type != "cpu":
         raise Rejected(f"the {device.type} device is not supported", "move the model to the CPU or to an NVIDIA GPU")
+    if name := _building_for.get():
+        return cpu_target(name)
     name = os.environ.get("RESTRIDE_TARGET") or cpu_target_names()[-1]
     if name == _EMULATOR:
         return CudaTarget(emulated=True)
@@ -82,6 +88,21 @@ def target_for(device: torch.device) -> Target:
         known = ", ".join((*cpu_target_names(), _EMULATOR))
         raise RestrideError(f"RESTRIDE_TARGET={name} cannot run on this machine; choose from {known}")
     return cpu_target(name)
+
+
+@contextlib.contextmanager
+def building_for(name: str) -> Iterator[None]:
+    """Generate code for one of `family_of_targets`, which this processor need not be able to run."""
+    token = _building_for.set(name)
+    try:
+        yield
+    finally:
+        _building_for.reset(token)
+
+
+def family_of_targets() -> tuple[str, ...]:
+    """The CPU targets of this machine's architecture, weakest first."""
+    return ("generic", "avx2", "avx512") if platform.machine() in ("x86_64", "AMD64") else cpu_target_names()
 
 
 @functools.cache

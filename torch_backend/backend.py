@@ -3,13 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
+from torch._functorch import config
 
-from torch_backend._capture.capture import capture
+from torch_backend._capture.streams import skip_if_streams_change
+from torch_backend._capture.warm import shipping
+from torch_backend._capture.warm.recall import recall
 from torch_backend._options import parse
 
 
 def restride(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    return capture(module, inputs, parse(mode, options), lambda outcome: None)
+    chosen = parse(mode, options)
+    skip_if_streams_change(module, chosen)
+    ahead_of_time = config.force_autograd_cache  # As `aot_compile` sets it.
+    function, captured = recall(module, inputs, chosen, snapshot=ahead_of_time)
+    if captured and torch._dynamo.config.caching_precompile:
+        shipping.offer_to_precompile(module, captured, chosen)
+    return shipping.Shippable(function, lambda: shipping.pack(module, captured, chosen)) if ahead_of_time else function

@@ -27,5 +27,9 @@ class VerificationError(RestrideError):
     """Under `verify`, a kernel's result differs from eager's."""
 
 
+class ModelFileError(RestrideError):
+    """A file is no saved model, is damaged, or has a newer format than this restride reads."""
+
+
 def warn(message: str) -> None:
     warnings.warn(f"restride: {message}", stacklevel=2)

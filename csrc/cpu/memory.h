@@ -56,8 +56,14 @@ template <class T, class I> RS_OUTLINE void scatter_lanes(T* p, const T* from, c
   for (; lanes; lanes &= lanes - 1) p[offsets[__builtin_ctz(lanes)] * stride] = from[__builtin_ctz(lanes)];
 }
 
+// Straight into a register: a vector load of lanes that were just stored one by one would wait for them all.
+template <class Word, class T, class I, int... K> RS_INLINE Vec<Word> gather_all(const T* p, const I* offsets, i64 stride, Seq<K...>) {
+  return Vec<Word>{read<Word>(p + offsets[K] * stride)...};
+}
+
 // Lane i is p[offsets[i] * stride].
 template <class T, class I, class On> RS_INLINE Vec<T> gather(const T* p, I offsets, i64 stride, On on) {
+  if constexpr (same<On, All> && sizeof(T) == 4) return gather_all<T>(p, (const decltype(lane(offsets, 0))*)&offsets, stride, CountTo<W>{});
   Packed<T> bits{};
   gather_lanes((T*)&bits, p, (const decltype(lane(offsets, 0))*)&offsets, stride, lane_bits(on));
   return unpack<T>(bits);
@@ -66,6 +72,14 @@ template <class T, class I, class On> RS_INLINE void scatter(T* p, Vec<T> v, I o
   Packed<T> bits = pack<T>(v);
   scatter_lanes(p, (const T*)&bits, (const decltype(lane(offsets, 0))*)&offsets, stride, lane_bits(on));
 }
+
+// Lane i is the four bytes from p[offsets[i] * stride]. Unused lanes repeat the first.
+template <class I, class On> RS_INLINE I32 gather_words(const u8* p, I offsets, i64 stride, On on) {
+  using Offset = decltype(lane(offsets, 0));
+  if constexpr (!same<On, All>) offsets = v_where(active(on), offsets, splat<Offset>(lane(offsets, 0)));
+  return gather_all<i32>(p, (const Offset*)&offsets, stride, CountTo<W>{});
+}
+template <int N> RS_INLINE I32 byte_of(I32 words) { return (I32)((U32)words >> 8 * N) & 255; }
 
 template <class T> RS_INLINE Vec<T> load(const T* p, I32 mask) {
   return lane_bits(mask) == lane_bits(W) ? load(p, All{}) : gather(p, ramp(), 1, mask);

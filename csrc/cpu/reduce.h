@@ -26,6 +26,17 @@ template <class By, class V, bool = isa::HAS_NAN_MAX> struct Total {
   RS_INLINE V result() { return across_lanes<By>(running); }
 };
 
+// Combines lane i into p[offsets[i] * stride], in order.
+template <class By, class T, class I> RS_INLINE void scatter_by(T* p, Vec<T> v, I offsets, i64 stride, int n) {
+  const auto* places = (const decltype(lane(offsets, 0))*)&offsets;
+  for (int i = 0; i < n; i++) {
+    T &total = p[places[i] * stride], term = ((const T*)&v)[i];
+    if constexpr (same<By, by_add>) total += term;
+    else if constexpr (same<By, by_mul>) total *= term;
+    else total = (same<By, by_max> ? term > total : term < total) || term != term ? term : total;
+  }
+}
+
 // An inclusive prefix scan of the lanes, starting from `carry`, which is updated to the last lane's result.
 template <class By, int Step = 1, class V, int... I> RS_INLINE V scan(V v, V identity, V& carry, Seq<I...> lanes) {
   constexpr int N = sizeof...(I);

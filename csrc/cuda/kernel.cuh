@@ -12,3 +12,4 @@
 #include "arithmetic.cuh"
 #include "memory.cuh"
 #include "teams.cuh"
+#include "atomics.cuh"

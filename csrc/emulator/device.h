@@ -7,7 +7,7 @@ static Machine* machine;
 
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define INLINE inline
 #define threadIdx (machine->thread)
 #define blockIdx (machine->block)
@@ -35,6 +35,16 @@ extern "C" f64 fma(f64, f64, f64) noexcept;
 
 inline u32 __umulhi(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 inline u64 __umul64hi(u64 a, u64 b) { return u64((unsigned __int128)a * b >> 64); }
+
+// Emulated threads take turns only at barriers and shuffles.
+template <class T> void atomicAdd(T* place, T value) { *place += value; }
+template <class T>
+T atomicCAS(T* place, T expected, T value) {
+  T found;
+  __builtin_memcpy(&found, place, sizeof found);
+  if (found == expected) __builtin_memcpy(place, &value, sizeof value);
+  return found;
+}
 
 inline void __syncthreads() { machine->barrier(); }
 

@@ -7,12 +7,12 @@ from support import assert_values, compile_recorded
 from torch.autograd import forward_ad
 from torch.autograd.functional import jacobian
 
-from torch_backend._capture import capture
+from torch_backend._capture import fallback
 
 
 @pytest.fixture(autouse=True)
 def no_warning_given_yet(monkeypatch):
-    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
 
 
 def padded_sine(x):

@@ -11,7 +11,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_backend._capture import capture
+from torch_backend._capture import capture, fallback
 
 
 def block(x):
@@ -154,7 +154,7 @@ def test_negative_and_conjugate_views(requires_grad):
 
 
 def test_complex_ops_leave_their_neighbours_fused():
-    record = agrees_with_eager(lambda x: block(torch.fft.rfft(block(x)).mul(2).abs()), torch.randn(6, 8), fused=False)
+    record = agrees_with_eager(lambda x: block(torch.fft.rfft(block(x)).sin().abs()), torch.randn(6, 8), fused=False)
     assert len(record.kernels) == 2 and record.fallbacks
 
 
@@ -248,7 +248,7 @@ def warnings_of_two_graphs():
 
 
 def test_no_compiler_gives_one_warning_and_eagers_results(monkeypatch, tmp_path):
-    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "cache"))
     (message,) = warnings_of_two_graphs()
@@ -256,7 +256,7 @@ def test_no_compiler_gives_one_warning_and_eagers_results(monkeypatch, tmp_path)
 
 
 def test_a_bug_of_ours_gives_one_warning_and_eagers_results(monkeypatch):
-    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     monkeypatch.setattr(capture, "compile_graph", lambda *_: 1 // 0)
     (message,) = warnings_of_two_graphs()
     assert "ZeroDivisionError" in message
@@ -299,7 +299,7 @@ def _data_doubled(x):
 
 @pytest.mark.parametrize("fn", [_loop_with_gradient, _data_doubled])
 def test_a_whole_graph_in_eager_says_so_once(fn, monkeypatch):
-    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     compiled, record = compile_recorded(fn)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -308,3 +308,10 @@ def test_a_whole_graph_in_eager_says_so_once(fn, monkeypatch):
     said = [str(warning.message) for warning in caught if "restride" in str(warning.message)]
     reasons = {outcome.reason for outcome in record.outcomes if not outcome.compiled}
     assert len(said) == len(reasons) and all("test_capture.py" in text for text in said) and said
+
+
+def test_floats_that_are_fixed_cost_no_second_trace_of_the_aten_graph():
+    torch._dynamo.utils.counters.clear()
+    norm = torch.nn.LayerNorm(6, eps=0.01, elementwise_affine=False)
+    record = agrees_on_calls(lambda x, f: norm(x) * f, [(torch.randn(4, 6), f) for f in (0.5, 0.7)], dynamic=True)
+    assert len(record.graphs) == torch._dynamo.utils.counters["aot_autograd"]["total"] == 1

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 
-from torch_backend._capture import capture, overlap
+from torch_backend._capture import fallback, overlap
 from torch_backend._symbolic.layout import points
 
 OWN_TARGET = {
@@ -125,7 +125,7 @@ def test_inputs_that_alias_on_some_calls(first, dynamic):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("first", [0, 1])
 def test_overlap_is_logged_once(first, dynamic, monkeypatch):
-    monkeypatch.setattr(capture, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
     monkeypatch.setattr(logging.getLogger("restride"), "handlers", [logging.StreamHandler(text := io.StringIO())])
     agrees_on_calls(add_then_read, aliasings()[first:], dynamic=dynamic, fused=False)
     assert text.getvalue().count("shares memory with another input") == 1

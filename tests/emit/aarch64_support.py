@@ -14,11 +14,14 @@ from program_checks import traced
 from support import TOLERANCE
 
 from torch_backend._graph.fuse import fuse
+from torch_backend._ir.expr import Reduce
 from torch_backend._ir.interpreter import interpret, to_array
 from torch_backend._lower.translate import translate
 from torch_backend._runtime.cpu import recipe
 from torch_backend._runtime.kernels import generate
 from torch_backend._symbolic.index import hint
+from torch_backend._symbolic.layout import points
+from torch_backend._symbolic.node import find
 
 GCC, CLANG = "aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"
 QEMU = ("qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu")  # Armv8.0, with no later extension.
@@ -59,13 +62,22 @@ def _storage(memory, values):
     return storage
 
 
-def cases_of(fn, args, target, symbolic=False, context=""):
+def _terms(kernel):
+    """The interpreter holds all the terms of a reduction for each element that reads it."""
+    sums = ((stage, each) for stage in kernel.stages for each in find(Reduce, stage))
+    return max((points([*kernel.outer, *stage.inner, *each.over]) for stage, each in sums), default=0)
+
+
+def cases_of(fn, args, target, symbolic=False, context="", most_terms=None):
+    """A case for each kernel, up to the first whose reference would hold more than `most_terms`."""
     translation = translate(traced(fn, args, symbolic))
     assert not translation.refusals
     program, given = fuse(translation.graph, lambda device: target), dict(zip(translation.inputs, args))
     tensors = {buffer: _storage(memory, given.get(buffer.name)) for buffer, memory in program.memory.items()}
     cases = []
     for kernel in (step.kernel for step in program.steps):
+        if most_terms and _terms(kernel) > most_terms:
+            break
         before = [tensors[buffer] for buffer in kernel.buffers]
         arrays = dict(zip(kernel.buffers, map(to_array, before)))
         interpret(kernel, arrays, {size: size.hint for size in kernel.sizes})

@@ -27,8 +27,8 @@ def test_one_header_picks_the_instruction_set():
     assert not headers_with(r"RS_BYTES *[<>=!]=? *\d")
 
 
-def test_no_system_header_is_read():
-    assert not headers_with(r"^\s*#\s*include\s*<")
+def test_only_kernels_that_sort_read_a_system_header():
+    assert headers_with(r"^\s*#\s*include\s*<") == {"sort.h"} and not headers_with('include "sort.h"')
 
 
 def test_every_portable_operation_is_compared():

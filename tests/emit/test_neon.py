@@ -180,7 +180,6 @@ def test_random_programs(machine, long, target, compiler, kind, first, quick, fu
     for start in range(0, len(seeds), 50):
         cases = []
         for program in (generate(seed, kind == "large") for seed in seeds[start : start + 50]):
-            if kind == "large" and "cumsum" in program.source:  # The interpreter's scan takes quadratic memory.
-                continue
-            cases += cases_of(program.function, program.arguments(program.sizes), target, kind == "symbolic", program)
+            args = program.arguments(program.sizes)
+            cases += cases_of(program.function, args, target, kind == "symbolic", program, most_terms=1 << 25)
         machine.check(cases, target, compiler)

@@ -59,9 +59,9 @@ def test_reductions_over_different_axes_are_not_recomputed():
 
 
 def test_neighbours_of_a_fallback_still_fuse():
-    record = agrees_with_eager(lambda x: F.pad((x * 2).sort().values, (1, 1)) + 1, randn(4, 9), fused=False)
+    record = agrees_with_eager(lambda x: F.pad((x * 2).cummax(-1).values, (1, 1)) + 1, randn(4, 9), fused=False)
     assert len(record.kernels) == 2
-    assert [op for op, _ in record.fallbacks] == ["aten.sort.default"]
+    assert [op for op, _ in record.fallbacks] == ["aten.cummax.default"]
 
 
 def test_equal_layers_share_one_kernel():

@@ -12,7 +12,7 @@ from torch_backend import explain
 
 def mixed(x, w):
     y = F.pad(x, (1, 1)).t() + 1
-    z = (y @ w).sort().values
+    z = (y @ w).cummax(-1).values
     return z.relu()
 
 
@@ -32,7 +32,7 @@ def test_kernels_fallbacks_and_library_ops_have_their_lines(never_generate):
     assert (first.lines[0].file, first.lines[0].number) == (__file__, mixed.__code__.co_firstlineno + 1)
     assert first.tactic and first.reason in first.source and 'extern "C"' in first.source
     (fallback,) = report.fallbacks
-    assert (fallback.op, texts(fallback.lines)) == ("aten.sort.default", ["z = (y @ w).sort().values"])
+    assert (fallback.op, texts(fallback.lines)) == ("aten.cummax.default", ["z = (y @ w).cummax(-1).values"])
     assert "no rule" in fallback.reason and fallback.advice
     assert [op.op for op in report.library_ops] == ["aten.mm.default"]
     text = str(report)
@@ -154,7 +154,7 @@ def test_a_part_that_is_compiled_by_itself_is_reported():
 
 
 def test_keywords_reach_the_function_and_strict_does_not_raise():
-    report = explain(lambda x, *, fn: x.sort().values * fn, torch.randn(64), fn=2, options={"strict": True})
+    report = explain(lambda x, *, fn: x.cummax(-1).values * fn, torch.randn(64), fn=2, options={"strict": True})
     assert (len(report.kernels), len(report.fallbacks)) == (1, 1)
 
 
@@ -183,7 +183,7 @@ def test_the_picture_joins_the_steps(tmp_path, never_generate):
 
 def test_names_from_user_code_are_escaped(tmp_path, capsys):
     file = tmp_path / "<i>&amp;\\N.py"
-    file.write_text("def fn(x):\n    return x.relu().sort()  # <script>[/red]\x1b[2J\n")
+    file.write_text("def fn(x):\n    return x.relu().cummax(0)  # <script>[/red]\x1b[2J\n")
     scope = {}
     exec(compile(file.read_text(), str(file), "exec"), scope)
     report = explain(scope["fn"], torch.randn(64))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -15,12 +16,12 @@ from support import DEVICE, assert_values, compile_recorded, duplicate
 from torch import nn, randn
 
 from torch_backend._capture import capture
-from torch_backend._compile import compile_graph, load_kernels
+from torch_backend._compile import compile_graph
 from torch_backend._emit.python import emit
+from torch_backend._ir import names, pickling
 from torch_backend._ir import program as ir
 from torch_backend._ir.expr import Failure
-from torch_backend._ir.serialize import from_json, to_json
-from torch_backend._runtime.script import load_script
+from torch_backend._runtime.link import link
 from torch_backend._symbolic.node import Node
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a second process would only repeat the CPU's test")
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a second process would 
 
 def kernels_and_calls(x, w):
     y = F.pad(x, (1, -1 + x.shape[1] % 2))[:, :8].softmax(1) @ w
-    order = y.sort(stable=True).indices.to(torch.int32, memory_format=torch.contiguous_format)
+    order = y.cummax(dim=-1).indices.to(torch.int32, memory_format=torch.contiguous_format)
     return y.tanh()[1:], order + torch.randperm(1, device=x.device), torch.fft.fft(y) * 2j
 
 
@@ -111,12 +112,11 @@ def compiled_with_arguments(fn, calls, settings):
 
 
 def read_and_run(folder):
-    """What the other process does."""
-    for path in sorted(folder.glob("*.json")):
-        program = from_json(path.read_text())
-        constants, calls = torch.load(path.with_suffix(".given"), weights_only=False)
-        run = load_script(emit(program), constants, load_kernels(program))
-        torch.save((to_json(program), [outcome(run, args) for args in calls]), path.with_suffix(".back"))
+    """What the other process does, with no compiler."""
+    for path in sorted(folder.glob("*.pickle")):
+        program, executable, calls = pickle.loads(path.read_bytes())
+        run = link(executable)
+        torch.save((pickling.dumps(program), [outcome(run, args) for args in calls]), path.with_suffix(".back"))
 
 
 @pytest.fixture(scope="module")
@@ -125,10 +125,9 @@ def trips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
     graphs = {name: compiled_with_arguments(*case[:3]) for name, case in CASES.items()}
     for name, (graph, calls) in graphs.items():
-        (folder / f"{name}.json").write_text(to_json(graph.program))
-        torch.save((graph.constants, calls), folder / f"{name}.given")
+        (folder / f"{name}.pickle").write_bytes(pickling.dumps((graph.program, graph.executable, calls)))
     tests = Path(__file__).parents[1]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests)))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests))), "PATH": ""}
     subprocess.run([sys.executable, __file__, folder], env=environment, check=True)
     return {name: (*graphs[name], *torch.load(folder / f"{name}.back", weights_only=False)) for name in CASES}
 
@@ -153,7 +152,7 @@ def is_plain(value, in_kernel):
         return True
     if in_kernel:
         return isinstance(value, Node | Failure | torch.dtype) or value in (IndexError, RuntimeError, ValueError)
-    return type(value).__module__ == ir.__name__ or isinstance(value, ir.Kernel)
+    return type(value).__module__ in (ir.__name__, names.__name__) or isinstance(value, ir.Kernel)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -162,14 +161,14 @@ def test_a_program_holds_only_plain_values(trips, name):
     values = list(values_in(graph.program, set()))
     assert [value for value, in_kernel in values if not is_plain(value, in_kernel)] == []
     assert any(isinstance(value, CASES[name][3]) for value, _ in values)
-    assert all(isinstance(constant, torch.Tensor | torch.fx.GraphModule) for constant in graph.constants.values())
+    assert all(isinstance(x, torch.Tensor | torch.fx.GraphModule) for x in graph.executable.constants.values())
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_program_comes_back_equal(trips, name):
-    graph, _, text, _ = trips[name]
-    assert from_json(text) == graph.program
-    assert emit(from_json(text)).text == graph.script.text
+    graph, _, pickled, _ = trips[name]
+    assert pickle.loads(pickled) == graph.program
+    assert emit(pickle.loads(pickled)).text == graph.script.text
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -59,11 +59,6 @@ def test_an_embedding_fuses_with_its_neighbours():
     assert (len(report.kernels), report.fallbacks) == (1, [])
 
 
-def test_a_scatter_that_accumulates_is_left_to_eager():
-    report = agrees_with_eager(lambda x, i: x.index_put((i,), x[0], True), torch.randn(4, 5), INDICES, fused=False)
-    assert ["accumulates" in reason for _, reason in report.fallbacks] == [True]
-
-
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_the_gradient_of_a_fill_value_counts_a_repeated_index_once():
     x, value = torch.randn(4, 5, requires_grad=True), torch.tensor(2.0, requires_grad=True)

@@ -36,7 +36,7 @@ def test_shuffles():
 @pytest.mark.parametrize("calls", [CHANNELS_LAST, DYNAMIC], ids=["channels_last", "dynamic"])
 def test_joins(calls):
     def fn(x):
-        joined = torch.cat([x, torch.empty(0), x.double()[..., :3]], -1), torch.stack([x, -x], 2)
+        joined = torch.cat([x, x.new_empty(0), x.double()[..., :3]], -1), torch.stack([x, -x], 2)
         written = x.slice_scatter(x[..., 1::3] * 2, 3, 1, None, 3), x.select_scatter(x[:, 0] * 3, 1, -1)
         return *joined, *written, x.tril(1), x.triu(-2), torch.diag_embed(x[0, 0], -1)
 

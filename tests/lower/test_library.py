@@ -42,7 +42,7 @@ def test_channels_last_carries_between_convolutions(dynamic):
 def test_outputs_and_fallbacks_keep_eagers_strides():
     def fn(x, w, b):
         y = F.conv2d(x, w, b, groups=8)
-        return y, y[:, 2:], F.conv2d(y, w, groups=8).sort().values, F.conv2d(x, w, groups=8).view(2, -1)
+        return y, y[:, 2:], F.conv2d(y, w, groups=8).cummax(-1).values, F.conv2d(x, w, groups=8).view(2, -1)
 
     agrees_with_eager(fn, randn(2, 8, 13, 13), randn(8, 1, 5, 5), randn(8), fused=False)
 

@@ -78,18 +78,10 @@ def test_narrow_types():
     fuses(fn, (torch.randint(256, (1, 3, 9, 11), dtype=torch.uint8), torch.rand(1, 2, 5, 6).bfloat16()))
 
 
-@pytest.mark.parametrize(
-    ("x", "how", "reason"),
-    [
-        (torch.randint(256, (1, 3, 9, 11), dtype=torch.uint8), {"mode": "bilinear"}, "uint8"),
-        (torch.randn(1, 3, 9, 11), {"mode": "bicubic", "antialias": True}, "antialias"),
-        (torch.rand(1, 1, 1, whole.HUGE), {}, "or more elements"),
-    ],
-)
-def test_what_is_not_fused_is_one_eager_op(x, how, reason):
-    report = agrees_with_eager(lambda x: F.interpolate(x, (4, 5), **how) + 1, x, fused=False)
+def test_what_is_not_fused_is_one_eager_op():
+    report = agrees_with_eager(lambda x: F.interpolate(x, (4, 5)) + 1, torch.rand(1, 1, 1, whole.HUGE), fused=False)
     assert len(report.kernels) == 1
-    assert [reason in given for _, given in report.fallbacks] == [True]
+    assert ["or more elements" in given for _, given in report.fallbacks] == [True]
 
 
 def test_a_resize_fuses_with_its_neighbours():

@@ -10,7 +10,7 @@ from torch_backend._observe import log
 
 
 def fn(x, y):
-    return (F.pad(x, (1, 1)) + y).softmax(-1).sort().values
+    return (F.pad(x, (1, 1)) + y).softmax(-1).cummax(-1).values
 
 
 def profiled_names(call):
@@ -46,7 +46,7 @@ def test_debug_logs_every_stage(monkeypatch):
     assert "a kernel: constant_pad_nd, add" in fused and "in eager" in fused and "return (F.pad(x" in fused
     assert "parallel for" in nests and "registers total" in nests
     assert 'extern "C"' in sources and "def run(args):" in script
-    assert "fallbacks: 1" in summary and "aten.sort.default runs in eager" in fallback
+    assert "fallbacks: 1" in summary and "aten.cummax.default runs in eager" in fallback
 
 
 @pytest.mark.parametrize(("value", "expected"), [("1", "==== restride: title ====\ntext\n\n"), ("0", "")])

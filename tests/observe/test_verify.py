@@ -1,6 +1,7 @@
 import re
 import runpy
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,8 @@ def test_the_first_wrong_kernel_is_named_and_reproduced(monkeypatch, capsys, dyn
         with pytest.raises(AssertionError, match="not close"):
             runpy.run_path(script)
     torch._dynamo.reset()
-    runpy.run_path(script)
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):  # As a change to our source would.
+        runpy.run_path(script)
     assert "agrees" in capsys.readouterr().out
 
 
@@ -104,13 +106,13 @@ def test_mutation_dynamic_sizes_and_fallbacks(judged):
     def step(cache, new, position):
         cache[:, position] = new * 2
         new.add_(1)
-        return (cache @ cache.t()).sort().values.cumsum(0)[cache[:, 0] > 0].exp()
+        return (cache @ cache.t()).cummax(-1).values.cumsum(0)[cache[:, 0] > 0].exp()
 
     calls = [(torch.randn(n, 12) / 9, torch.randn(n) / 9, 3) for n in (5, 9)]
     agrees_on_calls(step, calls, dynamic=True, fused=False, options=VERIFY)
     ops = {op for ops in judged for op in ops}
     assert {"aten.select_scatter.default", "aten.add.Tensor", "aten.cumsum.default", "aten.exp.default"} <= ops
-    assert "aten.sort.default" not in ops
+    assert "aten.cummax.default" not in ops
 
 
 def test_training_with_dropout_is_as_without_verify(judged):

@@ -71,3 +71,9 @@ def test_built_by_clang(seeds, monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
     for batch in batches(seeds(40_000, 8, 160), 8):
         check_static(batch)
+
+
+def test_fewer_joined_rows_than_lanes(cpu_target, monkeypatch):
+    monkeypatch.setitem(vars(TUNING), "least_joined_blocks", 0)
+    monkeypatch.setitem(vars(TUNING), "aligned_row", 2)
+    check_static([160_056])

@@ -15,6 +15,7 @@ static int function_count, initialized;
 
 extern "C" {
 Recorded recorded;
+void (*on_launch)();
 int argument_bytes, launch_error, load_error;
 
 int cuInit(unsigned flags) { return initialized = 1, flags ? INVALID_VALUE : 0; }
@@ -45,6 +46,7 @@ int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, un
   recorded = {recorded.launches + 1, recorded.modules, stack[depth], {gx, gy, gz}, {bx, by, bz}, shared, stream};
   strcpy(recorded.name, function->name);
   memcpy(recorded.argument, parameters[0], argument_bytes);
+  if (on_launch) on_launch();
   return launch_error;
 }
 }

@@ -146,3 +146,10 @@ def test_odd_paths_are_inert(monkeypatch, tmp_path):
     assert add_to_100(1) == [101]
     assert Cache().usage()[0] == 1
     assert sorted(os.listdir(odd)) == ["c xx", "ca\nche"]
+
+
+def test_a_crash_of_the_optimizer_is_built_around(monkeypatch, tmp_path):
+    compiler = shlex.join(toolchain.cxx_command())
+    crash = 'case "$*" in *-O2*-O1*) ;; *-O2*) echo "internal compiler error: Segmentation fault"; exit 1;; esac'
+    monkeypatch.setenv("CXX", script(tmp_path / "crashing", f'{crash}\nexec {compiler} "$@"'))
+    assert add_to_100(1, 2) == [101, 102]

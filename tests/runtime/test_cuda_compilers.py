@@ -1,10 +1,13 @@
 """Emitted text builds for real GPUs, with nvcc and with NVRTC, and makes good use of them."""
 
+import ctypes
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+from cases import cases_jobs
 from cuda_support import kernel_of, permutation, reader, require_nvcc, softmax
 from support import compile_recorded
 
@@ -100,6 +103,16 @@ def test_workloads_build_without_spills(request, tmp_path, architecture):
         assert re.search(r"st\.global\.v4\.[ufb]32", functions[workloads[name][-1].function(0)]), name
 
 
+def test_atomic_updates_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("RESTRIDE_TARGET", "cuda-emulator")
+    fn, (args,) = cases_jobs.scatters_of_every_width()
+    compiled, record = compile_recorded(fn)
+    compiled(*args)
+    nvcc([code.source for code in record.kernels], 80, tmp_path, "-cubin", "--keep")
+    text = (tmp_path / "all.ptx").read_text()
+    assert all(f"atom.global.{op}" in text for op in ("add.f32", "add.f64", "add.u64", "cas.b32", "cas.b64"))
+
+
 def test_every_operation_builds_and_none_is_contracted(tmp_path):
     x = reader("x", (3,))
     product_plus = emitted(kernel_of((), lambda: x(0) * x(1) + x(2)))
@@ -128,11 +141,35 @@ def test_nvcc_builds_once_for_each_architecture(own_cache, monkeypatch):
     assert (built(source, 80), built(source, 90)) == cubins and cubins[0] != cubins[1]
 
 
-needs_nvrtc = pytest.mark.skipif(nvrtc.library() is None, reason="only a CUDA build of torch has NVRTC")
+@pytest.fixture
+def with_nvrtc(monkeypatch):
+    """A CPU build of torch has none, so the toolkit's stands in."""
+    if nvrtc.library() is None:
+        folder = Path(require_nvcc()).resolve().parents[1]
+        if not (found := sorted(folder.glob("lib*/libnvrtc.so.*"))):
+            pytest.skip("the toolkit has no NVRTC")
+        for builtins in folder.glob("lib*/libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+        library = ctypes.CDLL(str(found[0]))
+        monkeypatch.setattr(nvrtc, "library", lambda: library)
 
 
-@needs_nvrtc
-def test_nvrtc_builds_the_same_text_through_the_cache(own_cache, monkeypatch):
+@pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
+def test_a_device_newer_than_the_compiler_gets_ptx(own_cache, with_nvrtc, compiler, monkeypatch):
+    require_nvcc()
+    monkeypatch.setenv("RESTRIDE_CUDA_COMPILER", compiler)
+    source = emitted(permutation((64, 64), (1, 0)))
+    (text,) = compilers.cubins([source], CudaTarget(990), lambda text, name: text.decode())
+    assert f".entry {source.function(0)}" in text and int(re.search(r"\.target sm_(\d+)", text)[1]) >= 90
+
+
+def test_nvrtc_alone_builds_the_workloads(own_cache, with_nvrtc, workloads, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(compilers, "find_nvcc", lambda: None)
+    assert all(built(sources[-1]) for sources in workloads.values())
+
+
+def test_nvrtc_builds_the_same_text_through_the_cache(own_cache, with_nvrtc, monkeypatch):
     monkeypatch.setattr(compilers, "find_nvcc", lambda: None)
     sources = [*every_operation(), emitted(softmax((64, 4096), reader("x", (64, 4096)), 1))]
     cubins = [built(source) for source in sources]
@@ -141,8 +178,7 @@ def test_nvrtc_builds_the_same_text_through_the_cache(own_cache, monkeypatch):
     assert compilers.compiler_name().startswith("NVRTC")
 
 
-@needs_nvrtc
-def test_nvrtc_stands_in_for_a_broken_toolkit(own_cache, monkeypatch, tmp_path):
+def test_nvrtc_stands_in_for_a_broken_toolkit(own_cache, with_nvrtc, monkeypatch, tmp_path):
     (broken := tmp_path / "nvcc").write_text("#!/bin/sh\necho unsupported gpu architecture; exit 1\n")
     broken.chmod(0o700)
     monkeypatch.setattr(compilers, "find_nvcc", lambda: str(broken))

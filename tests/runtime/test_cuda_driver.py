@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from cuda_support import data, permutation, require_nvcc
+from fake_cuda import in_host_memory, traced_on_cuda
 from support import Record
 from torch._subclasses import FakeTensorMode
 
@@ -18,7 +19,7 @@ from torch_backend._capture.capture import capture
 from torch_backend._emit.cuda import emit
 from torch_backend._options import parse
 from torch_backend._runtime import cuda, toolchain
-from torch_backend._runtime.cuda import compilers, driver, emulator
+from torch_backend._runtime.cuda import compilers, driver, emulator, runs
 from torch_backend._runtime.cuda.launches import division_constants
 from torch_backend._schedule.cuda import schedule
 from torch_backend._symbolic.index import Size
@@ -66,8 +67,12 @@ class Recorded(ctypes.Structure):
     ]
 
 
-@pytest.fixture
-def stand_in(tmp_path, monkeypatch):
+@pytest.fixture(params=["native", "ctypes"])
+def stand_in(request, tmp_path, monkeypatch):
+    if request.param == "ctypes":
+        monkeypatch.setattr(runs, "native_launcher", lambda: None)
+    else:
+        monkeypatch.setattr(driver.Context, "launch", None)
     path = str(tmp_path / "libcuda.so.1")
     text = Path(__file__).with_name("stand_in_driver.cpp")
     subprocess.run([*toolchain.cxx_command(("-shared", "-fPIC")), text, "-o", path], check=True)
@@ -189,3 +194,34 @@ def test_a_graph_of_cuda_tensors_and_cpu_scalars_compiles_and_loads(stand_in, mo
         torch.compile(fn, backend=backend)(x, scale, count)
     (code,) = record.kernels
     assert (len(code.kernel.buffers), len(code.kernel.sizes), stand_in.recorded.modules) == (2, 2, 1)
+
+
+def test_a_run_of_launches_is_one_call_and_computes_the_result(stand_in, monkeypatch):
+    """The stand-in hands each launch to the emulator. The run has an arena, scratch memory, and symbolic sizes."""
+    gpu, empty = SimpleNamespace(major=9, minor=0, multi_processor_count=132), torch.empty
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    monkeypatch.setattr(compilers, "cubins", lambda sources, _, load: [load(b"\x7fELF", s.name) for s in sources])
+
+    def fn(x):
+        return (x - x.mean(0)).softmax(1).cumsum(1).flip(1)
+
+    (graph,) = traced_on_cuda(fn, torch.empty(40, 64), dynamic=True)[0].graphs
+    assert len(graph.kernels) > 1 and graph.script.text.count("if status :=") == 1
+    named = [
+        (x.code.source, [x.code.source.function(n) for n in range(len(x.code.source.signatures))])
+        for x in graph.kernels.values()
+    ]
+    built = {name: f for (_, names), some in zip(named, emulator.functions(named)) for name, f in zip(names, some)}
+    seen, stand_in.argument_bytes.value = stand_in.recorded, 256
+
+    @ctypes.CFUNCTYPE(None)
+    def emulate():
+        anywhere = [(pointer, 0, 2**62) for pointer in memoryview(bytes(seen.argument)).cast("Q")]
+        built[seen.name.decode()].run(seen.grid, seen.block[0], bytes(seen.argument), anywhere)
+
+    c_void_p.in_dll(stand_in.library, "on_launch").value = ctypes.cast(emulate, c_void_p).value
+    monkeypatch.setattr(torch, "empty", lambda *shape, device=None, **options: empty(*shape, **options))
+    run = in_host_memory(graph)
+    for x in (data(40, 64), data(40, 64, offset=1), data(9, 301)):
+        torch.testing.assert_close(run([*x.shape, x])[0], fn(x))
+    assert seen.launches == 3 * len(graph.kernels) and seen.stream == STREAM

@@ -22,6 +22,31 @@ class _Link:
     detached: bool
 
 
+@dataclass(frozen=True)
+class Links:
+    """The caller gets the first `count` outputs."""
+
+    links: tuple[_Link, ...]
+    count: int
+
+    def linked(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """`compiled` was traced inside `ReturnedViews.bases_returned`."""
+        links, count = [(link.position, link.source, link.detached) for link in self.links], self.count
+
+        def run(*args: Any) -> Any:
+            outputs = [*compiled(*args)]
+            for position, source, detached in links:
+                x, base = outputs[position], outputs[source]
+                if base is not None and torch._C._is_alias_of(x, base):  # type: ignore[attr-defined]
+                    view = base.as_strided(x.shape, x.stride(), x.storage_offset())
+                    outputs[position] = view.detach() if detached else view
+                    if marks := x.__dict__:  # Which dimensions the next graph should take as symbolic.
+                        outputs[position].__dict__.update(marks)
+            return outputs[:count]
+
+        return run if links else compiled
+
+
 class ReturnedViews:
     def __init__(self, module: fx.GraphModule) -> None:
         self._graph = module.graph
@@ -29,7 +54,7 @@ class ReturnedViews:
         outputs: Any = self._results if isinstance(self._results, tuple | list) else ()
         given = {_storage(x) for x in map(_example, self._graph.find_nodes(op="placeholder")) if x is not None}
         fakes = [None if x is None or _storage(x) in given else x for x in map(_example, outputs)]
-        self._count = len(fakes)
+        count = len(fakes)
         self._hidden: list[fx.Node] = []  # Views whose base is no output.
         position = {id(x): n for n, x in enumerate(fakes)}
         views: list[_Link] = []
@@ -39,7 +64,7 @@ class ReturnedViews:
                     self._hidden.append(outputs[n])
                     fakes.append(x._base)
                 views.append(_Link(n, position[id(x._base)], detached=False))
-        self._links = [*_detached(fakes), *views]
+        self.links = Links((*_detached(fakes), *views), count)
 
     @contextlib.contextmanager
     def bases_returned(self) -> Iterator[None]:
@@ -54,23 +79,6 @@ class ReturnedViews:
             output.args = (self._results,)
             for base in bases:
                 self._graph.erase_node(base)
-
-    def linked(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """`compiled` was traced inside `bases_returned`."""
-        links, count = [(link.position, link.source, link.detached) for link in self._links], self._count
-
-        def run(*args: Any) -> Any:
-            outputs = [*compiled(*args)]
-            for position, source, detached in links:
-                x, base = outputs[position], outputs[source]
-                if base is not None and torch._C._is_alias_of(x, base):  # type: ignore[attr-defined]
-                    view = base.as_strided(x.shape, x.stride(), x.storage_offset())
-                    outputs[position] = view.detach() if detached else view
-                    if marks := x.__dict__:  # Which dimensions the next graph should take as symbolic.
-                        outputs[position].__dict__.update(marks)
-            return outputs[:count]
-
-        return run if links else compiled
 
 
 def _detached(fakes: Sequence[torch.Tensor | None]) -> Iterator[_Link]:

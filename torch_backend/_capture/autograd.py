@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
+from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._inductor.fx_passes import dedupe_symint_uses
 
@@ -97,9 +98,13 @@ _NORMS = (
     aten._native_batch_norm_legit_functional.default,
     aten.native_batch_norm_backward.default,
 )
+# Ops with no rule, whose decompositions in torch agree with eager on OpInfo's samples and are no slower.
+FROM_TORCH = [getattr(aten, name).default for name in "dist linalg_cross mvlgamma renorm special_entr trace".split()]
 DECOMPOSITIONS = {
+    **get_decompositions(FROM_TORCH),
     aten.native_dropout.default: _dropout,
     aten.bernoulli.p: _bernoulli,
+    aten._foreach_pow.ScalarAndTensor: lambda base, xs: [torch.pow(base, x) for x in xs],  # For eager's strides.
     **{norm: _in_float32(norm) for norm in _NORMS},
     **{(op := getattr(aten, f"{name}_backward").default): _without_values(op) for name in _SHAPED_BY_OPERAND},
 }

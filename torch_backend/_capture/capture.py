@@ -1,7 +1,9 @@
 """From Dynamo's graph to a callable, through AOTAutograd, with a way back to eager at every step."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,25 +11,29 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torch_backend._capture.aliases import ReturnedViews
 from torch_backend._capture.autograd import DECOMPOSITIONS, traced_facts, tracing_as_eager_runs
-from torch_backend._capture.direct import without_wrapper
-from torch_backend._capture.modes import amend_autograd_function, unless_dual, unless_transformed
-from torch_backend._capture.overlap import entangled, guarded
+from torch_backend._capture.bundle import BackwardCompiler, HeldBackward, HeldCode, bundle_bytes, bundling
+from torch_backend._capture.captured import Captured
+from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
+from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
+from torch_backend._capture.floats import restart_if_floats_are_fixed
+from torch_backend._capture.modes import amend_autograd_function
+from torch_backend._capture.overlap import entangled, watch_for
 from torch_backend._capture.partition import partition
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Compiled, compile_graph
+from torch_backend._ir.executable import Executable
+from torch_backend._ir.graph import EagerCall
+from torch_backend._ir.pickling import can_keep_values
+from torch_backend._observe import progress
 from torch_backend._observe.log import logger
-from torch_backend._observe.origins import lines_of
 from torch_backend._options import Options
-from torch_backend.errors import BuildError, FallbackError, Rejected, RestrideError, warn
-
-_OVERLAP = "an input that the graph changes shares memory with another input"
-_DUAL = "an input carries a forward-mode tangent"
-_TRANSFORMED = "its backward pass is given batched gradients or forward-mode tangents"
-_warned: set[str] = set()
+from torch_backend._runtime.script import Run
+from torch_backend.errors import Rejected
 
 
 @dataclass(frozen=True)
@@ -48,122 +54,134 @@ class _Abandoned(Exception):
 
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
-    mutated: set[int] = set()
-    raised: list[Exception] = []
-    direct: list[Callable[..., Any] | None] = []
-    trained: list[Any] = []
-    orders: dict[str, tuple[int, ...]] = {}
-    modes_are_off = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()  # Dynamo guards on both.
-    place = _place_of(module)
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return Capture(module, inputs, options, observe).function()
 
-    def compiler(phase: str) -> Callable[..., Any]:
-        def compile_aten(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
-            saved = orders if phase == "backward" else None
+
+class Capture:
+    """With `later`, the result is to be stored: `captured` is its data, and `later` compiles its backward graph."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        observe: Observer = lambda outcome: None,
+        later: BackwardCompiler | None = None,
+    ) -> None:
+        self._module, self._inputs, self._options, self._observe, self._later = module, inputs, options, observe, later
+        self._source: LazyModule = lambda: module
+        # Dynamo guards on both.
+        self._modes_are_off = not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()
+        self._may_wait = later is not None and not config.force_non_lazy_backward_lowering
+        self._mutated: set[int] = set()
+        self._refusal: Exception | None = None
+        self._forward: Compiled
+        self._marks: Marks | None = None
+        self._trained: Any = None
+        self._bundle: bytes | None = None
+        self.captured: Captured | None = None
+
+    def function(self) -> Callable[..., Any]:
+        module = self._module
+        restart_if_floats_are_fixed(module)
+        examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        backend = aot_autograd(
+            inference_compiler=functools.partial(self._compile_forward, "inference"),
+            fw_compiler=functools.partial(self._compile_forward, "forward"),
+            bw_compiler=self._hold_backward,
+            partition_fn=functools.partial(partition, examples),
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )
+        try:
+            views = ReturnedViews(module)
+            with progress.shown("tracing"), _collecting_seldom(), views.bases_returned(), tracing_as_eager_runs():
+                with bundling(self._take_bundle if self._later else None):
+                    compiled = backend(retarget(module), self._inputs)
+        except _Abandoned:
+            return module.forward
+        except Exception as error:
+            if isinstance(error, RestartAnalysis) or error is self._refusal:
+                raise
+            reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
+            if entangled(self._inputs, _changed_in_tracing(examples)):  # With symbolic sizes, it fails before we can.
+                reason = Rejected(OVERLAP)
+            self._observe(Outcome("inference", module, None, excuse(reason, self._source, self._options)))
+            return module.forward
+        if self._trained:
+            amend_autograd_function(self._trained)
+        executable = self._forward.executable
+        if self._marks is not None:
+            compiled = without_wrapper(self._forward.run, self._marks)
+        body = self._bundle if self._marks is None else (executable, self._marks)
+        self.captured = Captured(body, views.links, watch_for(examples, self._mutated), executable.summary)
+        return self.captured.around(compiled, self._source)
+
+    def _compile_forward(self, phase: str, graph: fx.GraphModule, _: Any) -> HeldCode:
+        count = len(self._inputs)
+        try:
+            with unset_fake_temporarily():
+                self._mutated.update(_mutated_inputs(count))
+                if entangled(self._inputs, self._mutated):
+                    raise Rejected(OVERLAP)
+                self._forward = compiled = compile_graph(graph, self._options, _frozen_inputs(self._options, phase))
+        except Exception as error:
             try:
-                with unset_fake_temporarily():
-                    if phase != "backward":
-                        mutated.update(_mutated_inputs(len(inputs)))
-                        if entangled(inputs, mutated):
-                            raise Rejected(_OVERLAP)
-                    compiled = compile_graph(graph, options, _frozen_inputs(options, phase), saved)
-            except Exception as error:
-                try:
-                    _leave_to_eager(phase, graph, place, error, options, observe)
-                except Exception as refusal:
-                    raised.append(refusal)
-                    raise
-                if phase != "backward":
-                    raise _Abandoned from error
-                return _boxed(graph)
-            observe(Outcome(phase, graph, compiled))
-            orders.update(compiled.translation.orders)
-            calls_torch = len(compiled.kernels) < len(compiled.fused.steps)  # Which sees grad mode and autocast.
-            if phase == "inference" and (modes_are_off or not calls_torch):
-                direct.append(without_wrapper(compiled, len(inputs)))
-            if phase == "forward":
-                trained.append(traced_facts())
-            if phase == "backward":
-                return unless_transformed(compiled.run, _announced(graph, place, _TRANSFORMED), graph.graph)
-            return compiled.run
+                self._observe(Outcome(phase, graph, None, excuse(error, self._source, self._options)))
+            except Exception as refusal:
+                self._refusal = refusal
+                raise
+            raise _Abandoned from error
+        self._observe(Outcome(phase, graph, compiled))
+        calls_torch = any(isinstance(x, EagerCall) for x in compiled.fused.steps)  # Which sees grad mode and autocast.
+        if phase == "forward":
+            self._trained = traced_facts()
+        elif (self._modes_are_off or not calls_torch) and len(compiled.translation.inputs) == count:
+            self._marks = marks_alone(traced_facts(), count)
+        return HeldCode(compiled.executable, compiled.run)
 
-        return compile_aten
+    def _hold_backward(self, graph: fx.GraphModule, _: Any) -> HeldBackward:
+        held = HeldBackward(graph, dict(self._forward.translation.orders))
+        here = functools.partial(compile_backward, self._source, self._options, self._observe)
+        if self._later and self._may_wait and can_keep_values(graph):
+            held.attach(self._later, self._source)
+            return held
+        held.attach(here, self._source)
+        # Torch asks early only for our sake. A refusal comes again if the backward pass is ever run.
+        with contextlib.suppress(Exception) if self._later else contextlib.nullcontext():
+            held.finish()
+        return held
 
-    backend = aot_autograd(
-        inference_compiler=compiler("inference"),
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
-        partition_fn=functools.partial(partition, examples),
-        decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )
+    def _take_bundle(self, entry: Any) -> None:
+        try:
+            self._bundle = None if self._marks is not None else bundle_bytes(entry)
+        except Exception as error:
+            logger.info("restride: a graph cannot be stored: %s", error)
+
+
+def compile_backward(
+    source: LazyModule, options: Options, observe: Observer, held: HeldBackward
+) -> tuple[Executable | None, Run]:
+    graph = held.graph
     try:
-        views = ReturnedViews(module)
-        with views.bases_returned(), tracing_as_eager_runs():
-            compiled = backend(retarget(module), inputs)
-    except _Abandoned:
-        return module.forward
+        with progress.shown("tracing"), _collecting_seldom():
+            compiled = compile_graph(graph, options, frozenset(), held.orders)
     except Exception as error:
-        if isinstance(error, RestartAnalysis) or error in raised:
-            raise
-        reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
-        if entangled(inputs, _changed_in_tracing(examples)):  # With symbolic sizes, it fails before we can refuse.
-            reason = Rejected(_OVERLAP)
-        _leave_to_eager("inference", module, place, reason, options, observe)
-        return module.forward
-    for facts in trained:
-        amend_autograd_function(facts)
-    compiled = views.linked(direct[0] if direct and direct[0] else compiled)
-    compiled = guarded(compiled, _announced(module, place, _OVERLAP), examples, mutated)
-    return unless_dual(compiled, _announced(module, place, _DUAL))
+        observe(Outcome("backward", graph, None, excuse(error, source, options)))
+        return None, lambda args: graph(*args)
+    observe(Outcome("backward", graph, compiled))
+    return compiled.executable, compiled.run
 
 
-def _leave_to_eager(
-    phase: str, graph: fx.GraphModule, place: str, error: Exception, options: Options, observe: Observer
-) -> None:
-    """Report why a graph is not compiled, or raise if the user must act: under `strict`, or for a bad setting."""
-    reason = str(error).strip() or type(error).__name__
-    if isinstance(error, Rejected):
-        if options.strict:
-            raise FallbackError(f"restride: strict is set, and a whole graph would run in eager: {reason}") from error
-        _warn_once(reason, place)
-    elif options.strict or (isinstance(error, RestrideError) and not isinstance(error, BuildError)):
-        raise error
-    else:
-        _warn_once(reason if isinstance(error, BuildError) else f"{type(error).__name__}: {reason} (a bug of ours)")
-    observe(Outcome(phase, graph, None, reason))
-
-
-def _announced(graph: fx.GraphModule, place: str, reason: str) -> Callable[..., Any]:
-    """For the calls that a compiled graph cannot serve."""
-
-    def run(*args: Any) -> Any:
-        _warn_once(reason, place)
-        return graph.forward(*args)
-
-    return run
-
-
-def _place_of(module: fx.GraphModule) -> str:
-    lines = lines_of(module.graph.nodes)
-    return f"The graph at {lines[0].file}:{lines[0].number}: " if lines else ""
-
-
-def _warn_once(reason: str, place: str = "") -> None:
-    if (message := f"running in eager. {place}{reason}") not in _warned:
-        _warned.add(message)
-        if reason == _OVERLAP:  # Such inputs are supported, and must still work where warnings are errors.
-            logger.warning("restride: %s", message)
-        else:
-            warn(message)
-
-
-def _boxed(graph: fx.GraphModule) -> Callable[..., Any]:
-    def run(args: list[Any]) -> Any:
-        return graph(*args)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing makes millions of objects, and each full collection goes through all that torch has imported."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 100_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:

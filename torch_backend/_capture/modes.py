@@ -28,15 +28,19 @@ def unless_dual(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Call
     return lambda *args: eager(*args) if forward_ad._current_level >= 0 and _any_dual(args) else compiled(*args)
 
 
-def unless_transformed(compiled: Callable[..., Any], eager: Callable[..., Any], graph: fx.Graph) -> Callable[..., Any]:
+def gradient_positions(backward: fx.Graph) -> list[int]:
+    return [n for n, node in enumerate(backward.find_nodes(op="placeholder")) if node.name.startswith("tangents")]
+
+
+def unless_transformed(
+    compiled: Callable[..., Any], eager: Callable[..., Any], gradients: Sequence[int]
+) -> Callable[..., Any]:
     """For a backward graph, whose gradients may come in batches, as from `jacobian(vectorize=True)`, or be dual."""
-    gradients = [n for n, node in enumerate(graph.find_nodes(op="placeholder")) if node.name.startswith("tangents")]
 
     def run(args: list[Any]) -> Any:
         batched = any(isinstance(args[n], torch.Tensor) and _is_batched(args[n]) for n in gradients)
         return eager(*args) if batched or (forward_ad._current_level >= 0 and _any_dual(args)) else compiled(args)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 

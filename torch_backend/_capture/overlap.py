@@ -5,7 +5,7 @@ So such a graph is compiled only for inputs that lie apart, and a call whose inp
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -58,15 +58,26 @@ def entangled(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
     )
 
 
-def guarded(
-    compiled: Callable[..., Any], eager: Callable[..., Any], examples: Sequence[Any], mutated: Collection[int]
-) -> Callable[..., Any]:
-    """`examples` are the traced inputs. Dynamo's guards keep a static one's reach the same, so it is found once."""
-    tensors = {n: example for n, example in enumerate(examples) if _plain(example)}
-    if not mutated or len(tensors) < 2:
-        return compiled
+class Watch(NamedTuple):
+    """The inputs to keep apart, by position and with whether they change. Dynamo's guards fix a static one's reach."""
+
+    static: list[tuple[int, int, bool]]
+    others: list[tuple[int, bool]]
+
+
+def watch_for(examples: Sequence[Any], mutated: Collection[int]) -> Watch | None:
+    """`examples` are the traced inputs."""
+    tensors = {n: example for n, example in enumerate(examples if mutated else ()) if _plain(example)}
+    if len(tensors) < 2:
+        return None
     static = [(n, _reach(x), n in mutated) for n, x in tensors.items() if _is_static(x)]
-    others = [(n, n in mutated) for n, x in tensors.items() if not _is_static(x)]
+    return Watch(static, [(n, n in mutated) for n, x in tensors.items() if not _is_static(x)])
+
+
+def guarded(compiled: Callable[..., Any], eager: Callable[..., Any], watch: Watch | None) -> Callable[..., Any]:
+    if watch is None:
+        return compiled
+    static, others = watch
 
     def run(*args: Any) -> Any:
         spans = [(args[n].data_ptr(), reach, changes) for n, reach, changes in static]

@@ -171,6 +171,16 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return result if torch.is_autocast_enabled(input.device.type) else result.to(weight.dtype)
 
 
+def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """Its own gradient cannot be traced with symbolic sizes."""
+    if not theta.requires_grad or all(isinstance(extent, int) for extent in size):
+        return F.affine_grid(theta, size, align_corners)  # type: ignore[arg-type]
+    identity = torch.eye(*theta.shape[1:], dtype=theta.dtype, device=theta.device)[None]
+    points = F.affine_grid(identity, [1, *size[1:]], align_corners)[..., None, :]
+    rows = theta.expand(size[0], -1, -1)[(slice(None), *[None] * (len(size) - 2))]
+    return ((points * rows[..., :-1]).sum(-1, dtype=theta.dtype) + rows[..., -1]).contiguous()
+
+
 def _flex_attention(query: Tensor, *args: Any) -> Any:
     """Eager's own formula, a softmax between two products, which lowering knows as attention."""
     is_trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves((query, args)))
@@ -209,6 +219,7 @@ _RESIZES: dict[Any, dict[str, Any]] = {  # With the arguments of `interpolate` t
 }
 _REPLACEMENTS: Replacements = {
     **dict.fromkeys(_RESIZES, _interpolate),
+    F.affine_grid: _affine_grid,
     F.linear: _linear,
     F.multilabel_margin_loss: _multilabel_margin_loss,
     F.pad: _pad,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_backend._emit.source import ENTRY, Source
 from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import Buffer
+from torch_backend._ir.expr import Buffer, Order
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.loops import Allocate, Block, For, If, Kind, Statement, band, loops_in, statements
 from torch_backend._ir.machine import Checked, Choice, Compute, Instruction, VectorLoop
@@ -16,6 +16,7 @@ from torch_backend._ir.schedule import Schedule
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.select_values import integer
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Sum, product
+from torch_backend._symbolic.node import find
 
 _STACK_BYTES = 1 << 15  # For one local buffer. A larger one goes on the heap.
 
@@ -24,6 +25,8 @@ def emit(schedule: Schedule[CpuVariant]) -> Source:
     """A task for each variant, and an entry point that gives the first that applies to the threads."""
     out, kernel = _Code(), schedule.kernel
     out.add(f'#include "cpu/{"products" if products_in(kernel) else "kernel"}.h"')
+    if find(Order, kernel):
+        out.add('#include "cpu/sort.h"')
     for number, variant in enumerate(schedule.variants):
         out.add(f"// {variant.tactic}: {variant.reason}.")
         with out.block(f"static int {ENTRY}_{number}(const i64* args, Shares shares) {{"):

@@ -1,8 +1,6 @@
 """Print a program as one Python function: allocations, launches and eager calls, with nothing to decide at run time."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any
 
@@ -10,25 +8,10 @@ import sympy
 from torch.utils._sympy.printers import PythonPrinter
 
 from torch_backend._ir import program as ir
+from torch_backend._ir.executable import RunTable, Script, Subroutine
 from torch_backend._symbolic.extents import FloorQuotient, IfNonnegative, Truncated
 
 _QUERIES = {None: "{}", "len": "len({})", "size": "size_of({}, {})", "stride": "{}.stride({})"}
-
-
-@dataclass(frozen=True)
-class Script:
-    """Defines `run(args)`, which empties its list. It needs the runtime's helpers, the program's constants, the
-    values that `names` stand for, and for the launch with each number n, `kernel{n}` and `fail{n}`."""
-
-    text: str
-    names: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class RunTable:
-    """For each launch, its number and its arguments: each the position of a word of the native call, and an addend."""
-
-    launches: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
 
 
 def emit(program: ir.Program, watched: bool = False) -> Script:
@@ -151,6 +134,8 @@ class _ScriptWriter:
                 return f"[{self.values(*value)}]"
             case tuple():
                 return f"({self.values(*value)}{',' * (len(value) == 1)})"
+            case ir.Body(program):
+                value = Subroutine(emit(program))
         # Names and strings from the user's graph never become part of the text.
         self.names[name := f"constant{len(self.names)}"] = emit(value.body) if isinstance(value, ir.Cached) else value
         return name

@@ -72,9 +72,14 @@ def _vector_axis(axes: Sequence[Axis]) -> Axis | None:
 
 
 def crosses(axes: Sequence[Axis], read: Read, summary: Summary) -> bool:
-    """Whether a kernel over `axes` would compute the view against the layout of its inputs."""
+    """Whether a kernel over `axes` would compute the view against the layout of its inputs, or gather them."""
     fast = _vector_axis(axes)
-    return fast is not None and read.axes <= set(axes) and pace(dot(read.indices, summary.strides), fast) > SHORT
+    if fast is None or not read.axes <= set(axes):
+        return False
+    resamples = any(lookup.ordered and fast in lookup.axes for lookup in find(Lookup, *read.indices))
+    return pace(dot(read.indices, summary.strides), fast) > SHORT or (
+        resamples and summary.taps > FUSION.most_resampled_taps
+    )
 
 
 def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], tuning: FusionTuning) -> float:
@@ -89,7 +94,9 @@ def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], tun
             outer = max((position + 1 for position, axis in enumerate(axes) if axis in read.axes), default=0)
             count = min(points(axes[:outer]) * tuning.lanes, points(axes))
         else:
-            count = points(read.axes if len(read.axes) == 1 and hint(fast.extent) <= tuning.table else axes)
+            shared = [axis for axis in axes[axes.index(fast) + 1 :] if axis not in read.axes]  # Short, so unrolled.
+            is_table = len(read.axes) == 1 and hint(fast.extent) <= tuning.table
+            count = points(read.axes if is_table else [axis for axis in axes if axis not in shared])
         total[in_reduction] += min(count, hint(read.view.numel)) if guarded and read.axes >= set(axes) else count
     return max(total.values())  # Passes over one row share a cached copy, so only the busiest counts.
 

@@ -16,6 +16,7 @@ from torch_backend._graph.epilogues import find_epilogues
 from torch_backend._graph.group import FusionGroup
 from torch_backend._graph.in_place import in_place
 from torch_backend._graph.product_rules import Place
+from torch_backend._graph.regions import indices_read
 from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
@@ -23,7 +24,7 @@ from torch_backend._ir.products import Dot
 from torch_backend._ir.view import Assembled, Computed, Multiplied, Read, View
 from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.layout import only_axes, stride_order
-from torch_backend._symbolic.node import find
+from torch_backend._symbolic.node import axes_of, find
 from torch_backend._target import Target
 
 
@@ -210,15 +211,20 @@ class _Fusion:
             self.readers.setdefault(view, []).append(group)
 
     def _store_in_kernel(self, view: View, position: int, deadline: int, readers: list[FusionGroup]) -> None:
-        memory, own = self._assign_buffer(view, readers), view.own_indices
-        read = Read(view, own)
-        axes = only_axes([own[dim] for dim in stride_order(memory.strides)])
+        is_whole = view in self.memory_of or view in self.finishes
+        own = (
+            view.own_indices if is_whole else indices_read(view, (read for each in readers for read in each.uses[view]))
+        )
+        memory, read = self._assign_buffer(view, readers), Read(view, own)
+        axes = tuple(axis for dim in stride_order(memory.strides) for axis in axes_of(own[dim]))
+        stored = view if own == view.own_indices else View(view.shape, view.dtype)  # A part is nobody's result.
+        self.summaries[stored] = self.summaries[view]
         sealed = view in self.graph.write_backs
         group = None if sealed else self._sibling(read, axes, memory.device, deadline)
         if group is None:
             group = FusionGroup(position, axes, memory.device, sealed, finishes=self.finishes.get(view, ()))
             self.groups.append(group)
-        group.write(view, memory, own, read)
+        group.write(stored, memory, own, read)
         self._inline(view, group)
 
     def _sibling(self, read: Read, axes: tuple[Axis, ...], device: torch.device, deadline: int) -> FusionGroup | None:
@@ -241,4 +247,4 @@ class _Fusion:
                 own = part.source.own_indices
                 group = FusionGroup(position, only_axes(own), memory.device, sealed=True)
                 self.groups.append(group)
-                self._register(group, group.write(view, memory, tuple(part.place(own)), part.source[own]))
+                self._register(group, group.write(view, memory, tuple(part.place(own)), part.source[own], part.combine))

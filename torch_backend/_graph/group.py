@@ -50,9 +50,9 @@ class FusionGroup:
     finishes: Sequence[Multiplied] = ()
     products: list[Dot] = field(default_factory=list)
 
-    def write(self, view: View, memory: Memory, place: Indices, value: Expr) -> list[View]:
+    def write(self, view: View, memory: Memory, place: Indices, value: Expr, combine: str | None = None) -> list[View]:
         """Add an output. Like `inline`, it returns the views that the group now reads for the first time."""
-        self.stores.append(Store(memory.buffer, dot(place, memory.strides), value, None))
+        self.stores.append(Store(memory.buffer, dot(place, memory.strides), value, combine))
         self.stored[view] = memory
         return self._note(self.stores[-1], Use(False, 0, {Place.OUTSIDE}))
 

@@ -7,7 +7,8 @@ This happens only if nothing reads the old contents once the first write has beg
 write at the element that it replaces.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace as changed
 from typing import Any
 
@@ -22,45 +23,52 @@ from torch_backend._symbolic.ranges import maximum, minimum
 
 
 def in_place(graph: FusedGraph, write_backs: Sequence[View]) -> FusedGraph:
-    steps, ends = list(graph.steps), set(write_backs)
-    aliased = {b for step in steps if isinstance(step, EagerCall) and step.may_alias for b in buffers_in(step.inputs)}
+    steps, ends, inputs = dict(enumerate(graph.steps)), set(write_backs), set(graph.signature.inputs)
+    calls = [step for step in graph.steps if isinstance(step, EagerCall)]
+    aliased = {buffer for call in calls if call.may_alias for buffer in buffers_in(call.inputs)}
     pinned = aliased | set(buffers_in(graph.outputs))
-    targets = [
-        memory for step in steps if isinstance(step, FusedKernel) for v, memory in step.stored.items() if v in ends
-    ]
-    for target in (target for target in targets if target.buffer not in aliased):
-        while found := _plain_copy(steps, target):  # What is left may be a copy again.
+    users: dict[Buffer, set[int]] = defaultdict(set)
+    for number, step in steps.items():
+        for buffer in touched(step):
+            users[buffer].add(number)
+
+    def using(buffer: Buffer) -> dict[int, FusedKernel | EagerCall]:
+        return {n: steps[n] for n in sorted(users[buffer]) if n in steps and buffer in touched(steps[n])}
+
+    kernels = (step for step in graph.steps if isinstance(step, FusedKernel))
+    for target in [memory for kernel in kernels for view, memory in kernel.stored.items() if view in ends]:
+        if target.buffer in aliased or target.buffer.name not in inputs:  # It has a second name.
+            continue
+        while found := _plain_copy(using(target.buffer), target):  # What is left may be a copy again.
             last, source = found
-            first = next(n for n, step in enumerate(steps) if source in touched(step))
+            first = min(moving := using(source))
             if source in pinned or graph.memory[source].shape != target.shape:
                 break
-            if not _is_safe(steps[first:last], source, target.buffer):
+            is_read_later = any(first < number < last for number in using(target.buffer))
+            if first == last or is_read_later or not _is_safe(steps[first], source, target.buffer):
                 break
-            moved = (_moved(step, source, target) for step in steps[first:last] + steps[last + 1 :])
-            steps[first:] = [step for step in moved if step is not None]
+            for number, step in moving.items():
+                del steps[number]
+                if number != last and (moved := _moved(step, source, target)):
+                    steps[number] = moved
+            users[target.buffer] |= moving.keys()
         pinned.add(target.buffer)  # Another input may now be copied from it.
-    return changed(graph, steps=steps)
+    return changed(graph, steps=[steps[number] for number in sorted(steps)])
 
 
-def _plain_copy(steps: Sequence[FusedKernel | EagerCall], target: Memory) -> tuple[int, Buffer] | None:
+def _plain_copy(steps: Mapping[int, FusedKernel | EagerCall], target: Memory) -> tuple[int, Buffer] | None:
     """The step and its source, if the only write to `target` copies all of it from memory of the same layout."""
-    match [
-        (n, step.kernel)
-        for n, step in enumerate(steps)
-        if isinstance(step, FusedKernel) and target in step.stored.values()
-    ]:
-        case [(n, Kernel(stores=[Store(index=index, value=Load() as load)]) as kernel)] if load.index == index:
-            whole = linear_form(index, kernel.outer) and product(a.extent for a in kernel.outer) == product(
-                target.shape
-            )
-            return (n, load.buffer) if whole else None
+    match [(n, x.kernel) for n, x in steps.items() if isinstance(x, FusedKernel) and target in x.stored.values()]:
+        case [(n, Kernel(stores=[Store(_, index, Load() as load, None)]) as kernel)] if load.index == index:
+            count = product(axis.extent for axis in kernel.outer)
+            return (n, load.buffer) if linear_form(index, kernel.outer) and count == product(target.shape) else None
     return None
 
 
-def _is_safe(steps: Sequence[FusedKernel | EagerCall], new: Buffer, old: Buffer) -> bool:
-    if not steps or not isinstance(steps[0], FusedKernel) or any(old in touched(step) for step in steps[1:]):
+def _is_safe(first: FusedKernel | EagerCall, new: Buffer, old: Buffer) -> bool:
+    if not isinstance(first, FusedKernel):
         return False
-    kernel = steps[0].kernel
+    kernel = first.kernel
     stores = [store for store in kernel.stores if store.buffer is new]
     loads = [load for load in kernel.loads if load.buffer is old]
     if len(stores) != 1 or not loads:
@@ -77,11 +85,10 @@ def _moved(step: FusedKernel | EagerCall, buffer: Buffer, target: Memory) -> Fus
             return type(arg)(map(swapped, arg))
         return Operand(target, arg.geometry) if isinstance(arg, Operand) and arg.memory.buffer is buffer else arg
 
-    if buffer not in touched(step):
-        return step
     if isinstance(step, EagerCall):
         return changed(step, args=swapped(step.args), kwargs={key: swapped(arg) for key, arg in step.kwargs.items()})
-    kernel = _trimmed(replace(step.kernel, {buffer: target.buffer}))
+    kernel = replace(step.kernel, {buffer: target.buffer})
+    kernel = kernel if kernel.stores[0].accumulates else _trimmed(kernel)
     stored = {view: target if memory.buffer is buffer else memory for view, memory in step.stored.items()}
     return changed(step, kernel=kernel, stored=stored) if kernel.stores else None
 

@@ -1,4 +1,4 @@
-"""Join consecutive CPU kernels into runs, each of which is one native call. What never leaves a run lies in its arena.
+"""Join consecutive kernels into runs, each of which is one native call. What never leaves a run lies in its arena.
 
 allocate t;  launch;  allocate out;  launch;  release t    =>    allocate arena, out;  run with t at arena + 0
 """
@@ -16,7 +16,7 @@ from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, KernelRu
 from torch_backend._symbolic.index import Extent, hint, product
 from torch_backend._symbolic.layout import is_dense
 from torch_backend._symbolic.ranges import ceil_divide, maximum
-from torch_backend._target import LINE_BYTES, CpuTarget, target_for
+from torch_backend._target import LINE_BYTES, target_for
 
 
 def join_launches(graph: FusedGraph) -> FusedGraph:
@@ -62,12 +62,13 @@ def _runs(
     """A run holds its tensors from start to end. So it ends where a large one that Python sees comes or goes."""
     run: list[int] = []
     for number, step in enumerate(graph.steps):
-        if not (isinstance(step, FusedKernel) and isinstance(target_for(step.device), CpuTarget)):
+        if not isinstance(step, FusedKernel) or getattr(target_for(step.device), "emulated", False):
             yield from (run, [number])
             run = []
             continue
         large = [b for b in touched(step) if b in seen and hint(_bytes(graph.memory[b])) >= FUSION.held_bytes]
-        if len(run) == FUSION.most_launches or any(first[buffer] == number for buffer in large):
+        moves = bool(run) and step.device != getattr(graph.steps[run[0]], "device", None)
+        if moves or len(run) == FUSION.most_launches or any(first[buffer] == number for buffer in large):
             yield run
             run = []
         run.append(number)

@@ -6,7 +6,6 @@ t1 = mm(a, b);  kernel(t1 -> out)
 
 import dataclasses
 import itertools
-import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch_backend._ir import program as ir
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, KernelRun, Memory, Opaque, Operand
 from torch_backend._ir.kernel import Store
+from torch_backend._ir.names import qualified_name
 from torch_backend._symbolic.extents import to_sympy
 from torch_backend._symbolic.index import Index, Size, grouped, hint, product
 from torch_backend._symbolic.node import replace
@@ -41,14 +41,20 @@ def linearize(graph: FusedGraph, in_runs: bool = True) -> tuple[ir.Program, dict
 class _Linearizer:
     def __init__(self, graph: FusedGraph, constants: dict[str, Any], in_runs: bool = False) -> None:
         self.graph, self.constants = join_launches(graph) if in_runs else graph, constants
+        self.in_runs = in_runs
         self.lifetimes, self.checks = plan_memory(self.graph), checks_for(graph)
 
     def program(self) -> ir.Program:
         graph, signature = self.graph, self.graph.signature
         steps: list[ir.Step] = [*signature.bindings]
         for memory in signature.unchecked:
-            steps.append(self._conform(memory, "A gradient or a saved tensor of the backward pass"))
-        numbers = itertools.count()
+            origin = (
+                "An operand of a branch or a loop"
+                if graph.first
+                else "A gradient or a saved tensor of the backward pass"
+            )
+            steps.append(self._conform(memory, origin))
+        numbers = itertools.count(graph.first)
         for position, step in enumerate(graph.steps):
             steps += self._allocations(position)
             if isinstance(step, KernelRun):
@@ -79,7 +85,9 @@ class _Linearizer:
                 yield ir.Release((previous.buffer.name,))
 
     def _call(self, number: int, call: EagerCall) -> list[ir.Step]:
-        op, args, kwargs = self._plain(call.target), self._plain(call.args), self._plain(tuple(call.kwargs.items()))
+        is_kept = isinstance(call.target, FusedGraph)
+        op = ir.Cached(_Linearizer(call.target, self.constants).program()) if is_kept else self._plain(call.target)
+        args, kwargs = self._plain(call.args), self._plain(tuple(call.kwargs.items()))
         if call.into:
             return [ir.Call(number, None, op, args, (*kwargs, ("out", ir.Ref(call.results[0][1].buffer.name))))]
         origin = f"The result of {getattr(call.target, '_name', None) or getattr(call.target, '__name__', 'a call')}"
@@ -128,29 +136,13 @@ class _Linearizer:
             case torch.device():
                 return ir.Device(str(value))
             case FusedGraph():
-                return ir.Cached(_Linearizer(value, self.constants).program())
+                return ir.Body(_Linearizer(value, self.constants, self.in_runs).program())
         if value is None or type(value) in (bool, int, float, complex, str):
             return value
-        if qualified := _qualified_name(value):
+        if qualified := qualified_name(value):
             return ir.Global(qualified)
         self.constants[name := f"object{len(self.constants)}"] = value
         return ir.Ref(name)
-
-
-def _qualified_name(value: Any) -> str | None:
-    """The name by which another process would find this very object, if there is one."""
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-        name = str(value).replace(".", ":")
-    elif isinstance(value, torch._ops.OpOverload):
-        name = f"torch:ops.{value}"
-    elif isinstance(value, torch._ops.HigherOrderOperator):
-        name = f"torch:ops.higher_order.{value.name()}"
-    else:
-        name = f"{getattr(value, '__module__', '')}:{getattr(value, '__name__', '')}"
-    try:
-        return name if pkgutil.resolve_name(name) is value else None
-    except (AttributeError, ImportError, ValueError):
-        return None
 
 
 def _launch(number: int, fused: FusedKernel) -> ir.Launch:
@@ -161,7 +153,7 @@ def _launch(number: int, fused: FusedKernel) -> ir.Launch:
     store = kernel.stores[0]
     start = grouped(store.index).get((), 0)
     if hint(start) > 0 and len(kernel.stores) == 1 and all(load.buffer is not store.buffer for load in kernel.loads):
-        kernel = replace(kernel, {store: Store(store.buffer, store.index - start + _PLACE, store.value, None)})
+        kernel = replace(kernel, {store: Store(store.buffer, store.index - start + _PLACE, store.value, store.combine)})
     names = tuple(buffers[buffer].name for buffer in kernel.buffers)
     sizes = tuple(to_sympy(start if size is _PLACE else size) for size in kernel.sizes)
     emulated = isinstance(target, CudaTarget) and target.emulated

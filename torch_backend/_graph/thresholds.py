@@ -13,6 +13,7 @@ class FusionTuning:
     launch: int = 400_000  # Ops for one more kernel, with its allocation.
     tap: int = 3  # Ops for one more load of the same input, as in a stencil.
     crossed_tap: int = 16  # Ops for a tap or a lookup against the input's layout: a gather, or a tile of its own.
+    most_resampled_taps: int = 2  # Of a view that is computed inside a resize, where each becomes a gather.
     after_reduction: int = 24  # Ops to compute elsewhere what follows a reduction: another pass over its input.
     most_repeated_bytes: int = 8  # Read again for one element. Else each layer would add up all earlier residuals.
     most_nodes: int = 600  # In a kernel. This limit and the next six keep compile time linear in the graph's size.
@@ -21,6 +22,7 @@ class FusionTuning:
     most_repeated_ops: int = 256  # Copied into a kernel that reads one view at several indices.
     most_uses: int = 64  # Reads of one view in a kernel.
     most_sources: int = 16  # Large inputs remembered for a view, by which its siblings are found.
+    most_of_a_region: float = 0.9  # Of a stored view's elements, up to which only those that are read are computed.
     siblings: int = 8  # Kernels searched for one with the same axes and inputs, to fuse horizontally.
     stagings: int = 2  # Times that a product's operand is computed, since threads and blocks each stage their own.
     most_products: int = 4  # In a kernel, as for the gates of an LSTM.
@@ -31,9 +33,18 @@ class FusionTuning:
 
 
 FUSION = FusionTuning()
+# From the data sheets of the A100 and the H100, and not from timings.
+CUDA_FUSION = FusionTuning(
+    lanes=1 << 30,  # Every thread computes all that its elements need, so nothing is hoisted,
+    table=0,  # and nothing is tabulated.
+    byte=8,
+    launch=40_000_000,  # About three microseconds.
+    crossed_tap=64,  # Each lane of a warp then fetches a sector of its own.
+    after_reduction=32,
+)
 
 
 def fusion_tuning(target: Target) -> FusionTuning:
     if not isinstance(target, CpuTarget):
-        return FUSION
+        return CUDA_FUSION
     return replace(FUSION, lanes=target.lanes, table=target.table_length, byte=FUSION.byte * target.lanes / 16)

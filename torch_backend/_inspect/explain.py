@@ -21,7 +21,7 @@ from torch_backend._inspect.report.facts import GraphBreak, Timing, describe
 from torch_backend._inspect.report.report import Report
 from torch_backend._inspect.report.timer import Timer
 from torch_backend._inspect.timing import compile_apart
-from torch_backend._observe.origins import users_line
+from torch_backend._observe.lines import users_line
 from torch_backend._options import parse
 
 _RECOMPILES = 256  # The user's own entries in Dynamo's caches must not use up our turn.
@@ -46,7 +46,7 @@ def explain(
         raise TypeError(f"restride: explain needs a function or a module, not {type(fn).__name__}")
     fn, settings = _uncompiled(fn)
     options = settings.get("options") if options is None else options
-    chosen = dataclasses.replace(parse(None, options), strict=False, verify=False)
+    chosen = dataclasses.replace(parse(settings.get("mode"), options), strict=False, verify=False)
     seen: list[tuple[Outcome, dict[int, Timing], list[int], int | None]] = []
 
     def observe(outcome: Outcome) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import statistics
 import time
 import types
@@ -38,12 +39,16 @@ def first_call(call: Call) -> tuple[Any, float]:
 
 
 def race(calls: Mapping[str, Call], rounds: int = 9, slot: float = 0.015) -> dict[str, float]:
-    """Median seconds of each call. They take turns of about `slot` seconds, so that drift hits all alike."""
+    """Median seconds of each call. They take turns of about `slot` seconds, so that drift hits all alike.
+
+    The order is shuffled, since a call is slower for a while after one that has emptied the caches.
+    """
     repeats = {name: max(1, int(slot / seconds_per_call(call, 2))) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random()  # Leaves the program's own random state alone.
     for _ in range(rounds):
-        for name, call in calls.items():
-            samples[name].append(seconds_per_call(call, repeats[name]))
+        for name in order.sample(list(calls), len(calls)):
+            samples[name].append(seconds_per_call(calls[name], repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from torch_backend._ir.dtypes import NAMES, extremes, holds, wide
-from torch_backend._symbolic.index import Axis, Extent, Index, Ix
+from torch_backend._symbolic.index import Axis, Extent, Index, Ix, divide_exactly
 from torch_backend._symbolic.node import Node
 from torch_backend._symbolic.ranges import decide, reduced
 
@@ -149,6 +149,8 @@ class Apply(Expr):
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         if self.op == "cast":
             return cast(children[0], self.dtype)
+        if self.op == "and" and (known := _known_parity(*children)):
+            return known
         return where(*children) if self.op == "where" else Apply(self.op, self.dtype, tuple(children))
 
 
@@ -226,6 +228,24 @@ class Reduce(Expr):
         return summary | {"axes": summary["axes"] - set(self.over)}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Order(Reduce):
+    """The index along the one axis of the `value` that is `upto`-th from the least, of which `count` are wanted.
+
+    Values are integers. `op` is a `Ties` of `csrc/cpu/sort.h`: the order among equal values.
+    """
+
+    upto: Ix
+    count: Extent
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.value, self.upto, self.count, *self.over
+
+    def rebuilt(self, children: Sequence[Any]) -> Expr:
+        return Order(self.op, tuple(children[3:]), *children[:3])
+
+
 def const(value: float, dtype: torch.dtype) -> Const:
     """A Python number, rounded or wrapped to `dtype`."""
     if dtype == torch.bool:
@@ -267,6 +287,15 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
     if dtype != wide(dtype) and x.dtype != wide(dtype):
         return cast(cast(x, wide(dtype)), dtype)
     return Apply("cast", dtype, (x,))
+
+
+def _known_parity(x: Expr, mask: Expr) -> Expr | None:
+    """`x & 1` and `x & -2`, once unrolling shows an index to be even or odd. Neighbours then share the latter."""
+    if isinstance(x, Iota) and isinstance(mask, Const) and mask.value in (1, -2):
+        for parity in (0, 1):
+            if divide_exactly(x.index - parity, 2) is not None:
+                return iota(parity if mask.value == 1 else x.index - parity, x.dtype)
+    return None
 
 
 def bitcast(x: Expr, dtype: torch.dtype) -> Expr:

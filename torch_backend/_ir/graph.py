@@ -57,7 +57,7 @@ class Opaque:
 
 @dataclass(eq=False)
 class EagerCall:
-    """`name = target(*args, **kwargs)`, where arguments may hold operands, opaque values and extents.
+    """`name = target(*args, **kwargs)`, where arguments may hold operands, opaque values, extents and bodies.
 
     `target` is an op, a function with a qualified name, or a `FusedGraph` of frozen calls whose one output is cached.
     `results` are the tensors in the value, each with the path that reaches it. `bindings` assign further
@@ -132,10 +132,13 @@ class Graph:
 
 @dataclass(frozen=True)
 class FusedGraph:
+    """Its steps are numbered from `first`, so that those of a graph and of the bodies in it differ."""
+
     signature: GraphSignature
     steps: Sequence[FusedKernel | EagerCall]
     memory: Mapping[Buffer, Memory]
     outputs: Sequence[Any]
+    first: int = 0
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Reduce, identity
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Order, Reduce, identity
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import (
     Allocate,
@@ -75,6 +75,7 @@ class _Scope:
     so that outer values broadcast. A local buffer's first dimension is its index, and the rest are the outer axes."""
 
     def __init__(self, memory: dict[Buffer, Any], bound: dict[Any, Any], shape: tuple[int, ...], used: Any) -> None:
+        self.outer: tuple[_Scope, Sequence[Axis]] | None = None  # With the axes that a reduction adds to it.
         self.memory, self.bound, self.shape, self.used = memory, bound, shape, np.broadcast_to(used, shape)
         self.known = dict(bound)
 
@@ -83,7 +84,9 @@ class _Scope:
         for axis in axes:
             bound[axis] = np.arange(self[axis.start], self[axis.stop]).reshape(-1, *[1] * len(shape))
             shape = (len(bound[axis]), *shape)
-        return _Scope(self.memory, bound, shape, self.used)
+        inner = _Scope(self.memory, bound, shape, self.used)
+        inner.outer = self, axes
+        return inner
 
     def where(self, condition: Any) -> _Scope:
         return _Scope(self.memory, self.bound, self.shape, self.used & condition)
@@ -123,6 +126,13 @@ class _Scope:
                 return self[x.value]
             case Dot():
                 return self[x.meaning]
+            case Reduce() if self.outer and x.axes.isdisjoint(self.outer[1]) and self.used.size:
+                return self.outer[0][x]  # Or a row's mean would be found again for each of its elements.
+            case Order():
+                inner = self.over(x.over)
+                order = np.broadcast_to(inner[x.value], inner.shape).argsort(0, kind="stable")
+                places = np.broadcast_to(self[x.upto], self.shape)[None].clip(0, len(order) - 1)
+                return np.take_along_axis(order, places, 0)[0].astype(self[identity("add", x.dtype)].dtype)
             case Reduce():
                 return self._reduce(x)
         assert isinstance(x, Apply), f"{x} has no value here"

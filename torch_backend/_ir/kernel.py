@@ -16,8 +16,9 @@ from torch_backend._symbolic.node import Node, find
 class Store(Node):
     """`buffer[index] = value`, or with `combine`, that op over all the stage's iterations.
 
-    A combining store goes to a local buffer. Its index is 0 for a reduction, which starts from the op's
-    identity; for a scan it is the stage's one axis, and each element gets the result so far.
+    In a local buffer, a combining store's index is 0 for a reduction, which starts from the op's identity; for a
+    scan it is the stage's one axis, and each element gets the result so far. In a tensor it is a scatter that
+    `accumulates` onto what is there.
     """
 
     buffer: Buffer
@@ -28,6 +29,10 @@ class Store(Node):
     @property
     def children(self) -> tuple[Any, ...]:
         return self.buffer, self.index, self.value
+
+    @property
+    def accumulates(self) -> bool:
+        return self.combine is not None and self.buffer.length is None
 
     def rebuilt(self, children: Sequence[Any]) -> Store:
         return Store(*children, self.combine)  # type: ignore[call-arg]
@@ -46,7 +51,7 @@ class Stage(Node):
 
     @property
     def scans(self) -> bool:
-        return any(store.combine and store.index != 0 for store in self.stores)
+        return any(store.combine and store.index != 0 and not store.accumulates for store in self.stores)
 
     def rebuilt(self, children: Sequence[Any]) -> Stage:
         """Axes that were replaced by other indices stay listed, for the caller to correct."""

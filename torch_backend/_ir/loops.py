@@ -263,7 +263,7 @@ def nest_of(kernel: Kernel) -> Statement:
 def _nest_of_stage(stage: Stage) -> Statement:
     starts, steps, ends = [], [], []
     for store in stage.stores:
-        if store.combine is None:
+        if store.combine is None or store.accumulates:
             steps.append(store)
             continue
         accumulator = Buffer(f"{store.buffer.name}_so_far", store.buffer.dtype, 1)

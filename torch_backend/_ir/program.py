@@ -2,7 +2,7 @@
 
 Nothing in it is a closure, Python text or a torch object, so it can be printed, compared and stored. Tensors and
 subgraphs of the module are variables whose values are given beside the program. An argument of a call is None, a
-number, a string, a sympy expression, a `Ref`, `StridedView`, `Global` or `Device`, or a list or tuple of those.
+number, a string, a sympy expression, a `Ref`, `StridedView`, `Global`, `Device` or `Body`, or a list or tuple of those.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias
 import sympy
 
 from torch_backend._ir.kernel import Kernel
+from torch_backend._ir.names import Device, Global
 
 SymbolicInt: TypeAlias = "int | sympy.Expr"  # Each symbol is a variable of the program.
 
@@ -39,22 +40,17 @@ class StridedView:
 
 
 @dataclass(frozen=True)
-class Global:
-    """An op, a function, a dtype, a layout or a memory format, by its qualified name: `torch:ops.aten.mm.default`."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class Device:
-    name: str
-
-
-@dataclass(frozen=True)
 class Cached:
     """An op that gives the one output of `body`, and runs it again only for other tensors or after they change."""
 
     body: Program
+
+
+@dataclass(frozen=True)
+class Body:
+    """An argument of a branch or a loop: a function from a list of inputs to the outputs of `program`."""
+
+    program: Program
 
 
 @dataclass(frozen=True)
@@ -151,5 +147,10 @@ class Program:
 
     @property
     def launches(self) -> list[Launch]:
-        steps = (each for step in self.steps for each in (step.launches if isinstance(step, LaunchRun) else [step]))
-        return [step for step in steps if isinstance(step, Launch)]
+        found: list[Launch] = []
+        for step in self.steps:
+            if isinstance(step, Call):
+                found += [launch for arg in step.args if isinstance(arg, Body) for launch in arg.program.launches]
+            elif isinstance(step, Launch | LaunchRun):
+                found += step.launches if isinstance(step, LaunchRun) else [step]
+        return found

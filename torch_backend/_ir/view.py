@@ -47,6 +47,11 @@ class View:
     def broadcast(self, shape: Sequence[Extent]) -> View:
         return self if self.shape == tuple(shape) else self.reindexed(shape, lambda i: i[len(i) - self.rank :])
 
+    @functools.cached_property
+    def derived(self) -> dict[Any, View]:
+        """Views that rules have made of this one, and that another op may need again."""
+        return {}
+
     def __str__(self) -> str:
         return f"{type(self).__name__}{list(self.shape)}"
 
@@ -99,12 +104,21 @@ class Inlined(View):
         return self.at(tuple(0 if n == 1 else i for i, n in zip(indices, self.shape, strict=True)))
 
 
+@dataclass(eq=False, repr=False)
+class HostScalar(Inlined):
+    """A float, or a CPU tensor of rank 0 beside CUDA tensors. Eager treats it as a number."""
+
+
 @dataclass(frozen=True)
 class Part:
-    """For each index of `source`, its element goes to `place(index)`."""
+    """For each index of `source`, its element goes to `place(index)`.
+
+    With `combine`, it joins what is there by that op. Only lookups may send two elements to one place.
+    """
 
     source: View
     place: Callable[[Indices], Sequence[Ix]]
+    combine: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -139,6 +153,11 @@ class Read(Expr):
 def computed(shape: Sequence[Extent], dtype: torch.dtype, at: Callable[[Indices], Expr]) -> View:
     """A view whose elements are `at(index)`, rounded or wrapped to `dtype`."""
     return Computed(tuple(shape), dtype, lambda i: at(i).to(dtype))
+
+
+def in_memory(x: View, shape: Sequence[Extent] | None = None) -> View:
+    """A contiguous copy that fusion cannot inline. Where a `shape` is larger, the rest holds anything."""
+    return Assembled(tuple(shape or x.shape), x.dtype, [Part(x, lambda i: i)])
 
 
 def is_unrolled(extents: Sequence[Extent]) -> bool:

@@ -1,5 +1,7 @@
 """Collects the views and eager calls of one graph, and gives a view memory when eager needs to see it."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,19 +27,18 @@ def copy_of(view: View) -> Computed:
 
 
 class Builder:
-    """`examples` has the fake tensor that each view of an FX node was traced as."""
+    """`examples` has the fake tensor that each view of an FX node was traced as. No name is also one of `outer`'s."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "Builder | None" = None) -> None:
         self.sizes = Sizes()
         self.items: list[View | EagerCall] = []
         self.memory_of: dict[View, Memory] = {}
         self.examples: dict[View, torch.Tensor] = {}
         self._copies: dict[tuple[View, Shape], View] = {}
-        self._count = 0
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
 
     def name(self, prefix: str) -> str:
-        self._count += 1
-        return f"{prefix}{self._count}"
+        return f"{prefix}{next(self._numbers)}"
 
     def existing(self, example: Any, name: str, strides: Shape | None = None) -> Any:
         """What stands for a value that Python holds in `name`."""

@@ -9,9 +9,10 @@ from torch import fx
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import LIBRARY_OPS
 
-_NAMES = (
-    "mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation _weight_int8pack_mm".split()
-)
+_NAMES = """
+    mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation _weight_int8pack_mm _fft_r2c
+    _fft_c2r
+""".split()
 _PARTS = ("convolution", "attention")
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
@@ -48,7 +49,7 @@ def _name(op: Any) -> tuple[str, str]:
 
 
 def is_library(op: Any) -> bool:
-    return _name(op)[0] in _COLLECTIVES or returns_fresh_memory(op)
+    return _name(op)[0] in _COLLECTIVES or op is aten._fft_c2c.default or returns_fresh_memory(op)
 
 
 def returns_fresh_memory(op: Any) -> bool:

@@ -21,7 +21,7 @@ _WINDOW = {"kernel_size": 1, "stride": 1, "dilation": 1, "padding": 0, "pad": 0}
 def check_dtypes(node: fx.Node) -> None:
     """Raise `Rejected` if eager would raise. The call then stays in eager, which gives its own error."""
     op: Any = node.target
-    if op.namespace != "aten" or is_view(node) or not _can_shrink(op):
+    if op.namespace != "aten" or is_view(node) or op is torch.ops.aten.view_copy.dtype or not _can_shrink(op):
         return
     arguments = named(op, *fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val")))
     tensors = [(name, x) for name, value in arguments.items() for x in leaves([value]) if isinstance(x, Tensor)]

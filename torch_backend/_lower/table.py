@@ -18,6 +18,7 @@ prims: Any = torch.ops.prims
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
+COMPLEX_RULES: dict[Any, Rule] = {}  # For calls with a complex operand or result, each of which is a `Complex`.
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,18 @@ class Spec:
     device: torch.device  # Where eager's CPU and CUDA kernels differ, a rule follows this one.
 
 
-def lowers(*ops: Any) -> Callable[[R], R]:
+def lowers(*ops: Any, table: dict[Any, Rule] = RULES) -> Callable[[R], R]:
     """Register a rule for overloads (`aten.sum.dim_IntList`), or for all of an op's (`aten.add`)."""
 
     def register(rule: R) -> R:
-        RULES.update(dict.fromkeys(ops, rule))
+        table.update(dict.fromkeys(ops, rule))
         return rule
 
     return register
 
 
-def rule_for(op: Any) -> Rule | None:
-    return RULES.get(op) or RULES.get(getattr(op, "overloadpacket", None))
+def rule_for(op: Any, table: dict[Any, Rule] = RULES) -> Rule | None:
+    return table.get(op) or table.get(getattr(op, "overloadpacket", None))
 
 
 def dim_of(dim: int, rank: int) -> int:

@@ -14,8 +14,10 @@ from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
 from torch_backend._ir.graph import Graph, GraphSignature, Opaque, Operand, leaves
 from torch_backend._ir.program import Define, Ref
-from torch_backend._ir.view import Assembled, Computed, Stored, View, computed
+from torch_backend._ir.view import Assembled, Computed, HostScalar, Stored, View
 from torch_backend._lower.builder import Builder, base_of, copy_of
+from torch_backend._lower.complexes import Complexes, is_complex, real_example, touches_complex
+from torch_backend._lower.formulas.complex_pairs import Complex, complex_view
 from torch_backend._lower.library.forms import best_form
 from torch_backend._lower.library.freezing import Freezer
 from torch_backend._lower.library.site import Site
@@ -27,10 +29,11 @@ from torch_backend._lower.nodes import (
     returns_fresh_memory,
     sees_storage,
 )
-from torch_backend._lower.products.generated import GENERATED, generated
+from torch_backend._lower.products.generated import GENERATED, Forms, generated
 from torch_backend._lower.refusals import check_dtypes
 from torch_backend._lower.saved import Orders, natural_strides, only_saved, returned_count
-from torch_backend._lower.table import Spec, aten, rule_for
+from torch_backend._lower.table import COMPLEX_RULES, RULES, Spec, aten, rule_for
+from torch_backend._ops.control import CONTROL_FLOW
 from torch_backend._ops.helper_calls import scalar_bits
 from torch_backend._symbolic.index import Size
 from torch_backend._symbolic.layout import dense_strides, is_dense, same_strides, stride_order
@@ -52,12 +55,16 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Translation:
-    """`values` has what each node became. `orders` are for the backward graph."""
+    """`values` has what each node became. `orders` are for the backward graph.
+
+    The graphs of `bodies` are arguments of its branches and loops. Their refusals are listed here too.
+    """
 
     graph: Graph
     values: dict[fx.Node, Any]
     refusals: list[Refusal]
     orders: Orders
+    bodies: list["Translation"]
 
     @property
     def inputs(self) -> Sequence[str]:
@@ -65,22 +72,36 @@ class Translation:
 
 
 def translate(
-    module: fx.GraphModule, frozen: frozenset[int] = frozenset(), saved: Orders | None = None, winograd: bool = True
+    module: fx.GraphModule,
+    frozen: frozenset[int] = frozenset(),
+    saved: Orders | None = None,
+    winograd: bool = True,
+    forms: Forms | None = None,
 ) -> Translation:
     """`frozen` are the positions of the inputs that `freezing` may treat as constants.
 
-    A backward graph has `saved`: the `orders` of its forward graph.
+    A backward graph has `saved`: the `orders` of its forward graph. `forms` overrules the estimates for a product.
     """
-    return _Translator(module, frozen, winograd).run(saved)
+    return _Translator(module, frozen, winograd, forms).run(saved)
 
 
 class _Translator:
-    def __init__(self, module: fx.GraphModule, frozen: frozenset[int], winograd: bool) -> None:
-        self.module, self.builder, self.winograd = module, Builder(), winograd
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        frozen: frozenset[int],
+        winograd: bool,
+        forms: Forms | None,
+        outer: "_Translator | None" = None,
+    ) -> None:
+        self.module, self.winograd, self.forms = module, winograd, forms
+        self.builder: Builder = Builder(outer.builder if outer else None)
+        self.complexes = Complexes(self.builder)
+        self.bodies: list[Translation] = []
         self.nodes: list[fx.Node] = list(module.graph.nodes)
         self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
         self.values: dict[fx.Node, Any] = {}
-        self.constants: dict[str, Any] = {}
+        self.constants: dict[str, Any] = outer.constants if outer else {}
         self.refusals: list[Refusal] = []
         self.mutations: list[tuple[View, View]] = []
         self.sees_storage = any(map(sees_storage, self.nodes))
@@ -114,7 +135,7 @@ class _Translator:
         signature = GraphSignature(inputs, returned_count(self.nodes[-1]), bindings, unchecked, self.constants)
         graph = Graph(signature, self.builder.items, memory_of, self._write_backs(), outputs)
         orders = {node.name: stride_order(operand.strides) for node, operand in moved.items()}
-        return Translation(graph, self.values, self.refusals, orders)
+        return Translation(graph, self.values, self.refusals, orders, self.bodies)
 
     def _inputs(self, names: dict[fx.Node, str], orders: Orders) -> list[Define]:
         """Returns the assignments that give sizes their values."""
@@ -158,10 +179,13 @@ class _Translator:
             return [self._results(node, example[0], self.values[args[0]]), None, None]
         if self.freezer.holds(node) and not is_view(node):
             return self.freezer.once(node.target, node.args, node.kwargs, example)
+        is_product = node.target in GENERATED and not touches_complex(node)
         try:
             if isinstance(example, torch.SymInt) and not reads_a_number(node):
                 return self.builder.sizes.extent(example)
-            if node.target in GENERATED:
+            if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
+                return self._control_flow(node, example)
+            if is_product:
                 return self._generated(node, example)
             return self._lowered(node, example)
         except Rejected as refusal:
@@ -169,12 +193,34 @@ class _Translator:
             if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
                 reason = "no kernel is generated for it" if expected and node.target not in GENERATED else str(refusal)
                 self.refusals.append(Refusal(node, reason, "" if expected else refusal.advice, expected))
-        value = best_form(self._site(node)) if node.target in GENERATED else None
+        value = best_form(self._site(node)) if is_product else None
         if value is not None:
             return self._from_library(node, example, value)
         args, kwargs = self._for_eager(node.args), self._for_eager(node.kwargs)
         may_alias = not returns_fresh_memory(node.target)
         return self.builder.call(node.target, args, kwargs, example, may_alias=may_alias, as_in_eager=True)
+
+    def _control_flow(self, node: Any, example: Any) -> Any:
+        """A body checks its operands as a backward graph does, since each pass of a loop may leave other strides."""
+        modules = {
+            arg: self.constants[self.values[arg].name]
+            for arg in node.args
+            if getattr(arg, "op", "") == "get_attr" and isinstance(self.values[arg], Opaque)
+        }
+        if any(node.kwargs.values()) or any(
+            each.target is aten.copy_.default for x in modules.values() for each in x.graph.nodes
+        ):
+            raise Rejected("its body changes an operand", "return the new value instead")
+        bodies = {
+            arg: _Translator(x, frozenset(), self.winograd, self.forms, self).run({}) for arg, x in modules.items()
+        }
+        self.bodies += bodies.values()
+        self.refusals += [refusal for body in bodies.values() for refusal in body.refusals]
+        args = [
+            bodies[arg].graph if isinstance(arg, fx.Node) and arg in bodies else self._for_eager(arg)
+            for arg in node.args
+        ]
+        return self.builder.call(CONTROL_FLOW[node.target.name()], args, {}, example)
 
     def _site(self, node: fx.Node) -> Site:
         device = node.all_input_nodes[0].meta["val"].device
@@ -184,7 +230,7 @@ class _Translator:
         for tensor in leaves(example):
             if isinstance(tensor, torch.Tensor):
                 self._admit(node, tensor)
-        value = generated(self._site(node))
+        value = generated(self._site(node), self.forms)
         if any(isinstance(leaf, Stored) for leaf in leaves(value)):
             self.refusals.append(Refusal(node, "the library should be faster for some of its results", "", True))
         return self._from_library(node, example, value)
@@ -200,14 +246,18 @@ class _Translator:
         return self._results(node, example, value)
 
     def _lowered(self, node: fx.Node, example: Any) -> Any:
-        rule = rule_for(node.target)
+        rule = rule_for(node.target, COMPLEX_RULES if touches_complex(node) else RULES)
         tensors = [leaf for leaf in leaves(example) if isinstance(leaf, torch.Tensor)]
         if rule is None or not tensors:
             raise Rejected("there is no rule for this op", "write it with the ops in the table of supported ops")
         device = tensors[0].device
         target_for(device)
         for tensor in tensors:
-            self._admit(node, tensor)
+            self._admit(node, real_example(tensor) if is_complex(tensor) and tensor.layout == torch.strided else tensor)
+        if any(tensor.device != device for tensor in tensors):
+            raise Rejected("its results are on several devices")
+        if node.target is aten.view.dtype and (node in self.escaping or self.sees_storage):
+            raise Rejected("its rule makes a copy")
 
         def spec(example: Any) -> Any:
             if isinstance(example, list | tuple):
@@ -240,6 +290,18 @@ class _Translator:
         is_float = isinstance(node.meta.get("val"), torch.SymFloat)
         if is_float and packet_of(user) in _TAKE_FLOATS and node in user.args[:2] and user.meta["val"].dtype in _EXACT:
             return self._by_value(value, torch.float64)
+        example: Any = node.meta.get("val")
+        if is_complex(example):
+            if example.device != device:
+                raise Rejected("it moves data between devices", "create the tensor on the device that uses it")
+            return self.complexes.for_rule(value, example)
+        if (
+            isinstance(value, Opaque)
+            and getattr(example, "is_neg", bool)()
+            and not is_view(user)
+            and example.device == device
+        ):
+            return self.complexes.negated(value, example)
         for leaf in leaves(value):
             if isinstance(leaf, Opaque):
                 raise Rejected(leaf.reason)
@@ -255,18 +317,25 @@ class _Translator:
         """A number known only at run time, passed to kernels as the bits of a size."""
         variable = self.builder.call(scalar_bits, [scalar], {}, 0, may_alias=False)
         bits = iota(Size(sympy.Symbol(variable.name, integer=True), None, 1024))
-        return computed((), dtype, lambda _: bitcast(bits, torch.float64) if dtype.is_floating_point else bits)
+        value = (bitcast(bits, torch.float64) if dtype.is_floating_point else bits).to(dtype)
+        return HostScalar((), dtype, lambda _: value)
 
     def _results(self, node: fx.Node, example: Any, view: Any) -> Any:
         """Tie what a rule returned to the traced tensors. Only a view op's result may share its operand's memory."""
-        builder = self.builder
-        if isinstance(example, list | tuple):
-            return [self._results(node, *pair) for pair in zip(example, view, strict=True)]
+        if not isinstance(example, list | tuple):
+            return self._result(node, example, view, node in self.escaping)
+        escaping = {user.args[1] for user in node.users if user in self.escaping}
+        return [self._result(node, *pair, n in escaping) for n, pair in enumerate(zip(example, view, strict=True))]
+
+    def _result(self, node: fx.Node, example: Any, view: Any, escapes: bool) -> Any:
+        builder, shares = self.builder, is_view(node) and node.target is not aten.view.dtype
         if example is None or view is None:
             return None
+        if isinstance(view, Complex):
+            return Complex(self._result(node, real_example(example), view.pairs, escapes), view.conjugated)
         assert view.dtype == example.dtype and view.rank == example.dim(), f"the rule for {node.target} gave {view}"
         shape = builder.sizes.shape(example.shape)
-        if is_view(node):
+        if shares:
             view = view.reindexed(shape, lambda i: i)
             assert base_of(view) in builder.examples, f"the rule for {node.target} did not give a view"
         elif view in builder.examples or not isinstance(view, Computed | Assembled) or view.shape != shape:
@@ -274,15 +343,11 @@ class _Translator:
         if isinstance(view, Computed) and 0 not in shape:
             assert view.element.dtype == view.dtype  # A refusal inside the rule comes now, not during fusion.
         builder.examples[view] = example
-        if not is_view(node):
+        if not shares:
             builder.items.append(view)
-            if node in self.escaping and (len(leaves(node.meta["val"])) == 1 or self._result_escapes(node, example)):
+            if escapes:
                 builder.as_traced(view)
         return view
-
-    def _result_escapes(self, node: fx.Node, example: torch.Tensor) -> bool:
-        results = node.meta["val"]
-        return any(user in self.escaping and results[user.args[1]] is example for user in node.users)
 
     def _for_eager(self, tree: Any) -> Any:
         def operand(value: Any) -> Any:
@@ -292,6 +357,8 @@ class _Translator:
                 return (list if isinstance(value, list) else tuple)(map(operand, value))
             if isinstance(value, dict):
                 return {key: operand(item) for key, item in value.items()}
+            if isinstance(value, Complex):
+                return self.complexes.for_eager(value)
             return self.builder.as_traced(value) if isinstance(value, View) else value
 
         return operand(tree)
@@ -300,7 +367,16 @@ class _Translator:
         """AOTAutograd ends a graph with one `copy_` for each input that it changes."""
         target, source = (self.values[arg] for arg in node.args[:2])  # type: ignore[index]
         builder = self.builder
-        if isinstance(target, Opaque) or target.dtype not in NAMES:  # No kernel reads it, so eager may change it now.
+        examples: list[Any] = [arg.meta.get("val") for arg in node.args[:2]]  # type: ignore[union-attr]
+        if all(map(is_complex, examples)):
+            old, new = map(self.complexes.for_rule, (target, source), examples)
+            target, source = old.pairs, new.pairs
+            if old.conjugated != new.conjugated:
+                flipped = complex_view(new.shape, examples[1].dtype, Complex(source, True).__getitem__)
+                source = self._result(node, examples[1], flipped, False).pairs
+        elif is_complex(examples[0]):
+            raise Rejected("it changes an input of a type that is not supported")
+        elif isinstance(target, Opaque) or target.dtype not in NAMES:  # No kernel reads it, so eager may change it now.
             builder.call(node.target, self._for_eager(node.args), {}, None)
             return target
         if not (isinstance(source, View) and target in builder.memory_of):
@@ -318,7 +394,7 @@ class _Translator:
             builder.items.append(source := copy_of(source.broadcast(target.shape)))
         builder.assign_buffer(source, strides, memory.device)  # All new values exist before any input changes.
         self.mutations.append((target, source))
-        return target
+        return self.values[node.args[0]]  # type: ignore[index]
 
     def _write_backs(self) -> list[View]:
         views: list[View] = []

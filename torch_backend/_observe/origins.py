@@ -1,11 +1,7 @@
-"""Where each step of a program came from: its ATen nodes, and their lines in the user's source."""
+"""Where each step of a program came from: its ATen nodes."""
 
-import linecache
 import operator
-import os
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,41 +9,13 @@ from torch import fx
 
 from torch_backend._ir.graph import FusedKernel, leaves
 from torch_backend._ir.view import Assembled, Computed, Read, Reindexed, View
+from torch_backend._lower.formulas.complex_pairs import Complex
 from torch_backend._lower.nodes import is_view
 from torch_backend._lower.translate import Translation
 from torch_backend._symbolic.node import find
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _UNSEEN = (operator.getitem, torch.ops.aten.detach.default)
 _OPS_IN_A_NAME = 6
-
-
-@dataclass(frozen=True)
-class Line:
-    file: str
-    number: int
-    text: str
-
-    def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}  {self.text}".rstrip()
-
-
-def users_line(frames: Iterable[tuple[str, int]]) -> Line | None:
-    """The innermost frame outside torch, or else the innermost."""
-    frames = [frame for frame in frames if not frame[0].startswith(_OURS)]
-    if not frames:
-        return None
-    file, number = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames)[-1]
-    return Line(file, number, linecache.getline(file, number).strip())
-
-
-def lines_of(nodes: Iterable[fx.Node]) -> list[Line]:
-    """A node of the backward pass has the line of the op that it differentiates."""
-    traces = (_FRAME.findall(node.meta.get("stack_trace") or "") for node in nodes)
-    lines = (users_line((file, int(number)) for file, number in trace) for trace in traces)
-    return list(dict.fromkeys(line for line in lines if line))
 
 
 def op_name(node: fx.Node) -> str:
@@ -72,17 +40,18 @@ class Origins:
         self._owned: dict[fx.Node, list[View]] = {}
         for node, value in translation.values.items():
             for position, view in enumerate(value) if isinstance(value, list | tuple) else [(None, value)]:
+                view = view.pairs if isinstance(view, Complex) and not view.conjugated else view
                 if isinstance(view, View):
                     self.results.setdefault(view, (node, position))
-            unowned = [view for view in leaves(value) if isinstance(view, View)]
+            unowned = [x.pairs if isinstance(x, Complex) else x for x in leaves(value) if isinstance(x, View | Complex)]
             while unowned:
                 if (view := unowned.pop()) not in self._owners:
                     self._owners[view] = node
                     self._owned.setdefault(node, []).append(view)
                     unowned += _sources(view)
         self._mutations = {
-            translation.graph.memory_of[translation.values[node]]: node
-            for node in translation.values
+            translation.graph.memory_of.get(value): node
+            for node, value in translation.values.items()
             if node.target is torch.ops.aten.copy_.default
         }
 

@@ -7,10 +7,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_backend._ir.graph import FusedGraph, FusedKernel
-from torch_backend._lower.translate import Translation
-from torch_backend._observe.origins import Origins
-from torch_backend._runtime.kernels import Loaded
 from torch_backend._runtime.library import Function
 
 
@@ -30,22 +26,3 @@ def unobserved() -> Iterator[None]:
     """For a watcher's own ops, which autograd, autocast and AOTAutograd's checks of a first call must not see."""
     with torch.no_grad(), torch._C._DisableAutocast(), _disable_current_modes():
         yield
-
-
-def named_for_profiler(
-    translation: Translation, fused: FusedGraph, kernels: Mapping[int, Loaded]
-) -> dict[int, Function]:
-    origins, functions = Origins(translation), {}
-    for number, step in enumerate(fused.steps):
-        if isinstance(step, FusedKernel):
-            name = f"restride::{origins.name(step)} ({kernels[number].code.schedule.tactic})"
-            functions[number] = _profiled(name, kernels[number].function)
-    return functions
-
-
-def _profiled(name: str, function: Function) -> Function:
-    def launch(*words: int) -> int:
-        with torch._C._profiler._RecordFunctionFast(name):
-            return function(*words)
-
-    return launch

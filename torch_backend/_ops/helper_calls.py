@@ -37,3 +37,19 @@ def pack_convolution(
 
 def packed_convolution(settings: tuple[Any, ...], x: Tensor, packed: tuple[Tensor, Tensor | None]) -> Tensor:
     return mkldnn._convolution_pointwise.default(x, *packed, *settings, "none", [], "")
+
+
+def as_pairs(z: Tensor, conjugated: bool) -> Tensor:
+    """The real and imaginary parts of `z`, or if tracing took it for a conjugated view, of what it is a view of."""
+    return torch.view_as_real((z.conj() if conjugated else z).resolve_conj())
+
+
+def as_complex(base: Tensor, geometry: Any, conjugated: bool) -> Tensor:
+    """It shares the version counter of `base`, but autograd must not take it for a view."""
+    pairs = base.as_strided(geometry[0], geometry[1], base.storage_offset() + geometry[2]) if geometry else base
+    z = torch.view_as_complex(pairs)
+    return (z.conj() if conjugated else z).detach()
+
+
+def unnegated(x: Tensor) -> Tensor:
+    return torch._neg_view(x).resolve_neg()

@@ -33,13 +33,24 @@ def is_drawn(word: Any, probability: float) -> Any:
     return word <= count - 1 - 2**31 if count else word < -(2**31)
 
 
+def random_word(key: Sequence[Any], position: Any, in_pairs: bool, where: Any) -> Any:
+    """The word for an int32 or int64 position. `in_pairs`, two neighbours share a draw, and each takes one word.
+
+    That halves the work where a thread has both, as on a GPU. In a CPU's vector they would be two lanes.
+    """
+    count = position & -2 if in_pairs else position
+    high = (count >> 32).to(torch.int32) if count.dtype == torch.int64 else 0
+    first, second = threefry(key, (count.to(torch.int32), high))
+    return where((position & 1).eq(0), first, second) if in_pairs else first
+
+
 def _seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
 def _mask(seed: Tensor, size: Sequence[int], probability: float) -> Tensor:
     position = torch.arange(math.prod(size), device=seed.device).reshape(size)
-    return is_drawn(threefry(seed.unbind(), (position.int(), (position >> 32).int()))[0], probability)
+    return is_drawn(random_word(seed.unbind(), position, not seed.is_cpu, torch.where), probability)
 
 
 _library = torch.library.Library("restride", "FRAGMENT")

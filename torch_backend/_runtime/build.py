@@ -10,6 +10,7 @@ from torch_backend._emit.source import Source
 from torch_backend._runtime import ninja, toolchain
 from torch_backend._runtime.cache import Cache, make_key
 from torch_backend._target import usable_cores
+from torch_backend.errors import BuildError
 
 Loaded = TypeVar("Loaded")
 _BATCH_CHARACTERS = 256 << 10  # Keeps a compiler's time and memory bounded, however large the graph.
@@ -31,14 +32,25 @@ def build(recipe: Recipe, sources: Sequence[Source], load: Callable[[bytes, str]
     keys = {source: make_key(identity, source.name, source.text) for source in sources}
     loaded = {source: load(binary, source.name) for source, key in keys.items() if (binary := cache.fetch(key))}
     if missing := [source for source in keys if source not in loaded]:
-        start, batches = time.perf_counter(), _batches(missing)
-        texts = ["\n".join(source.text for source in batch) for batch in batches]
-        binaries = ninja.compile_texts(recipe.command, texts, recipe.suffix, recipe.libraries)
-        for batch, binary in zip(batches, binaries, strict=True):
+        for batch, binary in compile_sources(recipe, missing):
             loaded |= {source: load(binary, source.name) for source in batch}
             cache.store([keys[source] for source in batch], binary)
-        _log.debug("built %d kernels in %d files in %.2f s", len(missing), len(batches), time.perf_counter() - start)
     return [loaded[source] for source in sources]
+
+
+def compile_sources(recipe: Recipe, sources: Sequence[Source]) -> list[tuple[list[Source], bytes]]:
+    """Binaries that hold these sources and no others, each with those that it holds."""
+    start, batches = time.perf_counter(), _batches(sources)
+    texts = ["\n".join(source.text for source in batch) for batch in batches]
+    try:
+        binaries = ninja.compile_texts(recipe.command, texts, recipe.suffix, recipe.libraries)
+    except BuildError as error:
+        if "internal compiler error" not in str(error):  # GCC 12's optimizer crashes on a rare kernel.
+            raise
+        logging.getLogger("restride").warning("restride: the compiler crashed, so some kernels are built with -O1")
+        binaries = ninja.compile_texts((*recipe.command, "-O1"), texts, recipe.suffix, recipe.libraries)
+    _log.debug("built %d kernels in %d files in %.2f s", len(sources), len(batches), time.perf_counter() - start)
+    return list(zip(batches, binaries, strict=True))
 
 
 def _batches(sources: Sequence[Source]) -> list[list[Source]]:

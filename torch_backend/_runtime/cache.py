@@ -19,8 +19,9 @@ from torch_backend.errors import warn
 
 _DEFAULT_MEGABYTES = 1024
 _BLOCK = 4096
+_SHARED = stat.S_IWGRP | stat.S_IWOTH
 _LEDGER = "restride.usage"  # One byte for each block stored, so that a store need not list the folder.
-_OURS = re.compile(r"[0-9a-f]{64}\.(key|bin)(\.\w+\.partial)?")  # The folder may hold the user's files too.
+_OURS = re.compile(r"[0-9a-f]{64}\.(key|graph|bin)(\.\w+\.partial)?")  # The folder may hold the user's files too.
 _unsaved: dict[tuple[Path, str], bytes] = {}  # Stands in for a folder that cannot be used.
 _warned: set[Path] = set()
 _swept: set[Path] = set()  # Once a process, since the folder may be slow to list.
@@ -40,9 +41,13 @@ def default_folder() -> Path:
 
 
 class Cache:
-    """The cache that the environment names. A fault of the folder costs one warning, and never raises."""
+    """The cache that the environment names. A fault of the folder costs one warning, and never raises.
 
-    def __init__(self) -> None:
+    `kind` is the suffix of its keys: "key" for kernels, and "graph" for whole graphs.
+    """
+
+    def __init__(self, kind: str = "key") -> None:
+        self._kind = kind
         self.folder = default_folder()
         self.limit = int(positive_number("RESTRIDE_CACHE_MB", _DEFAULT_MEGABYTES) * 2**20)
         self._binaries: dict[str, bytes] = {}
@@ -52,7 +57,7 @@ class Cache:
             return _unsaved[self.folder, key]
         try:
             self._check_private()
-            name = self._read(f"{key}.key").decode(errors="replace")
+            name = self._read(f"{key}.{self._kind}").decode(errors="replace")
             if name not in self._binaries:
                 if not _OURS.fullmatch(name) or _name_of(binary := self._read(name)) != name:
                     return None
@@ -71,7 +76,7 @@ class Cache:
                 scratch.sweep(self.folder)
             self._write(name, binary)
             for key in keys:
-                self._write(f"{key}.key", name.encode())
+                self._write(f"{key}.{self._kind}", name.encode())
             if self._charge(_blocks(len(binary)) + len(keys)) * _BLOCK > self.limit:
                 self._trim(self.limit * 3 // 4)
         except OSError as error:
@@ -107,11 +112,7 @@ class Cache:
         _require_private(self.folder.stat())
 
     def _read(self, name: str) -> bytes:
-        with open(self.folder / name, "rb") as file:
-            _require_private(os.fstat(file.fileno()))  # The open file's, in case the folder was swapped since.
-            with contextlib.suppress(OSError):
-                os.utime(file.fileno())  # The least recently used go first.
-            return file.read()
+        return read_private(self.folder / name)
 
     def _write(self, name: str, data: bytes) -> None:
         with scratch.file(f"{name}.", ".partial", self.folder) as (file, partial):
@@ -150,6 +151,14 @@ class Cache:
         return files
 
 
+def read_private(path: Path, forbidden: int = _SHARED) -> bytes:
+    with open(path, "rb") as file:
+        _require_private(os.fstat(file.fileno()), forbidden)  # The open file's: the folder may have been swapped.
+        with contextlib.suppress(OSError):
+            os.utime(file.fileno())  # The least recently used go first.
+        return file.read()
+
+
 def _name_of(binary: bytes) -> str:
     return f"{hashlib.sha256(binary).hexdigest()}.bin"
 
@@ -158,9 +167,9 @@ def _blocks(size: int) -> int:
     return -(-size // _BLOCK)
 
 
-def _require_private(status: os.stat_result) -> None:
+def _require_private(status: os.stat_result, forbidden: int = _SHARED) -> None:
     """The cache holds code that we run, so nobody but the user and root may be able to change it."""
     if status.st_uid not in (os.geteuid(), 0):
         raise PermissionError("it belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    if status.st_mode & forbidden:
         raise PermissionError("other users can write to it (`chmod go-w` ends that)")

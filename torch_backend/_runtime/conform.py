@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_backend._symbolic.layout import same_strides
 from torch_backend.errors import RestrideError
 
 Ints = tuple[int, ...]
@@ -22,7 +21,7 @@ def as_traced(x: Any, shape: Ints, strides: Ints, dtype: torch.dtype, device: to
         if x.layout != torch.strided or torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
             misjudged(f"a {type(x).__name__} with layout {x.layout}", "a plain dense tensor", source)
     if x.dtype is dtype and not (x.is_neg() or x.is_conj() or x._is_zerotensor()):
-        if x.stride() == strides or x.numel() == 0 or same_strides(shape, x.stride(), strides):
+        if x.stride() == strides or 0 in shape or all(a == b or n == 1 for n, a, b in zip(shape, x.stride(), strides)):
             return x
     result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,13 +18,14 @@ from torch_backend.errors import BuildError
 
 _FLAGS = (
     *("-std=c++17", "-O2", "-pipe", "-fPIC", "-shared"),
+    "-w",  # Warnings would crowd an error out of its message.
     *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
     *("-fno-tree-vectorize", "-fno-tree-slp-vectorize"),  # Vector code is explicit.
 )
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _functions: dict[tuple[Path, Recipe, Source], Function] = {}
-_homes: dict[int, ctypes.CDLL] = {}  # Each kernel's library, by its address.
+_homes: dict[int, tuple[ctypes.CDLL, bytes]] = {}  # Each kernel's library, by its address.
 _serial_flags: dict[int, ctypes.c_int] = {}  # Each library's `restride_serial`, by its handle.
 
 
@@ -40,9 +41,20 @@ def load(sources: Sequence[Source], target: CpuTarget) -> list[Function]:
     return [_functions[folder, how, source] for source in sources]
 
 
+def adopt(binaries: Mapping[str, bytes]) -> list[Function]:
+    """The entry point of each kernel, from the library that was built for it before."""
+    functions = [_entry_point(binary, name) for name, binary in binaries.items()]
+    _choose_threads()
+    return functions
+
+
+def binary_of(function: Function) -> bytes:
+    return _homes[function.__self__][1]  # type: ignore[attr-defined]
+
+
 def runner_beside(address: int) -> Function:
     """The function of `csrc/cpu/runs.h`, from the library that has the kernel at `address`."""
-    return builtin(_homes[address], "restride_run")
+    return builtin(_homes[address][0], "restride_run")
 
 
 def recipe(target: CpuTarget) -> Recipe:
@@ -59,7 +71,7 @@ def _entry_point(binary: bytes, name: str) -> Function:
             ctypes.c_void_p.in_dll(library, "restride_torch").value = ctypes.CDLL(torch._C.__file__)._handle
             _serial_flags[library._handle] = ctypes.c_int.in_dll(library, "restride_serial")
         function = builtin(library, name)
-        _homes[function.__self__] = library  # type: ignore[attr-defined]
+        _homes.setdefault(function.__self__, (library, binary))  # type: ignore[attr-defined]
         return function
     except (AttributeError, ValueError) as error:
         raise BuildError(f"a kernel's symbols are not exported ({error}): check the flags in CXX") from error

@@ -9,6 +9,7 @@ import torch
 from torch_backend._emit.source import Source
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.program import Launch
+from torch_backend._runtime import cpu
 from torch_backend._runtime.library import Function
 from torch_backend._target import CpuTarget, Target
 
@@ -20,6 +21,7 @@ class Code:
     kernel: Kernel
     schedule: Any
     source: Source
+    target: Target
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,20 @@ def _stage(package: str, target: Target) -> Any:
 
 def generate(kernel: Kernel, target: Target) -> Code:
     schedule = _stage("schedule", target).schedule(kernel, target)
-    return Code(kernel, schedule, _stage("emit", target).emit(schedule))
+    return Code(kernel, schedule, _stage("emit", target).emit(schedule), target)
 
 
-def build(codes: list[Code], target: Target, device: torch.device) -> list[Function]:
+def build(codes: list[Code], device: torch.device) -> list[Function]:
+    target = codes[0].target
     runtime = _stage("runtime", target)
     if isinstance(target, CpuTarget):
         return runtime.load([code.source for code in codes], target)
     return runtime.load([(code.schedule, code.source) for code in codes], target, device)
+
+
+def stored_form(loaded: Loaded) -> Any:
+    """What an `Executable` holds of a kernel. Cubins stay in the kernel cache, which knows the CUDA compiler."""
+    code = loaded.code
+    if isinstance(code.target, CpuTarget):
+        return cpu.binary_of(loaded.function)
+    return code.schedule, code.source, code.target

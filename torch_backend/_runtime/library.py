@@ -12,7 +12,7 @@ from torch_backend.errors import BuildError
 Function = Callable[..., int]  # A kernel: from its buffers' addresses and its sizes to a status.
 
 _METH_FASTCALL = 0x80
-_libraries: dict[str, ctypes.CDLL] = {}
+_libraries: dict[bytes, ctypes.CDLL] = {}
 
 
 class _MethodDef(ctypes.Structure):
@@ -34,8 +34,8 @@ def builtin(library: ctypes.CDLL, name: str) -> Function:
 
 def open_library(binary: bytes) -> ctypes.CDLL:
     """Map a private copy: the cache's own file could be truncated while mapped, which would crash the process."""
-    digest = hashlib.sha256(binary).hexdigest()
-    if digest not in _libraries:
+    if binary not in _libraries:
+        digest = hashlib.sha256(binary).hexdigest()
         try:
             library = _open_copy(binary, digest, None)
         except OSError as error:
@@ -48,8 +48,8 @@ def open_library(binary: bytes) -> ctypes.CDLL:
                     f"cannot load a kernel ({error}): check that CXX builds for this machine, and that TMPDIR has "
                     "free space and is not mounted noexec"
                 ) from error
-        _libraries.setdefault(digest, library)
-    return _libraries[digest]
+        _libraries.setdefault(binary, library)
+    return _libraries[binary]
 
 
 def _open_copy(binary: bytes, digest: str, folder: Path | None) -> ctypes.CDLL:

@@ -1,26 +1,47 @@
-"""A run of launches, as the table that `csrc/cpu/runs.h` goes through."""
+"""A run of launches, as the table that `csrc/cpu/runs.h` goes through, or as one call of `cuda/runs.py`."""
 
+import copy
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch_backend._emit.python import RunTable
+from torch_backend._ir.executable import RunTable
 from torch_backend._runtime import cpu
-from torch_backend._runtime.kernels import Loaded
+from torch_backend._runtime.library import Function
 
 
 class NativeRun:
     """`call(table, position, *words)` gives a status, and `fail(status)` raises what that stands for."""
 
-    def __init__(self, table: RunTable, kernels: Mapping[int, Loaded], failures: Mapping[int, Any]) -> None:
+    def __init__(self, table: RunTable, functions: Mapping[int, Function], failures: Mapping[int, Any]) -> None:
+        self._launches = table.launches
         self._failures: Sequence[Callable[[int], None]] = [failures[number] for number, _ in table.launches]
+        self._position = ctypes.c_int64()
+        self.table = self.position = 0
+        if joined := getattr(functions[table.launches[0][0]], "joined", None):  # On a GPU, it raises its own errors.
+            self.call = joined([(functions[number], arguments) for number, arguments in table.launches])
+            return
         words: list[int] = []
         for number, arguments in table.launches:
-            address = kernels[number].function.__self__  # type: ignore[attr-defined]
+            address = functions[number].__self__  # type: ignore[attr-defined]
             words += [address, len(arguments), *(part for argument in arguments for part in argument)]
-        self._table, self._position = (ctypes.c_int64 * (len(words) + 1))(*words), ctypes.c_int64()
+        self._table = (ctypes.c_int64 * (len(words) + 1))(*words)
         self.table, self.position = ctypes.addressof(self._table), ctypes.addressof(self._position)
         self.call = cpu.runner_beside(address)
 
     def fail(self, status: int) -> None:
         self._failures[self._position.value](status)
+
+    def through(self, functions: Mapping[int, Function]) -> "NativeRun":
+        """The same run, with each launch made from Python."""
+
+        def call(*words: int) -> int:
+            for position, (number, arguments) in enumerate(self._launches):
+                if status := functions[number](*(words[word] + addend for word, addend in arguments)):
+                    self._position.value = position
+                    return status
+            return 0
+
+        other = copy.copy(self)
+        other.call = call
+        return other

@@ -1,24 +1,24 @@
 """From a printed script to a function: the helpers that it calls, and the values of its other names."""
 
 import ctypes
+import functools
 import math
-import pkgutil
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from torch_backend._emit.python import RunTable, Script
-from torch_backend._ir.expr import Failure
-from torch_backend._ir.program import Device, Global
+from torch_backend._ir.executable import Executable, RunTable, Script, Subroutine
+from torch_backend._ir.names import Device, Global, resolve
 from torch_backend._runtime import allocation, conform
-from torch_backend._runtime.kernels import Loaded
 from torch_backend._runtime.library import Function
 from torch_backend._runtime.native_runs import NativeRun
 from torch_backend._runtime.once import Once
 
 Run = Callable[[list[Any]], Any]
+# Given a function of frozen weights and its script, one that keeps its result.
+Keeper = Callable[[Callable[..., Any], Script], Callable[..., Any]]
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -37,7 +37,7 @@ def bounds(tensor: torch.Tensor) -> tuple[int, int]:
 class Failures:
     """Raises what a kernel's status stands for, with the details that the kernel left at `address`."""
 
-    def __init__(self, failures: Sequence[Failure]) -> None:
+    def __init__(self, failures: Sequence[tuple[type[Exception], str]]) -> None:
         self._failures = failures
         self._details = (ctypes.c_int64 * 3)()
         self.address = ctypes.addressof(self._details)
@@ -45,8 +45,8 @@ class Failures:
     def __call__(self, status: int) -> None:
         if status < 0:
             raise MemoryError("restride: a kernel could not allocate its working memory")
-        failure = self._failures[status - 1]
-        raise failure.kind(failure.message.format(*self._details))
+        kind, message = self._failures[status - 1]
+        raise kind(message.format(*self._details))
 
 
 HELPERS: dict[str, Any] = {
@@ -65,32 +65,43 @@ HELPERS: dict[str, Any] = {
 }
 
 
-def load_script(script: Script, constants: Mapping[str, Any], kernels: Mapping[int, Loaded]) -> Run:
-    scope = {"math": math, "torch": torch, **HELPERS, **constants}
-    failures = {number: Failures(loaded.code.kernel.failures) for number, loaded in kernels.items()}
-    for name, value in script.names.items():
-        scope[name] = (
-            NativeRun(value, kernels, failures) if isinstance(value, RunTable) else _resolved(value, constants)
-        )
-    for number, loaded in kernels.items():
-        scope[f"kernel{number}"], scope[f"fail{number}"] = loaded.function, failures[number]
-    exec(compile(script.text, "<restride>", "exec"), scope)
-    return scope["run"]
+def load_script(executable: Executable, functions: Mapping[int, Function], keep: Keeper | None = None) -> Run:
+    """`functions` are by launch number. By default, a kept result is renewed when its weights change."""
+    failures = {number: Failures(launch.failures) for number, launch in executable.launches.items()}
+
+    def value_of(x: Any) -> Any:
+        match x:
+            case Global(name):
+                return resolve(name)
+            case Device(name):
+                return torch.device(name)
+            case RunTable():
+                return NativeRun(x, functions, failures)
+            case Subroutine(script):
+                return define(script, launchers)
+            case Script():
+                body = define(x, {})
+                return (keep or (lambda compute, _: Once(compute)))(lambda *weights: body([*weights])[0], x)
+        return x
+
+    def define(script: Script, names: Mapping[str, Any]) -> Run:
+        scope = {"math": math, "torch": torch, **HELPERS, **executable.constants, **names}
+        scope |= {name: value_of(x) for name, x in script.names.items()}
+        exec(_compiled(script.text), scope)
+        return scope["run"]
+
+    launchers: dict[str, Any] = {f"kernel{number}": function for number, function in functions.items()}
+    launchers |= {f"fail{number}": fail for number, fail in failures.items()}
+    return define(executable.script, launchers)
 
 
-def _resolved(value: Any, constants: Mapping[str, Any]) -> Any:
-    match value:
-        case Global(name):
-            return pkgutil.resolve_name(name)
-        case Device(name):
-            return torch.device(name)
-        case Script():
-            body = load_script(value, constants, {})
-            return Once(lambda *weights: body([*weights])[0])
-    return value
+@functools.lru_cache(64)  # Equal layers prepare their weights with equal scripts.
+def _compiled(text: str) -> types.CodeType:
+    return compile(text, "<restride>", "exec")
 
 
 def with_launchers(run: Run, functions: Mapping[int, Function], **names: Any) -> Run:
     """The same script, launching through other functions."""
     names |= {f"kernel{number}": function for number, function in functions.items()}
+    names |= {name: x.through(functions) for name, x in run.__globals__.items() if isinstance(x, NativeRun)}
     return types.FunctionType(run.__code__, run.__globals__ | names)

@@ -14,3 +14,7 @@ def positive_number(variable: str, default: float) -> float:
     except ValueError:
         pass
     raise BuildError(f"{variable}={text} is not a positive number; unset it to get {default}")
+
+
+def tuning_seconds() -> float:
+    return positive_number("RESTRIDE_TUNE_SECONDS", 120)

@@ -26,6 +26,12 @@ def scattered_by(stores: Sequence[Store]) -> list[Lookup]:
     return find(Lookup, *(store.index for store in stores))
 
 
+def repeating(axes: Iterable[Axis], stores: Sequence[Store]) -> list[Axis]:
+    """The axes along which a scatter may come back to an element. Their order is eager's only on one thread."""
+    places = [grouped(store.index) for store in stores if store.accumulates or scattered_by([store])]
+    return [axis for axis in axes if any((axis,) not in place for place in places)]
+
+
 def footprint(access: Access) -> int:
     """The bytes that it touched in tracing, were every index a different one."""
     return points(axes_of(access.index)) * access.buffer.dtype.itemsize

@@ -8,7 +8,7 @@ from torch_backend._schedule.row_passes import staged
 
 
 def prepare(kernel: Kernel, row_cache_bytes: int = 0) -> Kernel:
-    """The result has no `Reduce`, and its axes start at 0 and are listed from the outermost in memory."""
+    """The result's only `Reduce` is a stored row's `Order`. Its axes start at 0, outermost in memory first."""
     kernel = staged(split(kernel))
     if len(kernel.stages) == 1:
         return merged(ordered(kernel))

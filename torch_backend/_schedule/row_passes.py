@@ -6,7 +6,7 @@ for i: for j: out[i, j] = x[i, j] - max(x[i, r] for r)
 
 from collections.abc import Sequence
 
-from torch_backend._ir.expr import Buffer, Load, Reduce
+from torch_backend._ir.expr import Buffer, Load, Order, Reduce
 from torch_backend._ir.kernel import Kernel, Stage, Store
 from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.node import axes_of, find, replace, substitute
@@ -25,11 +25,18 @@ def staged(kernel: Kernel) -> Kernel:
     results: dict[Reduce, Load] = {}
     passes: dict[tuple[int, tuple[Axis, ...], bool], list[Store]] = {}
     for number, reduction in enumerate(reductions):  # Inner ones come first.
-        levels[reduction] = max((levels[inner] + 1 for inner in find(Reduce, *reduction.children)), default=0)
-        is_scan, axis = reduction.upto is not None, reduction.over[0]
-        buffer = Buffer(f"total{number}", reduction.dtype, axis.extent if is_scan else 1)
-        store = Store(buffer, axis if is_scan else 0, replace(reduction.value, results), reduction.op)
-        passes.setdefault((levels[reduction], reduction.over, is_scan), []).append(store)
+        level = levels[reduction] = max((levels[inner] + 2 for inner in find(Reduce, *reduction.children)), default=0)
+        is_scan, axis, value = reduction.upto is not None, reduction.over[0], replace(reduction.value, results)
+        if isinstance(reduction, Order):  # Its keys are stored, and then sorted.
+            keys, place = Buffer(f"keys{number}", value.dtype, axis.extent), Axis(f"place{number}", 0, reduction.count)
+            passes.setdefault((level, reduction.over, False), []).append(Store(keys, axis, value, None))
+            buffer = Buffer(f"order{number}", value.dtype, reduction.count)
+            ordered = Order(reduction.op, reduction.over, Load(keys, axis), place, reduction.count)
+            passes[level + 1, (place,), False] = [Store(buffer, place, ordered, None)]
+        else:
+            buffer = Buffer(f"total{number}", reduction.dtype, axis.extent if is_scan else 1)
+            store = Store(buffer, axis if is_scan else 0, value, reduction.op)
+            passes.setdefault((level, reduction.over, is_scan), []).append(store)
         results[reduction] = Load(buffer, replace(reduction.upto or 0, results))
     stages = [Stage(key[1], tuple(passes[key])) for key in sorted(passes, key=lambda key: key[0])]
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -38,7 +39,7 @@ class Index(Node):
         terms: Terms = {}
         for left, a in terms_of(self):
             for right, b in terms_of(other):
-                both = tuple(sorted(left + right, key=_key)) if left and right else left or right
+                both = tuple(sorted(left + right, key=operator.attrgetter("key"))) if left and right else left or right
                 terms[both] = terms.get(both, 0) + a * b
         return from_terms(terms)
 
@@ -48,10 +49,10 @@ class Index(Node):
         return self * -1
 
     def __sub__(self, other: Ix) -> Ix:
-        return self + -other
+        return self if other == 0 else _difference(self, other)
 
     def __rsub__(self, other: Ix) -> Ix:
-        return -self + other
+        return _difference(other, self)
 
     def __floordiv__(self, other: Extent) -> Ix:
         return floor_divide(self, other)
@@ -210,10 +211,6 @@ class Lookup(Index):
         return f"lookup({self.value})"
 
 
-def _key(atom: Index) -> int:
-    return atom.key
-
-
 def terms_of(x: Ix) -> Sequence[tuple[Monomial, int]]:
     if isinstance(x, int):
         return [((), x)] if x else []
@@ -238,6 +235,13 @@ def total(parts: Iterable[Ix]) -> Ix:
     for part in parts:
         for monomial, factor in terms_of(part):
             terms[monomial] = terms.get(monomial, 0) + factor
+    return from_terms(terms)
+
+
+def _difference(a: Ix, b: Ix) -> Ix:
+    terms = dict(terms_of(a))
+    for monomial, factor in terms_of(b):
+        terms[monomial] = terms.get(monomial, 0) - factor
     return from_terms(terms)
 
 
@@ -295,24 +299,25 @@ def long_divide(x: Ix, divisor: Extent) -> tuple[Ix, Ix]:
         quotient, x = quotient + from_terms(step), x - from_terms(step) * divisor
 
 
-def hint(x: Ix) -> int:
-    """The value of an extent in tracing, with axes at their start. Only speed may depend on it."""
+def hint(x: Ix, halves: int = 0) -> int:
+    """The value of an extent in tracing, with axes that many `halves` along. Only speed may depend on it."""
     if isinstance(x, int):
         return x
-    if "hint" not in x.__dict__:
+    name = ("hint", "middle_hint", "last_hint")[0 if isinstance(x, Size) else halves]
+    if name not in x.__dict__:
         match x:
             case Sum():
-                value = sum(factor * math.prod(map(hint, monomial)) for monomial, factor in x.terms)
+                value = sum(factor * math.prod(hint(atom, halves) for atom in atoms) for atoms, factor in x.terms)
             case Div():
-                value = hint(x.dividend) // (hint(x.divisor) or 1)
+                value = hint(x.dividend, halves) // (hint(x.divisor) or 1)
             case Pick():
-                value = hint(x.then if hint(x.condition) >= 0 else x.otherwise)
+                value = hint(x.then if hint(x.condition, halves) >= 0 else x.otherwise, halves)
             case Axis():
-                value = hint(x.start)
+                value = hint(x.start) + max(hint(x.stop) - 1 - hint(x.start), 0) * halves // 2
             case _:
                 value = 0
-        x.__dict__["hint"] = value
-    return x.__dict__["hint"]
+        x.__dict__[name] = value
+    return x.__dict__[name]
 
 
 def _remembered(x: Index, compute: Callable[[Any], T]) -> T:
@@ -450,11 +455,11 @@ def _scaled(ends: Bounds, factor: Extent) -> Bounds:
 def _prove_nonnegative(x: Extent, splits: int = _CASE_SPLITS) -> bool:
     if isinstance(x, int):
         return x >= 0
+    if hint(x) < 0:  # Tracing had a counterexample.
+        return False
     least: dict[Index, Any] = {atom: _remembered(atom, _least) for monomial, _ in terms_of(x) for atom in monomial}
-    if None not in least.values():  # Write each atom as its least value plus something nonnegative.
-        shifted = total(product(atom + least[atom] for atom in monomial) * c for monomial, c in terms_of(x))
-        if all(factor >= 0 for _, factor in terms_of(shifted)):
-            return True
+    if None not in least.values() and all(factor >= 0 for factor in _shifted(x, least).values()):
+        return True
     for atom in least if splits else ():
         factor, rest = long_divide(x, atom)
         if isinstance(atom, Pick):
@@ -470,16 +475,24 @@ def _prove_nonnegative(x: Extent, splits: int = _CASE_SPLITS) -> bool:
     return False
 
 
+def _shifted(x: Index, least: dict[Index, int]) -> Terms:
+    """The terms of `x`, with each atom written as its least value plus something nonnegative."""
+    shifted: Terms = {}
+    for monomial, factor in terms_of(x):
+        parts: list[tuple[Monomial, int]] = [((), factor)]
+        for atom in monomial:
+            parts = [part for atoms, c in parts for part in (((*atoms, atom), c), (atoms, c * least[atom])) if part[1]]
+        for atoms, c in parts:
+            shifted[atoms] = shifted.get(atoms, 0) + c
+    return shifted
+
+
 def _least(atom: Index) -> int | None:
     if isinstance(atom, Size):
         return atom.least
     assert is_fixed(atom)
     if isinstance(atom, Pick):
-        return next((n for n in (2, 1, 0) if _least_of_pick(atom, n)), None)
+        cases = (atom.condition, atom.then), (-1 - atom.condition, atom.otherwise)
+        return next((n for n in (2, 1, 0) if all(nonnegative(x - n) or nonnegative(x - n - c) for c, x in cases)), None)
     assert isinstance(atom, Div)
     return next((n for n in (2, 1, 0) if nonnegative(atom.dividend - n * atom.divisor)), None)
-
-
-def _least_of_pick(atom: Pick, n: int) -> bool:
-    cases = (atom.condition, atom.then), (-1 - atom.condition, atom.otherwise)
-    return all(nonnegative(value - n) or nonnegative(value - n - condition) for condition, value in cases)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,7 +29,7 @@ def _stable_hash(field: Any) -> int:
     if isinstance(field, int):
         return 2 * field  # Python hashes -1 and -2 alike.
     if isinstance(field, tuple):
-        return hash(tuple(map(_stable_hash, field)))
+        return hash(tuple([part.key if isinstance(part, Node) else _stable_hash(part) for part in field]))
     return zlib.crc32(str(field).encode())
 
 
@@ -48,6 +49,10 @@ class Node(metaclass=_Interned):
     def rebuilt(self, children: Sequence[Any]) -> Any:
         """The same operation on other children, simplified."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is interned too."""
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))  # type: ignore[arg-type]
 
     def summary(self) -> dict[str, Any]:
         axes: frozenset[Any] = frozenset()

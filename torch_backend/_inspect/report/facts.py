@@ -14,7 +14,8 @@ from torch_backend._compile import Compiled
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, buffers_in, leaves
 from torch_backend._lower.nodes import is_view
-from torch_backend._observe.origins import Line, Origins, lines_of, op_name
+from torch_backend._observe.lines import Line, lines_of
+from torch_backend._observe.origins import Origins, op_name
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.node import axes_of
 
@@ -98,8 +99,10 @@ def describe(
         lines = lines_of(outcome.module.graph.nodes)
         return GraphFacts(phase, [EagerOp("the whole graph", phase, outcome.reason, _WHOLE_GRAPH_ADVICE, lines, False)])
     origins, fused = Origins(compiled.translation), compiled.fused
-    steps: dict[int, KernelFacts | EagerOp] = {**_kernels(compiled, origins, phase, timings)}
-    unplaced = []
+    steps: dict[int, KernelFacts | EagerOp] = {**_kernels(compiled, fused, origins, phase, timings)}
+    unplaced: list[KernelFacts | EagerOp] = []
+    for translation, body in compiled.bodies:
+        unplaced += _kernels(compiled, body, Origins(translation), phase, {}).values()
     calls = {
         buffer: n for n, step in enumerate(fused.steps) if isinstance(step, EagerCall) for buffer in _written(step)
     }
@@ -127,9 +130,10 @@ def describe(
     return GraphFacts(phase, ordered, _edges(fused, steps, inputs, outputs), compiled.script.text)
 
 
-def _kernels(compiled: Compiled, origins: Origins, phase: str, timings: Mapping[int, Timing]) -> dict[int, KernelFacts]:
-    fused = compiled.fused
-    launches = {number: step for number, step in enumerate(fused.steps) if isinstance(step, FusedKernel)}
+def _kernels(
+    compiled: Compiled, fused: FusedGraph, origins: Origins, phase: str, timings: Mapping[int, Timing]
+) -> dict[int, KernelFacts]:
+    launches = {number: step for number, step in enumerate(fused.steps, fused.first) if isinstance(step, FusedKernel)}
     nodes = {number: origins.nodes(launch) for number, launch in launches.items()}
     moved = {number: bytes_moved(launch, fused.memory) for number, launch in launches.items()}
     shared_by: Counter[fx.Node] = Counter()

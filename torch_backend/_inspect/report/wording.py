@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch_backend._inspect.report.facts import EagerOp, GraphBreak, GraphFacts, KernelFacts
-from torch_backend._observe.origins import Line
+from torch_backend._observe.lines import Line
 
 _MOST_LINES = 8
 _WIDTH = 110

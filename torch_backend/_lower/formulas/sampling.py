@@ -34,7 +34,7 @@ def _floor(x: Expr) -> Expr:
     return apply("floor", x.to(torch.float32)).to(torch.int32)  # Eager calls floorf even on doubles.
 
 
-def _when(conditions: Sequence[Ix], then: Expr, otherwise: Expr) -> Expr:
+def when(conditions: Sequence[Ix], then: Expr, otherwise: Expr) -> Expr:
     """A choice by extents, as a value: unlike `cases`, it does not make a copy of the loops for each outcome."""
     for condition in conditions:
         holds = decide(condition)
@@ -42,7 +42,7 @@ def _when(conditions: Sequence[Ix], then: Expr, otherwise: Expr) -> Expr:
     return then
 
 
-def _all_zero(*differences: Extent) -> list[Ix]:
+def all_zero(*differences: Extent) -> list[Ix]:
     return [condition for difference in differences for condition in (difference, -difference)]
 
 
@@ -72,7 +72,7 @@ class Sampling:
 
     def spoiled(self, x: Expr) -> Expr:
         """What the weight of 0 does to the gradient `x`, if this turns out to be an identity."""
-        return _when(self.copies, x + x * 0, x) if self.on_cpu and self.mode.endswith("linear") else x
+        return when(self.copies, x + x * 0, x) if self.on_cpu and self.mode.endswith("linear") else x
 
     @property
     def _centre(self) -> Fraction:
@@ -80,21 +80,21 @@ class Sampling:
         return Fraction(0 if self.align_corners or self.mode == "nearest" else 1, 2)
 
     @property
-    def _spans(self) -> tuple[Extent, Extent]:
+    def spans(self) -> tuple[Extent, Extent]:
         return (self.inputs - 1, self.outputs - 1) if self.align_corners else (self.inputs, self.outputs)
 
-    def _step(self, dtype: torch.dtype) -> Expr:
+    def step(self, dtype: torch.dtype) -> Expr:
         """How far the input moves for each output."""
         if self.scale is None:
-            inputs, outputs = self._spans
-            return _when([outputs - 1], as_int32(inputs).to(dtype) / as_int32(outputs).to(dtype), const(0, dtype))
-        step = _when(self.doubles, const(0.5, dtype), const(1 / self.scale, dtype))
-        return _when(self.copies, const(1, dtype), step)
+            inputs, outputs = self.spans
+            return when([outputs - 1], as_int32(inputs).to(dtype) / as_int32(outputs).to(dtype), const(0, dtype))
+        step = when(self.doubles, const(0.5, dtype), const(1 / self.scale, dtype))
+        return when(self.copies, const(1, dtype), step)
 
     @functools.cached_property
     def exact_step(self) -> Fraction | None:
         """The step, if nothing rounds: a whole number, or one over a power of two."""
-        inputs, outputs = self._spans
+        inputs, outputs = self.spans
         if self.scale is not None:
             step = Fraction(1 if all(map(nonnegative, self.copies)) else 1 / self.scale)
         elif isinstance(down := divide_exactly(inputs, outputs), int) and down:
@@ -106,26 +106,26 @@ class Sampling:
         return step if 1 in step.as_integer_ratio() and step.denominator.bit_count() == 1 else None
 
     def _coordinate(self, position: Expr) -> Expr:
-        step, o = self._step(self.dtype), position.to(self.dtype)
+        step, o = self.step(self.dtype), position.to(self.dtype)
         if not self._centre:
             return step * o
         x = apply("fma", step, o + 0.5, -0.5) if self.contracted else step * (o + 0.5) - 0.5
         return x if self.mode == "bicubic" else apply("max", x, 0)
 
     def _nearest(self, position: Expr) -> Expr:
-        direct = (position.to(torch.float32) + float(self._centre)) * self._step(torch.float32)
+        direct = (position.to(torch.float32) + float(self._centre)) * self.step(torch.float32)
         tabulated = self._coordinate(position) + float(self._centre)
-        return self._inside(_when(self.direct, _floor(direct), _floor(tabulated)))
+        return self._inside(when(self.direct, _floor(direct), _floor(tabulated)))
 
     def _inside(self, index: Expr) -> Expr:
         return between(index, 0, as_int32(self.inputs - 1))
 
-    def _taps(self, position: Expr) -> list[tuple[Expr, Expr]]:
+    def taps(self, position: Expr) -> list[tuple[Expr, Expr]]:
         x = self._coordinate(position)
         first = apply("min", _floor(x), as_int32(self.inputs - 1))
         t = between(x - first.to(self.dtype), 0, 1)
         if self.mode != "bicubic":
-            second = _when(self.copies, first, first + 1)
+            second = when(self.copies, first, first + 1)
             return [(self._inside(first), 1 - t), (self._inside(second), t)]
         near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
         far = [((_CUBIC * d - 5 * _CUBIC) * d + 8 * _CUBIC) * d - 4 * _CUBIC for d in (t + 1, (1 - t) + 1)]
@@ -145,7 +145,7 @@ class Sampling:
             # Many phases, or short rows with cuts at both ends, cost the CPU more than tables do.
             if not self.on_cpu or (step.denominator <= 2 and hint(self.outputs) > _SHORT_ROW):
                 return self._exact_reads(o, step)
-        return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self._taps(as_int32(o))]
+        return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self.taps(as_int32(o))]
 
     def _exact_coordinate(self, o: Ix, step: Fraction) -> tuple[Ix, int]:
         """A numerator and a denominator. Splitting the loop turns these into plain loads with constant weights."""
@@ -175,7 +175,7 @@ class Sampling:
             for beyond_an_end in ([-1 - distance, -k], [distance - 1, k + 1 - self.inputs]):
                 weight = provided(beyond_an_end, one, weight)
             return [unit - 1 - distance], weight
-        taps = [(index.eq(element), weight) for index, weight in self._taps(position)]
+        taps = [(index.eq(element), weight) for index, weight in self.taps(position)]
         weights = (where(hit, weight, 0) for hit, weight in taps)
         return [functools.reduce(operator.or_, (hit for hit, _ in taps))], functools.reduce(operator.add, weights)
 
@@ -184,7 +184,7 @@ class Sampling:
             return self._nearest(position).eq(element)
         # CUDA's kernel inverts the formula, and so rounds differently from its own forward.
         ratio = as_int32(self.outputs).to(torch.float32) / as_int32(self.inputs).to(torch.float32)
-        ratio = _when(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
+        ratio = when(self.copies, const(1, torch.float32), const(self.scale, ratio.dtype)) if self.scale else ratio
         start, stop = (apply("fma", k.to(torch.float32), ratio, -float(self._centre)) for k in (element, element + 1))
         return (start <= position.to(torch.float32)) & (position.to(torch.float32) < stop)
 
@@ -201,7 +201,7 @@ class Sampling:
             first = ceil_divide(k * scale + int(offset * scale), int(step * scale))
             return math.ceil(width / step), lambda n: (o := first + n, as_int32(o), in_range([o], [self.outputs]))
         count = minimum(self._most_readers(width), self.outputs)
-        rounded = apply("max", self._step(torch.float32), 1 / HUGE)
+        rounded = apply("max", self.step(torch.float32), 1 / HUGE)
         lowest = (as_int32(k).to(torch.float32) + float(low)) / rounded - float(self._centre)
         lowest -= as_int32(self.outputs).to(torch.float32) * (1 / _SLACK)
         start = between(apply("ceil", lowest), 0, as_int32(self.outputs - count).to(torch.float32)).to(torch.int32)
@@ -209,7 +209,7 @@ class Sampling:
         return count, lambda n: (first + n, start + as_int32(n), [])
 
     def _most_readers(self, width: int) -> Extent:
-        inputs, outputs = self._spans
+        inputs, outputs = self.spans
         if self.scale is not None:
             most = self.outputs if isinstance(self.outputs, int) else HUGE
             return math.ceil(width * self.scale + 2 * most / _SLACK)
@@ -224,7 +224,7 @@ def shortcut(out: Spec, x: Shape, mode: str, backward: bool) -> list[Ix]:
         out.device.type == "cpu" and not cpu_copies_unchanged(mode, len(x) - 2, backward)
     ):
         return [-1]
-    return _all_zero(*(n - m for n, m in zip(x[2:], out.shape[2:], strict=True)))
+    return all_zero(*(n - m for n, m in zip(x[2:], out.shape[2:], strict=True)))
 
 
 def samplings(
@@ -241,14 +241,14 @@ def samplings(
     always: list[Ix] = []
     never: list[Ix] = [-1]
     on_cpu, rank = out.device.type == "cpu", len(inputs) - 2
-    unchanged = _all_zero(*(n - m for n, m in zip(inputs[2:], outputs[2:], strict=True)))
+    unchanged = all_zero(*(n - m for n, m in zip(inputs[2:], outputs[2:], strict=True)))
     if backward or channels_last or not on_cpu:
         direct = always
     else:
         direct = [128 - outputs[2] - outputs[3]] if rank == 2 else never
     result = []
     for dim, (n, m) in enumerate(zip(inputs[2:], outputs[2:], strict=True)):
-        same = _all_zero(n - m)
+        same = all_zero(n - m)
         if mode == "bicubic":
             copies = unchanged if backward or not on_cpu else never
         elif mode.endswith("linear"):
@@ -257,7 +257,7 @@ def samplings(
             copies = direct + same if mode == "nearest" else never
         else:
             copies = never if rank != 2 else unchanged if backward else same
-        doubles = direct + _all_zero(2 * n - m) if on_cpu and mode == "nearest" else never
+        doubles = direct + all_zero(2 * n - m) if on_cpu and mode == "nearest" else never
         copies, doubles = (never if False in map(decide, each) else each for each in (copies, doubles))
         scale = scales[dim] if scales and not align_corners else None
         dtype = torch.float64 if wide(out.dtype) == torch.float64 else torch.float32

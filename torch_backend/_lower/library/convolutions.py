@@ -1,5 +1,6 @@
 """The forms of a convolution."""
 
+import math
 import operator
 from typing import Any
 
@@ -17,8 +18,10 @@ from torch_backend._lower.table import aten
 from torch_backend._ops.helper_calls import pack_convolution, packed_convolution
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
+from torch_backend._target import CudaTarget, target_for
 
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+_TENSOR_CORE_CHANNELS = 8
 _MOST_TAPS = 9  # Of float32. Past that oneDNN, which keeps operands in registers, is faster.
 
 
@@ -63,9 +66,23 @@ def convolution_backward(site: Site, grad: View, x: View, weight: View, *setting
 
 def _suits_channels_last(site: Site, x: View, weight: View, result: Shape) -> bool:
     """It spares oneDNN two reorders of the activations, and makes its reorder of the weights dearer."""
+    if site.device.type == "cuda":
+        return x.rank == 4 and _takes_tensor_cores(site, x, weight, result)
     if not (site.has_onednn and x.rank == 4 and x.dtype in (torch.float32, torch.bfloat16)):
         return False
     return weight.shape[2:] == (1, 1) or hint(weight.numel) <= 2 * hint(x.numel + product(result))
+
+
+def _takes_tensor_cores(site: Site, x: View, weight: View, result: Shape) -> bool:
+    """cuDNN's kernels for those are channels last, so it would transpose any other operands itself."""
+    cudnn: Any = torch.backends.cudnn
+    target, channels = target_for(site.device), (x.shape[1], result[1])
+    since = {torch.float16: 70, torch.bfloat16: 80} | (
+        {torch.float32: 80} if cudnn.conv.fp32_precision == "tf32" else {}
+    )
+    if not (cudnn.enabled and isinstance(target, CudaTarget) and target.architecture >= since.get(x.dtype, math.inf)):
+        return False
+    return weight.shape[1] in channels and all(hint(count) % _TENSOR_CORE_CHANNELS == 0 for count in channels)
 
 
 def _is_depthwise(weight: View, groups: int) -> bool:

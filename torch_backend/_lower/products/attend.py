@@ -10,7 +10,7 @@ from torch_backend._ir.expr import Apply, Expr, apply, iota
 from torch_backend._ir.products import Attention
 from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View
 from torch_backend._lower.library.site import Site
-from torch_backend._lower.nodes import is_view
+from torch_backend._lower.nodes import is_library, is_view
 from torch_backend._lower.products.choice import cpu_of, require_faster
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._lower.table import aten
@@ -89,6 +89,17 @@ def written_out(site: Site, weights: View, values: View) -> View | None:
     if not index or normalized.dtype == torch.float64 or (index[dim], normalized.shape[dim]) != (key, keys):
         return None
     return None if key in axes_of(*index[:dim], *index[dim + 1 :]) else view
+
+
+def is_beside_softmax(node: fx.Node) -> bool:
+    """Whether it may be one of the two products of an attention that is written out."""
+    if node.target in (aten.mm.default, aten.bmm.default) and _softmax_behind(node.args[0]):
+        return True
+    while len(node.users) == 1:
+        (node,) = node.users
+        if node.target in _SOFTMAXES or is_library(node.target):
+            break
+    return node.target in _SOFTMAXES
 
 
 def _softmax_behind(node: Any) -> fx.Node | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_backend._choices import chosen
 from torch_backend._lower.library.site import Site
 from torch_backend._target import CpuTarget, half_product_speed, target_for
 from torch_backend.errors import Rejected
@@ -16,6 +17,7 @@ class ChoiceTuning:
     library_share: float = 0.85  # Of the peak rate, which a library reaches on large operands.
     library_rows: int = 16  # At which it reaches half of that, since it first packs its weights.
     generated_share: float = 0.9
+    complex_waste: float = 1.4  # Beside a real product as large, since one operand is staged at twice its size.
     winograd_transform: int = 250  # Cycles for a vector of channels in one patch, coming in or going out.
     winograd_weights: int = 250  # Cycles to transform a vector of live weights.
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
@@ -44,7 +46,7 @@ def require_faster(
     library = peak / speed / CHOICE.library_share * (1 + CHOICE.library_rows / few)
     library += CHOICE.call + count * (rows * columns + few * depth) * dtype.itemsize * CHOICE.byte
     generated = peak * waste / CHOICE.generated_share
-    if library < generated:
+    if library < generated and chosen("estimate", True, [False]):
         cause = (
             f"the processor has {str(dtype).removeprefix('torch.')} dot products"
             if speed > 1
@@ -59,4 +61,5 @@ def winograd_wins(target: CpuTarget, outputs: int, patches: int, inputs: int, ch
         not frozen
     )
     cycles = 36 * patches * weights / rate + transforms / target.lanes + (36 - 9) * 4 * weights * CHOICE.byte
-    return cycles < 9 * outputs * weights / rate
+    wins = cycles < 9 * outputs * weights / rate
+    return chosen("winograd", wins, [not wins])

@@ -1,9 +1,12 @@
 """The table from library ops to the functions that lower them to views."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
+from torch_backend._choices import Picks, chosen, picking
 from torch_backend._ir.graph import Opaque, leaves
 from torch_backend._lower.library.forms import is_valid, may_be_empty
 from torch_backend._lower.library.site import Site
@@ -13,6 +16,8 @@ from torch_backend._lower.products.gradients import convolution_gradients
 from torch_backend._lower.products.matrices import added, multiplied, with_int8_weights
 from torch_backend._lower.table import aten
 from torch_backend.errors import Rejected
+
+Forms = Callable[[Site], Picks]
 
 GENERATED: dict[Any, Any] = {
     aten.mm.default: multiplied,
@@ -26,7 +31,7 @@ GENERATED: dict[Any, Any] = {
 }
 
 
-def generated(site: Site) -> Any:
+def generated(site: Site, forms: Forms | None) -> Any:
     """The node's value. Raises Rejected with the reason to call the library instead."""
     node = site.node
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), site.values.__getitem__)
@@ -35,4 +40,7 @@ def generated(site: Site) -> Any:
         raise Rejected("an operand is empty, is not a dense tensor, or is one that eager may refuse")
     if not all(isinstance(kwargs.get(name, 1), int | float) for name in ("alpha", "beta")) or kwargs.get("alpha") == 0:
         raise Rejected("its factors are symbolic or zero")
-    return GENERATED[node.target](site, *args, **kwargs)
+    with picking(forms(site)) if forms else contextlib.nullcontext():
+        if chosen("library", False, [True]):
+            raise Rejected("the library was timed as faster")
+        return GENERATED[node.target](site, *args, **kwargs)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch._inductor import inductor_prims
 
 from torch_backend._ir.expr import Check, Const, Expr, Failure, Operand, apply, const, where
-from torch_backend._ir.view import View, computed
+from torch_backend._ir.view import HostScalar, View, computed
 from torch_backend._lower.formulas.elementwise import (
     Formula,
     Scalar,
@@ -30,18 +31,22 @@ from torch_backend.errors import Rejected
 ZERO_DIVISION = Failure(RuntimeError, "ZeroDivisionError")
 
 
-def _keeps_precision(out: Spec, b: Value) -> bool:
-    """Whether eager takes a second operand to float32 directly, rather than through the half type of the result."""
-    if not out.dtype.is_floating_point:
-        return False
-    return not isinstance(b, View) or (out.device.type == "cpu" and b.numel == 1)
+def _is_number(x: Value) -> bool:
+    return isinstance(x, HostScalar) or not isinstance(x, View)
+
+
+def _keeps_precision(out: Spec, x: Value, is_second: bool = True) -> bool:
+    """Whether eager takes an operand to float32 directly, rather than through the half type of the result."""
+    if out.device.type == "cpu":
+        return out.dtype.is_floating_point and is_second and (not isinstance(x, View) or x.numel == 1)
+    return out.dtype.is_floating_point and _is_number(x)
 
 
 def _binary(out: Spec, formula: Formula, a: Value, b: Value) -> View:
     wide = opmath(out.dtype)
-    second = wide if _keeps_precision(out, b) else out.dtype
+    first, second = (wide if _keeps_precision(out, x, bool(n)) else out.dtype for n, x in enumerate((a, b)))
     return computed(
-        out.shape, out.dtype, lambda i: formula(element(a, i, out.dtype).to(wide), element(b, i, second).to(wide))
+        out.shape, out.dtype, lambda i: formula(element(a, i, first).to(wide), element(b, i, second).to(wide))
     )
 
 
@@ -55,7 +60,7 @@ def _add_multiple(out: Spec, a: Value, b: Value, alpha: Scalar) -> View:
     fitting(alpha, out.dtype)
     if out.device.type == "cpu":  # Its sums round every operand, unlike its products.
         return elementwise(out, formula, a, b)
-    return _binary(out, formula, a, b) if isinstance(a, View) else _binary(out, lambda b, a: formula(a, b), b, a)
+    return _binary(out, formula, a, b)
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)
@@ -85,6 +90,12 @@ def addcmul(x: Expr, a: Expr, b: Expr, value: Operand = 1) -> Expr:
     return x + scaled(a, value) * b
 
 
+@promoting(inductor_prims.fma)
+def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Dynamo writes `add_` and `addcmul_` with this."""
+    return fma(a, b, c) if a.dtype.is_floating_point else a * b + c
+
+
 @pointwise(aten.addcdiv.default, floats=True)
 def addcdiv(x: Expr, a: Expr, b: Expr, value: Operand = 1) -> Expr:
     return x + scaled(a, value) / b
@@ -111,7 +122,7 @@ def _true_divide(out: Spec, a: Value, b: Value) -> View:
         exponent = _power_of_two(divisor)
         exact = exponent is not None and abs(exponent) < 100
         # Eager's CUDA kernel multiplies by the reciprocal of any number, so the last bit differs from the CPU's.
-        return a * (1 / divisor) if exact or (out.device.type == "cuda" and not isinstance(b, View)) else a / divisor
+        return a * (1 / divisor) if exact or (out.device.type == "cuda" and _is_number(b)) else a / divisor
 
     return _binary(out, formula, a, b)
 

@@ -3,34 +3,101 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, const
-from torch_backend._ir.view import Indices, Reader, View, computed, reduction
-from torch_backend._lower.formulas.sampling import Sampling, samplings, shortcut
-from torch_backend._lower.formulas.taps import combined, provided
+from torch_backend._ir.view import Indices, Reader, View, computed, in_memory, reduction
+from torch_backend._lower.formulas.elementwise import as_type
+from torch_backend._lower.formulas.filters import Filter
+from torch_backend._lower.formulas.places import accumulated, filled
+from torch_backend._lower.formulas.positions import between
+from torch_backend._lower.formulas.sampling import Sampling, all_zero, samplings, shortcut
+from torch_backend._lower.formulas.taps import combined, provided, unrolled
+from torch_backend._lower.rules.views import without
 from torch_backend._lower.table import Spec, lowers, with_item
 from torch_backend._ops import whole
-from torch_backend._symbolic.index import Ix, hint
+from torch_backend._symbolic.index import Ix, Lookup, hint
 from torch_backend._symbolic.layout import Shape
-from torch_backend._symbolic.ranges import decide
+from torch_backend._symbolic.ranges import ceil_divide, decide
 from torch_backend.errors import Rejected
 
 _MOST_NESTED_TAPS = 4
 
 
 def _check(out: Spec, x: View, mode: str, antialias: bool, huge: bool) -> None:
-    if antialias:
-        raise Rejected("an antialiased resize is not fused")
+    on_cpu = out.device.type == "cpu"
     if huge:
         raise Rejected(f"a resize of {whole.HUGE} or more elements along one dimension is not fused")
     if 0 in (*x.shape[1:], *out.shape[1:]):
         raise Rejected("only the batch of a resize may be empty")
-    if not (x.dtype.is_floating_point or (x.dtype == torch.uint8 and mode.startswith("nearest"))):
-        raise Rejected(f"a {mode} resize of {x.dtype} is not fused", "Convert to a floating type before resizing.")
+    takes_bytes = mode.startswith("nearest") or (on_cpu and mode in ("bilinear", "bicubic"))
+    takes_floats = not (on_cpu and antialias and x.dtype.itemsize == 2)
+    if not (takes_bytes if x.dtype == torch.uint8 else x.dtype.is_floating_point and takes_floats):
+        raise Rejected(f"eager has no such {mode} resize of {x.dtype}", "Convert to float32 before resizing.")
+
+
+def _filters(
+    x: Shape, out: Spec, scales: Sequence[float] | None, mode: str, align_corners: bool, antialias: bool
+) -> list[Filter]:
+    dtype = torch.float64 if out.dtype in (torch.uint8, torch.float64) else torch.float32
+    filters = []
+    for dim, (n, m) in enumerate(zip(x[2:], out.shape[2:], strict=True)):
+        scale = scales[dim] if scales and not align_corners else None
+        copies = [-1] if False in map(decide, all_zero(n - m)) else all_zero(n - m)
+        filters.append(
+            Filter(Sampling(n, m, scale, mode, align_corners, dtype, True, True, [-1], copies, [-1]), antialias)
+        )
+    return filters
+
+
+def _filtered(x: View, dim: int, kernel: Filter) -> View:
+    def at(i: Indices) -> Expr:
+        first = kernel.first(i[dim])
+        return combined(
+            "add", [kernel.taps], lambda j: kernel.weighted(x[with_item(i, dim, first + j[0])], j[0], i[dim])
+        )
+
+    return computed(with_item(x.shape, dim, kernel.sampling.outputs), wide(x.dtype), at)
+
+
+def _filtered_bytes(x: View, dim: int, kernel: Filter) -> View:
+    """Where the taps along a row are a loop, each turn takes the four in one word, from a copy with room for that."""
+    shape, step = with_item(x.shape, dim, kernel.sampling.outputs), 4 if dim == 3 and not unrolled([kernel.taps]) else 1
+    turns = ceil_divide(kernel.taps, step)
+    weights, precision = kernel.in_fixed_point(turns * step)
+    if step > 1:
+        x = in_memory(x, with_item(x.shape, dim, x.shape[dim] + step - 1))
+
+    def turn(i: Indices, n: Ix) -> Expr:
+        first = kernel.first(i[dim]) + n * step
+        return functools.reduce(
+            operator.add, (x[with_item(i, dim, first + j)] * weights[n * step + j, i[dim]] for j in range(step))
+        )
+
+    def at(i: Indices) -> Expr:
+        total = (reduction if step > 1 else combined)("add", [turns], lambda n: turn(i, *n))
+        return between((total + (const(1, torch.int32) << precision - 1)) >> precision, 0, 255)
+
+    return computed(shape, x.dtype, at)
+
+
+def _spread(out: Spec, grad: View, dim: int, kernel: Filter) -> View:
+    """The gradient of `_filtered`. The taps are a dimension after the resized one."""
+    extent, dtype = kernel.sampling.inputs, kernel.sampling.dtype
+
+    def term(i: Indices) -> Expr:
+        return kernel.weighted(grad[without(i, dim + 1)], i[dim + 1], i[dim])
+
+    def place(i: Indices) -> Indices:
+        return with_item(without(i, dim + 1), dim, Lookup(kernel.position(i[dim + 1], i[dim]), extent, False))
+
+    terms = computed((*grad.shape[: dim + 1], kernel.taps, *grad.shape[dim + 1 :]), dtype, term)
+    return accumulated(out, filled(with_item(grad.shape, dim, extent), dtype, 0), terms, place)
 
 
 @lowers(whole.interpolate)
@@ -46,6 +113,14 @@ def interpolate(
     huge: bool,
 ) -> View:
     _check(out, x, mode, antialias, huge)
+    if antialias or (x.dtype == torch.uint8 and not mode.startswith("nearest")):
+        filters = _filters(x.shape, out, scales, mode, align_corners, antialias)
+        # The pass along rows is the dearer, so it gets fewer. Bytes are rounded in between, and keep eager's order.
+        shrinks = x.dtype.is_floating_point and hint(out.shape[2]) < hint(x.shape[2])
+        for dim in (2, 3) if shrinks else (3, 2):
+            if x.shape[dim] != out.shape[dim]:
+                x = (_filtered_bytes if x.dtype == torch.uint8 else _filtered)(x, dim, filters[dim - 2])
+        return as_type(x, out.dtype)
     dims = samplings(out, x.shape, out.shape, scales, mode, align_corners, channels_last, backward=False)
     if mode.startswith("nearest"):
         return x.reindexed(out.shape, lambda i: (*i[:2], *(dim.nearest(o) for dim, o in zip(dims, i[2:], strict=True))))
@@ -85,6 +160,11 @@ def interpolate_backward(
     huge: bool,
 ) -> View:
     _check(out, grad, mode, antialias, huge)
+    if antialias:
+        kernels = _filters(out.shape, replace(out, shape=grad.shape), scales, mode, align_corners, antialias)
+        if scales:  # Eager's gradient skips no pass, even where a scale factor leaves a side unchanged.
+            kernels = [replace(kernel, sampling=replace(kernel.sampling, copies=[-1])) for kernel in kernels]
+        return as_type(_spread(out, _spread(out, grad, 3, kernels[1]), 2, kernels[0]), out.dtype)
     dims = samplings(out, out.shape, grad.shape, scales, mode, align_corners, channels_last, backward=True)
     total = grad
     for dim, sampling in enumerate(dims, 2):  # The last one goes last: it is the dearest, and has least to do by then.

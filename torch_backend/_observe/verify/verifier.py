@@ -17,9 +17,11 @@ from torch import fx
 from torch_backend._graph.group import expansion
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, Opaque, Operand, touched
 from torch_backend._ir.view import Computed, Read, Stored, View
+from torch_backend._lower.complexes import is_complex
 from torch_backend._lower.nodes import is_library
 from torch_backend._lower.translate import Translation
-from torch_backend._observe.origins import Origins, copied_from, lines_of
+from torch_backend._observe.lines import lines_of
+from torch_backend._observe.origins import Origins, copied_from
 from torch_backend._observe.verify.repro import write_repro
 from torch_backend._observe.verify.tolerance import compare
 from torch_backend._observe.watch import Watcher, unobserved
@@ -142,6 +144,9 @@ class _Plan:
             copies[node] if position is None else graph.call_function(operator.getitem, (copies[node], position))
             for node, position, _ in wanted
         ]
+        for n, (node, position, _) in enumerate(wanted):
+            if is_complex(node.meta["val"] if position is None else node.meta["val"][position]):
+                outputs[n] = graph.call_function(aten.view_as_real.default, (outputs[n],))
         graph.output(tuple(outputs))
         computed = [node for node in ordered if node not in operands]
         return _Check(fx.GraphModule({}, graph), given, [memory for _, _, memory in wanted], computed)

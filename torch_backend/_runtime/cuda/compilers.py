@@ -1,9 +1,16 @@
-"""Build cubins with nvcc where there is a toolkit, and otherwise with torch's NVRTC."""
+"""Build cubins with nvcc where there is a toolkit, and otherwise with torch's NVRTC.
+
+For a device that the compiler does not know, the result is PTX for the newest that it does. The driver compiles that.
+"""
 
 import ctypes
+import functools
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from torch_backend._emit.source import Source
@@ -22,14 +29,20 @@ def cubins(sources: Sequence[Source], target: CudaTarget, load: Callable[[bytes,
     nvcc, library = _compilers()
     if nvcc:
         try:
-            return build(Recipe((nvcc, "-cubin", *flags(target)), ".cu"), sources, load)
+            known = _nearest(target, _architectures_of(nvcc))
+            return build(
+                Recipe((nvcc, "-ptx" if known != target else "-cubin", *flags(known, known != target)), ".cu"),
+                sources,
+                load,
+            )
         except BuildError as error:  # A toolkit may be too old for the GPU, or too new for the driver or for g++.
             if library is None:
                 raise
             _failed.add(nvcc)
             warn(f"building with torch's NVRTC instead of {nvcc} (RESTRIDE_CUDA_COMPILER=nvrtc skips the try): {error}")
     assert library is not None
-    built = nvrtc.build(library, sources, flags(target))
+    known = _nearest(target, nvrtc.architectures(library))
+    built = nvrtc.build(library, sources, flags(known, known != target), "PTX" if known != target else "CUBIN")
     return [load(cubin, source.name) for cubin, source in zip(built, sources, strict=True)]
 
 
@@ -38,10 +51,23 @@ def compiler_name() -> str:
     return f"NVRTC {nvrtc.version(library)}" if library and not nvcc else str(nvcc)
 
 
-def flags(target: CudaTarget) -> tuple[str, ...]:
+def _nearest(target: CudaTarget, known: Sequence[int]) -> CudaTarget:
+    """A device that is older than all that are known is left for the compiler to refuse."""
+    return replace(
+        target, architecture=max((n for n in known if n <= target.architecture), default=target.architecture)
+    )
+
+
+@functools.cache
+def _architectures_of(nvcc: str) -> list[int]:
+    listing = subprocess.run([nvcc, "--list-gpu-arch"], capture_output=True).stdout
+    return [int(number) for number in re.findall(rb"compute_(\d+)", listing)]
+
+
+def flags(target: CudaTarget, as_ptx: bool = False) -> tuple[str, ...]:
     unused_variables = "--diag-suppress=177"
     return (
-        f"-arch=sm_{target.architecture}",
+        f"-arch={'compute' if as_ptx else 'sm'}_{target.architecture}",
         "-std=c++17",
         "-fmad=false",
         unused_variables,

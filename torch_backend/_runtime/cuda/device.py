@@ -6,7 +6,8 @@ from ctypes import c_void_p
 import torch
 
 from torch_backend._runtime.cuda import compilers, driver
-from torch_backend._runtime.cuda.launches import Launches, pack
+from torch_backend._runtime.cuda.launches import Launches
+from torch_backend._runtime.cuda.runs import Argument, launcher
 from torch_backend._runtime.library import Function
 from torch_backend._target import CudaTarget
 from torch_backend.errors import BuildError
@@ -25,22 +26,19 @@ def load(kernels: Sequence[Launches], target: CudaTarget, device: torch.device) 
             raise BuildError(f"{error}. Check with `nvidia-smi` that the driver supports this CUDA version") from error
 
     loaded = dict(zip(sources, compilers.cubins(list(sources.values()), target, functions), strict=True))
-    return [_launcher(kernel, loaded[kernel.source.name], index) for kernel in kernels]
+    return [DeviceKernel(kernel, loaded[kernel.source.name], index) for kernel in kernels]
 
 
-def _launcher(kernel: Launches, functions: Sequence[c_void_p], index: int) -> Function:
-    launch_of, pack_words, pointer_bytes = kernel.of, kernel.pack, kernel.pointer_bytes
-    start, device = driver.context(driver.LIBRARY, index).launch, torch.device("cuda", index)
-    names = [f"{kernel.source.function(n)} ({variant.tactic})" for n, variant in enumerate(kernel.schedule.variants)]
+class DeviceKernel:
+    """A call launches it. `joined` makes one call of several."""
 
-    def launcher(*words: int) -> int:
-        if launch := launch_of(packed := pack_words(*words)):
-            number, grid, threads, scratch_bytes, values = launch
-            if scratch_bytes:  # Freed on return: the allocator gives it only to later work on the same stream.
-                scratch = [torch.empty(count, dtype=torch.uint8, device=device) for count in scratch_bytes]
-                values = pack([tensor.data_ptr() for tensor in scratch]) + values
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            start(functions[number], names[number], grid, threads, stream, packed[:pointer_bytes] + values)
-        return 0
+    def __init__(self, launches: Launches, functions: Sequence[c_void_p], index: int) -> None:
+        self.launches, self.functions, self.index = launches, functions, index
+        own = [(word, 0) for word in range(launches.argument_bytes // 8)]
+        self._alone = self.joined([(self, own)])
 
-    return launcher
+    def __call__(self, *words: int) -> int:
+        return self._alone(*words)
+
+    def joined(self, kernels: Sequence[tuple["DeviceKernel", Sequence[Argument]]]) -> Function:
+        return launcher([(x.launches, x.functions, arguments) for x, arguments in kernels], self.index)

@@ -42,9 +42,9 @@ class Context:
         for name, types in SIGNATURES.items():
             getattr(api, name).argtypes = types
         device, handle, doing = c_int(), c_void_p(), f"opening cuda:{index}"
-        self._check(api.cuInit(0), doing)
-        self._check(api.cuDeviceGet(byref(device), index), doing)
-        self._check(api.cuDevicePrimaryCtxRetain(byref(handle), device), doing)
+        self.check(api.cuInit(0), doing)
+        self.check(api.cuDeviceGet(byref(device), index), doing)
+        self.check(api.cuDevicePrimaryCtxRetain(byref(handle), device), doing)
         self._handle = handle.value
         self._modules: dict[bytes, c_void_p] = {}
 
@@ -54,9 +54,9 @@ class Context:
         with self._current(doing):
             if cubin not in self._modules:
                 module = c_void_p()
-                self._check(self._api.cuModuleLoadData(byref(module), cubin), doing)
+                self.check(self._api.cuModuleLoadData(byref(module), cubin), doing)
                 self._modules[cubin] = module
-            self._check(self._api.cuModuleGetFunction(byref(function), self._modules[cubin], name.encode()), doing)
+            self.check(self._api.cuModuleGetFunction(byref(function), self._modules[cubin], name.encode()), doing)
         return function
 
     def launch(
@@ -71,17 +71,22 @@ class Context:
             with self._current(f"launching kernel {name}"):
                 result = api.cuLaunchKernel(function, *grid, threads, 1, 1, 0, stream, c_char_p(argument), None)
         if result:
-            self._check(result, f"launching kernel {name} with {grid} blocks of {threads} threads")
+            self.check(result, f"launching kernel {name} with {grid} blocks of {threads} threads")
+
+    def for_native_code(self) -> list[int]:
+        """The fields of `Driver` in csrc/cuda/launch.h."""
+        names = "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel"
+        return [self._handle or 0, *(ctypes.cast(self._api[name], c_void_p).value or 0 for name in names)]
 
     @contextlib.contextmanager
     def _current(self, doing: str) -> Iterator[None]:
-        self._check(self._api.cuCtxPushCurrent_v2(self._handle), doing)
+        self.check(self._api.cuCtxPushCurrent_v2(self._handle), doing)
         try:
             yield
         finally:
             self._api.cuCtxPopCurrent_v2(c_void_p())
 
-    def _check(self, result: int, doing: str) -> None:
+    def check(self, result: int, doing: str) -> None:
         if result:
             name, text = c_char_p(), c_char_p()
             self._api.cuGetErrorName(result, byref(name))

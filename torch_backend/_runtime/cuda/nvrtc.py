@@ -39,19 +39,27 @@ def version(nvrtc: ctypes.CDLL) -> str:
     return f"{major.value}.{minor.value}"
 
 
-def build(nvrtc: ctypes.CDLL, sources: Sequence[Source], flags: Sequence[str]) -> list[bytes]:
+def architectures(nvrtc: ctypes.CDLL) -> list[int]:
+    count = c_int()
+    nvrtc.nvrtcGetNumSupportedArchs(byref(count))
+    nvrtc.nvrtcGetSupportedArchs(known := (c_int * count.value)())
+    return list(known)
+
+
+def build(nvrtc: ctypes.CDLL, sources: Sequence[Source], flags: Sequence[str], kind: str = "CUBIN") -> list[bytes]:
+    """`kind` may also be "PTX"."""
     cache, identity = Cache(), ("nvrtc", version(nvrtc), toolchain.headers_digest(), *flags)
     cubins = []
     for source in sources:
         key = make_key(*identity, source.text)
         if (cubin := cache.fetch(key)) is None:
-            cubin = _compile(nvrtc, source, flags)
+            cubin = _compile(nvrtc, source, flags, kind)
             cache.store([key], cubin)
         cubins.append(cubin)
     return cubins
 
 
-def _compile(nvrtc: ctypes.CDLL, source: Source, flags: Sequence[str]) -> bytes:
+def _compile(nvrtc: ctypes.CDLL, source: Source, flags: Sequence[str], kind: str) -> bytes:
     program = c_void_p()
 
     def result(what: str) -> bytes:
@@ -67,6 +75,6 @@ def _compile(nvrtc: ctypes.CDLL, source: Source, flags: Sequence[str]) -> bytes:
         if code := nvrtc.nvrtcCompileProgram(program, len(flags), (c_char_p * len(flags))(*map(os.fsencode, flags))):
             log = result("ProgramLog").rstrip(b"\0").decode(errors="replace")[:_LOG_CHARACTERS]
             raise BuildError(f"NVRTC failed on {source.name}, with code {code}. It said:\n{log}")
-        return result("CUBIN")
+        return result(kind)
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))

@@ -6,21 +6,21 @@ for n in 0..4: for c in 0..64: for w: ...    =>    parallel for n in 0..4: paral
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torch_backend._choices import chosen
 from torch_backend._ir.loops import Kind, loops_in
 from torch_backend._ir.products import Dot
-from torch_backend._schedule.accesses import bytes_moved, cost, scattered_by
+from torch_backend._schedule.accesses import bytes_moved, cost, repeating
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import bind
 from torch_backend._symbolic.index import hint, product, total
-from torch_backend._symbolic.node import axes_of, find
+from torch_backend._symbolic.node import find
 from torch_backend._target import CpuTarget
 
 
 def bind_threads(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
     kernel, nest = variant.kernel, variant.nest
-    # Along an axis that chooses where to store, indices may repeat; the last must win, as in eager.
-    serial = axes_of(*scattered_by(kernel.stores))
+    serial = repeating(kernel.outer, kernel.stores)
     loops = {loop.axis: loop for loop in loops_in(nest)}
     sure = likely = 1
     enough = TUNING.tasks_per_core * target.cores
@@ -33,4 +33,6 @@ def bind_threads(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]
     arithmetic = (product(a.extent for a in kernel.outer + stage.inner) * (cost(stage) // 2) for stage in kernel.stages)
     sums = (product(a.extent for a in (*dot.axes, *dot.over)) // TUNING.products_a_byte for dot in find(Dot, kernel))
     work = bytes_moved(kernel.stores) + total(arithmetic) + total(sums)
-    yield replace(variant, nest=nest, work=work, grain=2 * target.l1_bytes)
+    grain = 2 * target.l1_bytes
+    grain = chosen("grain", grain, [grain // 4, 4 * grain] if hint(work) < 4 * grain * target.cores else [])
+    yield replace(variant, nest=nest, work=work, grain=grain)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import For
@@ -39,7 +40,10 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     from_memory = outgrows_caches(stores, target)
     is_narrow = target.lanes * min(load.dtype.itemsize, 4) < LINE_BYTES
     staged = is_narrow and (from_memory or _aliases_in_l1(load, across) and _aliases_in_l1(stores[0], down))
+    staged = chosen("staged block", staged, [not staged])
     height, width = _block_shape(load.dtype.itemsize, from_memory, staged, target)
+    height = chosen("block height", height, [max(height // 4, 16), height // 2, 2 * height])
+    width = chosen("block width", width, [width // 2, 2 * width, 4 * width])
 
     def least_stride(axis: Axis) -> float:
         return min(filter(None, (pace(access.index, axis) for access in (load, *large(accesses(stores))))), default=0)
@@ -49,6 +53,7 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     order = sorted(strides, key=lambda axis: -strides[axis])
     width *= 1 if hint(across.longest) > 2 * width else 2
     downwards, is_low = _follows_input(load, down, across, stores, from_memory), hint(down.longest) <= height
+    downwards = chosen("downwards", downwards, [not downwards])
     return Blocking(down.axis, across.axis, height, width, order, staged, downwards, from_memory and is_low)
 
 

@@ -7,10 +7,11 @@ axis go in a table (resample).
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import For, Statement, band, stores_in
-from torch_backend._schedule.accesses import SHORT, accesses, large, pace, scattered_by
+from torch_backend._schedule.accesses import SHORT, accesses, large, pace, repeating, scattered_by
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.precompute import precompute
 from torch_backend._schedule.cpu.rows import vectorize_rows
@@ -55,14 +56,15 @@ def _numbers(
     *outer, row = loops
     length, scatters = max(hint(row.longest), 1), scattered_by(stores)
     few_rows = hint(product(loop.longest for loop in outer)) < TUNING.rows_per_core * target.cores
-    piece = target.l1_bytes // 8 if threaded and few_rows and row.axis not in axes_of(*scatters) else 0
+    piece = target.l1_bytes // 8 if threaded and few_rows and not repeating([row.axis], stores) else 0
     # Reading a page of the input at a time makes the stores jump, which only streamed ones can afford.
     if len(scattered) == 1 and scattered[0].dtype.itemsize >= 4 and outgrows_caches(stores, target) and not scatters:
         count = min(PAGE_BYTES // (length * scattered[0].dtype.itemsize), TUNING.most_rows_in_a_run)
         following = [loop.axis for loop in outer[:-1] if pace(scattered[0].index, loop.axis) == length]
         if following and count > 1:
             return RowOrder(piece, (following[0], count), 1)
-    return RowOrder(piece, None, min(PAGE_BYTES // (4 * length) + 1, TUNING.most_rows_ahead) if scattered else 0)
+    ahead = min(PAGE_BYTES // (4 * length) + 1, TUNING.most_rows_ahead)
+    return RowOrder(piece, None, chosen("rows ahead", ahead, [1, 2 * ahead]) if scattered else 0)
 
 
 def _scattered_rows(loops: Sequence[For], stores: Sequence[Store]) -> list[Load]:

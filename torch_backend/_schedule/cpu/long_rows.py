@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Apply, Expr, Load, iota
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import For, Statement, band, stores_in
+from torch_backend._ir.loops import For, Statement, band, loops_in, stores_in
 from torch_backend._schedule.cpu.packed import stays_packed
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.rows import vectorize_rows
@@ -44,16 +45,19 @@ def long_rows(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None
         return None
     if any(x.dtype.itemsize == 8 or count < 8 for x in of_rows):  # No single permute spreads these over their rows.
         return None
+    if not chosen("joined rows", True, [False]):
+        return None
 
     fill = functools.partial(vectorize_rows, target=target)
     nest, blocks = split(nest, down, count)
+    rows = next(loop.longest for loop in loops_in(nest) if loop.axis is down)  # As long as the table of `of_rows`.
     nest = stage(nest, of_columns, "column", [down, across], fill=fill)
     nest = stage(nest, of_rows, "row", [down], at=down, fill=fill)
     nest, joined = merge(nest, down, across)
     if of_rows:
         row_of = iota(joined // length, torch.int32)
         nest = stage(
-            replace(nest, {joined // length: Lookup(row_of, count, True)}), [row_of], "source_row", [joined], fill=fill
+            replace(nest, {joined // length: Lookup(row_of, rows, True)}), [row_of], "source_row", [joined], fill=fill
         )
     reason = f"rows of {length} are joined, to fill vectors"
     return Plan("broadcast", reason, numbers, vectorize_rows(nest, target, joined), [*outer, *blocks])

@@ -5,10 +5,11 @@ from torch_backend._schedule.cpu.contiguous import contiguous
 from torch_backend._schedule.cpu.interleave import interleave
 from torch_backend._schedule.cpu.long_rows import long_rows
 from torch_backend._schedule.cpu.plan import Plan
+from torch_backend._schedule.cpu.scatter import scatter
 from torch_backend._schedule.cpu.transpose import transpose
 from torch_backend._target import CpuTarget
 
-_TACTICS = (interleave, transpose, long_rows, contiguous)
+_TACTICS = (scatter, interleave, transpose, long_rows, contiguous)
 
 
 def pointwise(nest: Statement, target: CpuTarget, threaded: bool) -> Plan:

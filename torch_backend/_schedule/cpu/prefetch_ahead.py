@@ -8,6 +8,7 @@ A store that misses the first cache holds up all later ones, and the hardware's 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import For, Kind, Statement, loops_in, map_children, stores_in
@@ -16,7 +17,7 @@ from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import prefetch
 from torch_backend._symbolic.index import hint, stride_along
-from torch_backend._target import LINE_BYTES, CpuTarget
+from torch_backend._target import LINE_BYTES, PAGE_BYTES, CpuTarget
 
 
 def prefetch_ahead(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
@@ -33,6 +34,8 @@ def prefetch_ahead(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVarian
         ]
         return prefetch(nest, nest.axis, _upcoming(places, (*around, nest), target), level=1)
 
+    lookahead = chosen("lookahead", target.lookahead_bytes, [0, PAGE_BYTES // 8, PAGE_BYTES // 2])
+    target = replace(target, lookahead_bytes=lookahead)
     yield replace(variant, nest=visit(variant.nest, ())) if target.lookahead_bytes else variant
 
 

@@ -11,9 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_backend._ir.expr import Cases, Load
+from torch_backend._choices import chosen
+from torch_backend._ir.expr import Cases, Load, Order
 from torch_backend._ir.kernel import Kernel, Stage
-from torch_backend._ir.loops import Block, Statement, block, loops_in, nest_of, stores_in, updated
+from torch_backend._ir.loops import (
+    Block,
+    Microkernel,
+    Statement,
+    band,
+    block,
+    loops_in,
+    nest_of,
+    nested,
+    stores_in,
+    updated,
+)
 from torch_backend._schedule.accesses import SHORT, accesses, cost, footprint, large, pace
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.pointwise import pointwise
@@ -63,11 +75,24 @@ def _each_stage(nest: Any, change: Callable[[int, Statement], Statement]) -> Sta
 
 def _along(nest: Statement, stage: Stage, soon: list[Load], target: CpuTarget) -> Statement:
     updates = [store for store in stores_in(nest) if store.combine]
+    if isinstance(stage.stores[0].value, Order):
+        return _sorted(nest, stage)
     if not updates:
         return pointwise(nest, target, threaded=False).nest
     if stage.scans and not _scans_in_vectors(stage):
         return in_float64(nest, [store.buffer for store in updates if store.buffer.dtype == torch.float32])
     return vectorize_rows(nest, target, stage.inner[-1], soon) if stage.inner else nest
+
+
+def _sorted(nest: Statement, stage: Stage) -> Statement:
+    loops, body = band(nest)
+    store: Any = stores_in(body)[0]
+    order, (axis,) = store.value, store.value.over
+    starts = dict.fromkeys((*stage.inner, axis), 0)
+    places = substitute(Load(store.buffer, store.index), starts), substitute(order.value, starts)
+    form = f"RS_SORT(Ties::{order.op}, {{}}, {{}}, {{}}, {{}})"
+    call = Microkernel(form, (*places, order.count, axis.extent), nested(stage.inner, body))
+    return nested([loop for loop in loops if loop.axis not in stage.inner], call)
 
 
 def _across(nest: Statement, stage: Stage, across: Axis, target: CpuTarget) -> Statement:
@@ -103,7 +128,8 @@ def _rows_at_once(kernel: Kernel, target: CpuTarget) -> int:
     if any(stage.scans for stage in kernel.stages):
         return 1
     fitting = target.l1_bytes // (64 * max(points(stage.inner) for stage in kernel.stages) + 1)
-    return max(min(fitting, target.lanes, points(kernel.outer) // (TUNING.rows_per_core * target.cores)), 1)
+    most = max(min(target.lanes, points(kernel.outer) // (TUNING.rows_per_core * target.cores)), 1)
+    return chosen("rows at once", max(min(fitting, most), 1), [min(rows, most) for rows in (1, 2, 4, 16)])
 
 
 def _next_rows(kernel: Kernel, stage: Stage, count: int, target: CpuTarget) -> list[Load]:
@@ -120,7 +146,7 @@ def _across_axis(kernel: Kernel) -> Axis | None:
     """The outer axis for vectors, if that suits the largest input better than any inner one."""
     first = kernel.stages[0]
     inputs = [access for access in accesses(first.stores) if access.buffer.length is None]
-    if not kernel.outer or not inputs:
+    if not kernel.outer or not inputs or find(Order, kernel):
         return None
     index = max(inputs, key=footprint).index
 
@@ -145,4 +171,4 @@ def _block_size(kernel: Kernel, axis: Axis, target: CpuTarget) -> int:
         size = min(size, target.l2_bytes // (16 * max(points(stage.inner) for stage in kernel.stages) + 1))
     if points(kernel.outer) < size * 4 * target.cores:
         size = min(size, hint(axis.extent) * points([a for a in kernel.outer if a is not axis]) // (2 * target.cores))
-    return max(size // 64, 1) * 64
+    return max(chosen("rows across", size, [size // 4, size // 2, 2 * size, 4 * size]) // 64, 1) * 64

@@ -81,7 +81,8 @@ class _Selection:
         """Its body is an assignment, or a register tile, all of whose loops are over the tile's rows."""
         stores, inner = stores_in(loop), loops_in(loop.body)
         moving = {loop.axis, *(each.axis for each in inner)}
-        running = {node for s in stores if s.combine for node in {*walk([updated(s)])} - {*walk([s.value])}}
+        totals = [store for store in stores if store.combine and not store.accumulates]
+        running = {node for s in totals for node in {*walk([updated(s)])} - {*walk([s.value])}}
         movable = (x for x in unconditional(stores) if isinstance(x, Apply | Load | Check | Lookup | Pick | Div))
         fixed = [x for x in movable if x.axes.isdisjoint(moving) and x not in running]
         hoisted = tuple(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed)
@@ -176,6 +177,9 @@ class _Selection:
     def _assign(self, stores: Sequence[Store], values: VectorValues) -> Statement:
         axis = values.loop.axis if values.loop else None
         values.note_neighbours(stores)
+        values.note_words(stores)
+        if stores[0].accumulates and axis and stride_along(stores[0].index, axis) != 1:
+            return self._lane_by_lane(stores[0], values)
         plain = [Store(s.buffer, s.index, updated(s), None) for s in stores if s.buffer not in self.accumulators]
         computed: list[Any] = []
         effects = []
@@ -196,6 +200,14 @@ class _Selection:
             effects.append(self._store(group, values))
             computed += effects[-1].operands
         return Compute(tuple(computed), tuple(effects), block()) if effects else block()
+
+    def _lane_by_lane(self, store: Store, values: VectorValues) -> Statement:
+        """Several lanes may update one element."""
+        pointer, lanes, scale = values.address(store.buffer, store.index)
+        operands = pointer, values.value(store.value), values.offsets(lanes), scale, values.on
+        return Compute(
+            operands, (in_place(f"scatter_by<by_{store.combine}>({{}}, {{}}, {{}}, {{}}, {{}})", *operands),), block()
+        )
 
     def _store(self, group: Sequence[Store], values: VectorValues) -> Instruction:
         store, loop, on = group[0], values.loop, values.on

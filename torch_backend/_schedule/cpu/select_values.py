@@ -19,7 +19,20 @@ from torch_backend._ir.machine import Checked, Choice, Instruction, call, in_pla
 from torch_backend._schedule.accesses import SHORT, unconditional
 from torch_backend._schedule.cpu.rounding import has_short_nans, is_rounded, is_small_quotient
 from torch_backend._schedule.cpu.rows import neighbours
-from torch_backend._symbolic.index import Axis, Div, Index, Ix, Lookup, Pick, Sum, grouped, hint, product, total
+from torch_backend._symbolic.index import (
+    Axis,
+    Div,
+    Index,
+    Ix,
+    Lookup,
+    Pick,
+    Sum,
+    grouped,
+    hint,
+    product,
+    terms_of,
+    total,
+)
 from torch_backend._symbolic.node import Node, find
 from torch_backend._symbolic.ranges import bounds
 
@@ -56,6 +69,7 @@ class VectorValues:
         self.known: ChainMap[Any, Any] = ChainMap()
         self.tiles: set[Buffer] = set()
         self._unzipped: dict[Load, tuple[int, int]] = {}
+        self._in_words: dict[Load, int] = {}
 
     @contextmanager
     def scope(self, mask: Node | None = None) -> Iterator[None]:
@@ -75,6 +89,20 @@ class VectorValues:
         loads = [node for node in unconditional(stores) if isinstance(node, Load)]
         runs = [run for run in neighbours(loads, self.loop.axis) if len(run) > 1] if self.loop else []
         self._unzipped = {x: (x.index - run[0].index, run[-1].index - run[0].index + 1) for run in runs for x in run}
+
+    def note_words(self, stores: Sequence[Store]) -> None:
+        """Bytes after one lookup, such as a filter's taps, are gathered four at a time. Each gets its place of four."""
+        families: dict[tuple[Buffer, Ix], dict[int, Load]] = {}
+        for x in unconditional(stores) if self.loop else ():
+            if isinstance(x, Load) and x.dtype == torch.uint8 and any(map(self._varies, find(Lookup, x.index))):
+                offset = dict(terms_of(x.index)).get((), 0)
+                families.setdefault((x.buffer, x.index - offset), {})[offset] = x
+        self._in_words = {
+            x: offset - min(offset - (offset - min(family)) % 4, max(family) - 3)  # No word goes past the last byte.
+            for family in families.values()
+            if len(family) >= 4
+            for offset, x in family.items()
+        }
 
     def _varies(self, x: Ix) -> bool:
         if isinstance(x, int | Sum):
@@ -216,6 +244,9 @@ class VectorValues:
         return _converted(self.value(x), NAMES[wide(x.dtype)], NAMES[dtype])
 
     def _load(self, x: Load) -> Node:
+        if x in self._in_words and not self.masked:
+            pointer, lanes, scale = self.address(x.buffer, x.index - self._in_words[x])
+            return call(f"byte_of<{self._in_words[x]}>", call("gather_words", pointer, lanes, scale, self.on))
         pointer, lanes, scale = self.address(x.buffer, x.index)
         if lanes == 1:
             return call("load", pointer, self.on)

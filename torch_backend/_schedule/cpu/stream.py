@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torch_backend._choices import chosen
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.products import products_in
 from torch_backend._schedule.accesses import bytes_moved, large
@@ -12,7 +13,12 @@ from torch_backend._target import CpuTarget
 
 
 def outgrows_caches(stores: Sequence[Store], target: CpuTarget) -> bool:
-    return hint(bytes_moved(stores)) >= target.last_cache_bytes
+    return hint(bytes_moved(stores)) >= _cached_bytes(target)
+
+
+def _cached_bytes(target: CpuTarget) -> int:
+    """Other programs and machines may hold any share of the last cache."""
+    return chosen("last cache", target.last_cache_bytes, [target.last_cache_bytes // 2, 4 * target.last_cache_bytes])
 
 
 def stream(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
@@ -22,10 +28,11 @@ def stream(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
     """
     kernel = variant.kernel
     outputs = {store.buffer for store in large([store for store in kernel.stores if store.buffer.length is None])}
-    streamed = frozenset(b for b in outputs - {load.buffer for load in kernel.loads} if b.dtype.itemsize >= 4)
+    read = {load.buffer for load in kernel.loads} | {store.buffer for store in kernel.stores if store.accumulates}
+    streamed = frozenset(buffer for buffer in outputs - read if buffer.dtype.itemsize >= 4)
     if not streamed or products_in(kernel) or not outgrows_caches(kernel.stores, target):
         yield variant
-    elif isinstance(excess := bytes_moved(kernel.stores) - target.last_cache_bytes, int):
+    elif isinstance(excess := bytes_moved(kernel.stores) - _cached_bytes(target), int):
         yield replace(variant, streamed=streamed)
     else:
         yield from (replace(variant, streamed=streamed, requires=(excess,)), variant)

@@ -37,6 +37,7 @@ class CpuTuning:
     tile_lines_ahead: int = 2  # Cache lines, along the rows of a register tile.
     block_rows_ahead: int = 4  # In a staged block, for the operands that are not transposed.
     short_run_lines: int = 8  # A run of no more cache lines ends before its own prefetch arrives.
+    lookups_ahead: int = 12  # Of a scatter, for which the rows that they choose are fetched.
 
     # Transposes
     longest_tile_step: int = 4  # Elements between a tile's rows, such as a pixel's channels.
@@ -51,6 +52,7 @@ class CpuTuning:
     # Products. Costs are in cycles of a core that starts two vector multiply-adds in each.
     most_tile_rows: int = 8  # Each has a general register for its address.
     deepest_slab: int = 512  # Terms summed in registers, so that a slab of the panel stays in L2 and errors stay small.
+    least_near_slab: int = 128  # Terms. Cutting a sum finer to keep its panel in L1 costs more than it saves.
     held_share: float = 0.5  # Of L2, for an operand that a thread keeps while the other one streams past.
     far_byte: float = 0.03  # Cycles for a byte from beyond L2, most of which prefetching hides.
     strided_panel: float = 0.2  # More time for tiles whose operand is spread over many pages and few cache sets.

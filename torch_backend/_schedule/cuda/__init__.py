@@ -5,7 +5,7 @@ import dataclasses
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.schedule import Schedule
 from torch_backend._schedule.cuda.broadcast import broadcast
-from torch_backend._schedule.cuda.contiguous import contiguous
+from torch_backend._schedule.cuda.contiguous import contiguous, scatter
 from torch_backend._schedule.cuda.index_width import narrow_indices
 from torch_backend._schedule.cuda.interleave import interleave
 from torch_backend._schedule.cuda.reduce import reduce
@@ -16,7 +16,14 @@ from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
 from torch_backend._target import CudaTarget
 
-_TACTICS = (reduce, interleave, transpose, broadcast, contiguous)  # The first that gives a variant has the kernel.
+_TACTICS = (
+    scatter,
+    reduce,
+    interleave,
+    transpose,
+    broadcast,
+    contiguous,
+)  # The first that gives a variant has the kernel.
 
 
 def _prepare_loops(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:

@@ -34,6 +34,11 @@ def contiguous(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
     return [flat(variant, lanes, "contiguous", f"each thread stores {lanes} adjacent elements")]
 
 
+def scatter(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
+    accumulates = variant.kernel.stores[0].accumulates
+    return [scalars(variant, "scatter", "each thread updates one element atomically")] if accumulates else []
+
+
 def output_lanes(variant: CudaVariant) -> int:
     """Stores must be whole vectors: the L1 cache gathers scattered loads, but passes scattered stores on."""
     kernel, everything = variant.kernel, accesses(variant.kernel.stores)
@@ -63,7 +68,7 @@ def scalars(variant: CudaVariant, tactic: str, reason: str) -> CudaVariant:
     elements = coalesce(assumed, kernel.outer, 1, assign(kernel.stores))
     threads, repeats = TUNING.threads if kernel.outer else 1, 1
     small = isinstance(elements.stop, int) and elements.stop <= TUNING.scalar_repeats * threads
-    if not (small or scattered_by(kernel.stores)):
+    if not (small or scattered_by(kernel.stores) or kernel.stores[0].accumulates):
         narrow = all(item.buffer.dtype.itemsize < 4 for item in large(accesses(kernel.stores)))
         repeats = min(TUNING.scalar_repeats << narrow, max(most_points(kernel) // TUNING.scalar_nodes_factor, 1))
     block = Axis("block", 0, ceil_divide(elements.stop, repeats * threads))

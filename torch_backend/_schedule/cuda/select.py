@@ -78,7 +78,7 @@ class _ThreadSelector:
                 rows = len(points)
                 for loop in loops:
                     points = [found for point in points for found in self._iterations(loop, point)]
-                if isinstance(inner, Assign) and inner.stores[0].combine:
+                if isinstance(inner, Assign) and inner.stores[0].combine and not inner.stores[0].accumulates:
                     return self._accumulation(loops, inner.stores, points, rows)
                 return nested(_serial(loops), self.select(inner, points))
             case If(condition, then, otherwise) if otherwise is block():
@@ -131,7 +131,7 @@ class _ThreadSelector:
         """A tile has a slot for every point, live or not, so its stores need no guard."""
         live = _all_live(points[0])
         stores = [as_tile_fill(store) or general for store, general in zip(stores, guarded(stores), strict=True)]
-        puts = [Put(s.buffer, s.index, s.value, None, TRUE if s.buffer.length else live, ()) for s in stores]
+        puts = [Put(s.buffer, s.index, s.value, s.combine, TRUE if s.buffer.length else live, ()) for s in stores]
         return join_stores(self.assumed, self._unrolled(puts, points))
 
     def _accumulation(self, loops: list[For], stores: Sequence[Store], points: list[Point], rows: int) -> Statement:

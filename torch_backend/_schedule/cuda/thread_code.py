@@ -120,7 +120,7 @@ class Lane(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Put(Store):
-    """Store `value` and then `others` side by side, in one instruction, where `guard` holds."""
+    """Store `value` and then `others` side by side, in one instruction, where `guard` holds. To combine is atomic."""
 
     guard: Expr
     others: tuple[Expr, ...]
@@ -131,7 +131,7 @@ class Put(Store):
 
     def rebuilt(self, children: Sequence[Any]) -> Put:
         buffer, index, guard, value, *others = children
-        return Put(buffer, index, value, None, guard, tuple(others))
+        return Put(buffer, index, value, self.combine, guard, tuple(others))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ What is left when the regions run out stays correct through masks.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -120,17 +121,19 @@ def _cut_point(condition: Ix, axis: Axis) -> tuple[Ix, bool] | None:
 def _assuming(body: Statement, facts: Sequence[Ix], loops: Sequence[For]) -> Statement:
     """Take the case that the facts decide, wherever they decide one."""
 
+    @functools.cache
     def holds(condition: Ix) -> bool | None:
         forms = [condition]
         for loop in loops:
-            if found := _cut_point(condition, loop.axis):
+            if loop.axis in axes_of(condition) and (found := _cut_point(condition, loop.axis)):
                 forms.append(loop.axis - found[0] if found[1] else found[0] - 1 - loop.axis)
         for form in dict.fromkeys(forms):
             for fact in facts:
                 if axes_of(form) & axes_of(fact) or not axes_of(form):
-                    if nonnegative(form - fact):
+                    samples = [(hint(form, n), hint(fact, n)) for n in range(3)]  # They spare most failing proofs.
+                    if all(a >= b for a, b in samples) and nonnegative(form - fact):
                         return True
-                    if nonnegative(-1 - form - fact):
+                    if all(-1 - a >= b for a, b in samples) and nonnegative(-1 - form - fact):
                         return False
         return None
 

@@ -1,5 +1,6 @@
 """The tactics for kernels with products. Each fills local buffers, calls microkernels, and ends in an epilogue."""
 
+from torch_backend._choices import chosen
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.products import Attention, Window, products_in
 from torch_backend._schedule.cpu.plan import Plan
@@ -20,4 +21,6 @@ def plan_products(kernel: Kernel, target: CpuTarget) -> Plan:
             return (depthwise if transformed is None else winograd)(kernel, target)
     products = take_apart(kernel)
     (tiled, tiling), (streamed, streaming) = choose_tiling(products, target), choose_streaming(products, target)
-    return multiply(products, tiling, target) if tiled <= streamed else along_sums(products, streaming, target)
+    if chosen("in tiles", tiled <= streamed, [tiled > streamed] if streamed < 2 * tiled else []):
+        return multiply(products, tiling, target)
+    return along_sums(products, streaming, target)

@@ -9,6 +9,7 @@ Whatever widens or dequantizes a weight is done in registers.
 import math
 from typing import NamedTuple
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Buffer, Expr, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Allocate, Space, Statement, assign, block, loop_over, nested
@@ -46,6 +47,7 @@ def choose_streaming(products: Products, target: CpuTarget) -> tuple[float, Stre
     batch, lanes = max(points(products.batch), 1), target.lanes
     few, many = products.sides[1 - weights], products.sides[weights]
     width = 8 * _WIDTH if batch * points(many) >= 64 * _WIDTH * target.cores else 2 * _WIDTH
+    width = chosen("streamed columns", width, [width // 2, 4 * width])
     height, width = even_size(few, _MOST_ROWS, 1), min(width, hint(many[-1].extent)) if many else 1
     rows, columns = Blocks(few, height), Blocks(many, width)
     passes = -(-rows.size // ((target.registers - _WIDTH) // _WIDTH - (target.registers > 16)))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Buffer, Expr, Load, apply, cases, const, where
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Allocate, For, Microkernel, Space, Statement, assign, block, loop_over, nested, when
@@ -122,6 +123,7 @@ def _numbers(products: Products, dot: Attention, target: CpuTarget) -> Attention
     while vectors > 1 and points(products.batch) * -(-points(axes) // (vectors * target.lanes)) < target.cores:
         vectors //= 2
     most = TUNING.most_keys // (1 if dot.visible == 0 else 2)  # Less of a small block is hidden.
+    vectors, most = chosen("queries", vectors, [2, 3, 8]), chosen("keys", most, [most // 4, most // 2, 2 * most])
     return AttentionBlock(even_size(axes, vectors * target.lanes, target.lanes), even_size(dot.over, most, 6))
 
 

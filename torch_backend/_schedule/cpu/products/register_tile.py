@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Expr, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Microkernel, Statement, assign, block, nested, when
@@ -34,17 +35,22 @@ class TileShape(NamedTuple):
 
 
 @functools.cache
-def best_tile(rows: int, vectors: int, depth: int, registers: int) -> tuple[float, TileShape]:
-    """The fewest cycles for a block of sums, and the tile that takes them."""
+def ranked_tiles(rows: int, vectors: int, depth: int, registers: int) -> list[tuple[float, TileShape]]:
+    """The cycles that each tile takes for a block of sums, the fewest first."""
     heights, widths = range(1, min(rows, TUNING.most_tile_rows) + 1), range(1, min(vectors, _MOST_VECTORS) + 1)
     shapes = [TileShape(r, v) for r in heights for v in widths if r * v + v + 1 <= registers]
-    return min((shape.cycles(rows, vectors, depth), shape) for shape in shapes)
+    return sorted((shape.cycles(rows, vectors, depth), shape) for shape in shapes)
+
+
+def best_tile(rows: int, vectors: int, depth: int, registers: int) -> TileShape:
+    usual, *others = (shape for _, shape in ranked_tiles(rows, vectors, depth, registers)[:3])
+    return chosen("register tile", usual, others)
 
 
 def tile_for(rows: Blocks, columns: Blocks, depth: int, target: CpuTarget) -> TileShape:
     """Symbolic sizes may be larger than in tracing, so theirs suits whole blocks."""
     height, width = (x.size if x.counts or not isinstance(x.longest, int) else x.longest for x in (rows, columns))
-    return best_tile(height, -(-width // target.lanes), depth, target.registers)[1]
+    return best_tile(height, -(-width // target.lanes), depth, target.registers)
 
 
 def widths_of(counts: set[int] | None, shape: TileShape, lanes: int) -> int:

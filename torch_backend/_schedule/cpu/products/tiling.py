@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Expr, Load
 from torch_backend._ir.loops import For
 from torch_backend._schedule.accesses import accesses, cost, large, pace
 from torch_backend._schedule.cpu.products.blocks import Blocks, even_size, within
-from torch_backend._schedule.cpu.products.register_tile import best_tile, lies_in_place
+from torch_backend._schedule.cpu.products.register_tile import lies_in_place, ranked_tiles
 from torch_backend._schedule.cpu.products.terms import Products, Term, main_load
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Ix, hint
@@ -21,6 +22,10 @@ from torch_backend._target import CpuTarget
 _ROWS = (12, 24, 48, 96, 192, 384)
 _VECTORS = (1, 2, 4, 8, 16, 32)
 _NEAR_STEP = 64  # Elements between the terms of a broadcast operand, up to which a slab of it stays in L1.
+_RIVALS, _RIVAL_CYCLES = (
+    8,
+    1.25,
+)  # How many other blockings are worth timing, and up to what multiple of the least estimate.
 
 
 class Reading(enum.Enum):
@@ -50,7 +55,8 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(products: Products, target: CpuTarget) -> tuple[float, Tiling]:
-    return min(_Search(products, target).tilings(), key=lambda found: found[0])
+    search = _Search(products, target)
+    return chosen("blocks", min(search.tilings(), key=lambda found: found[0]), search.rivals)
 
 
 def fits_l2(elements: int, target: CpuTarget) -> bool:
@@ -105,10 +111,14 @@ class _Search:
         self.depths = [list(self._depths(term)) for term in products.terms]
 
     def _depths(self, term: Term) -> Iterator[tuple[int, int, Term, Blocks]]:
+        near = near_depth(self.target.registers // 8, self.target)
+        alone = [[TUNING.deepest_slab], [near], [TUNING.deepest_slab // 2]]
         for ordered, order in {term.in_order_of(side): side for side in (1, 0)}.items():
             run = min(hint(ordered.over[-1].extent), TUNING.deepest_slab)  # One axis alone may let both lie in place.
-            limits = TUNING.deepest_slab, max(run, 2), near_depth(self.target.registers // 8, self.target)
-            for most in dict.fromkeys(even_size(ordered.over, n, 16) for n in limits):
+            limits = [TUNING.deepest_slab, max(run, 2)]
+            if near >= TUNING.least_near_slab:
+                limits.append(near)
+            for most in dict.fromkeys(even_size(ordered.over, n, 16) for n in chosen("slab", limits, alone)):
                 yield order, most, ordered, self.blocks(ordered.over, most)
 
     def _sizes(self, axes: tuple[Axis, ...], sizes: Sequence[int], unit: int) -> dict[int, Blocks]:
@@ -117,11 +127,19 @@ class _Search:
         found = {most: self.blocks(axes, most) for most in (even_size(axes, n, unit) for n in sizes if n >= least)}
         return dict({(x.size, x.number): (most, x) for most, x in reversed(found.items())}.values())
 
-    def tilings(self) -> Iterator[tuple[float, Tiling]]:
-        """The most promising come first, and none whose tiles alone would take longer than an earlier one."""
+    def rivals(self) -> list[tuple[float, Tiling]]:
+        """After the best estimate, the best with each other height, width and order."""
+        best: dict[object, tuple[float, Tiling]] = {}
+        for found in sorted(self.tilings(_RIVAL_CYCLES), key=lambda found: found[0]):
+            for field in ("rows", "columns", "rows_outside"):
+                best.setdefault((found[1].panel, field, getattr(found[1], field)), found)
+        return list(dict.fromkeys(best.values()))[1 : 1 + _RIVALS]
+
+    def tilings(self, slack: float = 1) -> Iterator[tuple[float, Tiling]]:
+        """The most promising come first, and none whose tiles alone would take `slack` times an earlier one's time."""
         least = math.inf
         for bound, panel, (height, rows), (width, columns) in sorted(self._blockings(), key=lambda found: found[0]):
-            if bound >= least:
+            if bound >= slack * least:
                 return
             tasks, finish = self.batch * rows.number * columns.number, self._finish(rows, columns)
             for rows_outside in (True, False):
@@ -175,7 +193,7 @@ class _Search:
     def _arithmetic(self, rows: Blocks, columns: Blocks, depth: int) -> float:
         """The cycles of all tiles for one slab."""
         lanes = self.target.lanes
-        shape = best_tile(rows.size, -(-columns.size // lanes), depth, self.target.registers)[1]
+        shape = ranked_tiles(rows.size, -(-columns.size // lanes), depth, self.target.registers)[0][1]
         blocks = itertools.product(rows.sizes, columns.sizes)
         cycles = sum(m * n * shape.cycles(height, -(-width // lanes), depth) for (height, m), (width, n) in blocks)
         in_l1 = shape.rows < rows.size and depth <= near_depth(shape.vectors, self.target)
@@ -222,5 +240,6 @@ class _Search:
             assert isinstance(placed, Load)
             step = abs(hint(depth.stride(placed.index) or 0))
             has_gaps = step > (side.size if is_panel else _NEAR_STEP)
-            found = {Reading.IN_PLACE: (TUNING.strided_panel if is_panel else TUNING.strided_rows) * has_gaps} | found
+            in_place = {Reading.IN_PLACE: (TUNING.strided_panel if is_panel else TUNING.strided_rows) * has_gaps}
+            found = chosen("panel's reading" if is_panel else "rows' reading", in_place | found, [in_place, found])
         return found

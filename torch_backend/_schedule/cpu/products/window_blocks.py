@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_backend._choices import chosen
 from torch_backend._ir.expr import Load, const
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import Microkernel, Statement, assign, block, loop_over, nested
@@ -17,7 +18,7 @@ from torch_backend._ir.products import Window, products_in
 from torch_backend._schedule.accesses import pace
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.blocks import Blocks, corner, even_size, rounded_up, whole, within
-from torch_backend._schedule.cpu.products.register_tile import best_tile, widths_of
+from torch_backend._schedule.cpu.products.register_tile import best_tile, ranked_tiles, widths_of
 from torch_backend._schedule.cpu.products.staging import Scratch
 from torch_backend._schedule.cpu.products.tiling import wall_cycles
 from torch_backend._schedule.cpu.tuning import TUNING
@@ -27,6 +28,8 @@ from torch_backend._symbolic.layout import only_axes, points
 from torch_backend._symbolic.node import find, substitute
 from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import LINE_BYTES, CpuTarget
+
+_RIVAL_BLOCKS = 7  # That are worth timing, in the order of their estimates.
 
 
 class OutputBlock(NamedTuple):
@@ -102,7 +105,10 @@ def depthwise(kernel: Kernel, target: CpuTarget) -> Plan:
 
     heights = [even_size(down, max(tallest // n, 1), 1) for n in (1, 2, 3, 4)]
     depths = [even_size(channel, n * target.lanes, target.lanes) for n in (4, 2, 1)]
-    numbers = min((OutputBlock(height, width, depth) for height in heights for depth in depths), key=cycles)
+    blocks = sorted(
+        dict.fromkeys(OutputBlock(height, width, depth) for height in heights for depth in depths), key=cycles
+    )
+    numbers = chosen("window block", blocks[0], blocks[1:_RIVAL_BLOCKS])
     channels = Blocks(channel, numbers.channels)
     pitch = rounded_up(hint(channels.longest), target.lanes)
     at = _Block(window, numbers, channels, pitch, scratch)
@@ -165,7 +171,7 @@ def winograd(kernel: Kernel, target: CpuTarget) -> Plan:
         scratch.new("sums", rounded_up(rows.longest, 4) * line),
         rows.position * line + columns.position * width + outputs.position,
     )
-    shape = best_tile(hint(count), width // lanes, inputs.total, target.registers)[1]
+    shape = best_tile(hint(count), width // lanes, inputs.total, target.registers)
     weights = [
         substitute(x, dict.fromkeys([*window.over, *outputs.inner], 0)) for x in (window.transformed, window.right)
     ]
@@ -197,7 +203,7 @@ def _patches(window: Window, batch: int, inputs: int, width: int, panels: int, t
         share = batch * down * across / count
         row = 8 * (rounded_up(4 * length + 2, lanes) + lanes) if is_planar else 3 * (4 * length + 2)
         spreading = -(-inputs // lanes) * (120 * count + (4 * height + 2) * row)
-        tiles = 36 * panels * best_tile(count, width // lanes, inputs, target.registers)[0]
+        tiles = 36 * panels * ranked_tiles(count, width // lanes, inputs, target.registers)[0][0]
         working = 4 * count * ((36 + 20) * inputs + (36 + 16) * width)
         far = weights * (weights + working > 0.75 * target.l2_bytes) + panels * max(2 * working - target.l2_bytes, 0)
         repeated = min(1 + (target.cores - 1) / blocks, panels)
@@ -209,5 +215,6 @@ def _patches(window: Window, batch: int, inputs: int, width: int, panels: int, t
         return {-(-extent // -(-extent // n)) if is_static else n for n in (1, 2, 3, 4, 5, 6, 7, 8, 11, 16)}
 
     shapes = itertools.product(*map(sorted, map(sizes, (down, across), window.positions)))
-    height, length = min((shape for shape in shapes if shape[0] * shape[1] <= TUNING.most_patches), key=cycles)
+    ranked = sorted((shape for shape in shapes if shape[0] * shape[1] <= TUNING.most_patches), key=cycles)
+    height, length = chosen("window block", ranked[0], ranked[1:_RIVAL_BLOCKS])
     return OutputBlock(4 * height, 4 * length, width)

@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support import DEVICE
+from warm_programs import CHANGED, SAME, padded
+
+from torch_backend._capture import capture
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the programs are the CPU's")
+HERE = Path(__file__).parent
+
+
+def python(folder, *words, **variables):
+    """A process whose caches, ours and torch's, are in `folder`."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, (HERE.parents[1], HERE.parent, HERE))),
+        "RESTRIDE_CACHE_DIR": str(folder / "ours"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "torch"),
+    }
+    done = subprocess.run([sys.executable, *words], env=environment | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_two_processes(tmp_path):
+    first, second = (json.loads(python(tmp_path, HERE / "warm_programs.py", run).stdout) for run in ("first", "second"))
+    assert not (failed := [text for text in (*first.values(), *second.values()) if isinstance(text, str)]), failed[0]
+    for name in SAME:
+        assert first[name]["compiled"] and second[name]["read"], (name, second[name])
+        assert second[name]["compiled"] == second[name]["traced"] == 0, (name, second[name])
+    for name in CHANGED:
+        assert second[name]["compiled"] and second[name]["read"] == (name == "backward_only_later"), name
+    assert second["backward_only_later"]["traced"] == 0
+
+
+def script(folder, text):
+    start = """
+        import sys, warnings, torch, torch.nn.functional as F
+        warnings.filterwarnings("error", message="restride")
+        second, folder = sys.argv[1] == "second", sys.argv[2]
+        def fn(x):
+            return F.pad(x.sin(), (1, 2)) * 3
+        def check(compiled):
+            x = torch.randn(5, 7, requires_grad=True)
+            torch.testing.assert_close(compiled(x), fn(x))
+            torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, fn)))
+            assert ("torch_backend._compile" in sys.modules) != second
+    """
+    (path := folder / "program.py").write_text(textwrap.dedent(start) + textwrap.dedent(text))
+    return path
+
+
+def test_cache_artifacts_carry_a_graph_to_a_machine_with_no_compiler(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        if second:
+            assert torch.compiler.load_cache_artifacts(open(folder + "/artifacts", "rb").read())
+        check(torch.compile(fn, backend="restride"))
+        open(folder + "/artifacts", "wb").write(torch.compiler.save_cache_artifacts()[0])
+        """,
+    )
+    python(tmp_path / "here", path, "first", tmp_path)
+    python(tmp_path / "there", path, "second", tmp_path, PATH="")
+
+
+def test_aot_compile(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        torch._dynamo.config.enable_aot_compile = True
+        if second:
+            compiled = torch.compiler.load_compiled_function(open(folder + "/fn", "rb"))
+        else:
+            example = (torch.randn(5, 7, requires_grad=True),), {}
+            compiled = torch.compile(fn, backend="restride", fullgraph=True).aot_compile(example)
+            compiled.save_compiled_function(folder + "/fn")
+        check(compiled)
+        """,
+    )
+    python(tmp_path / "here", path, "first", tmp_path)
+    python(tmp_path / "there", path, "second", tmp_path, PATH="")
+
+
+def test_caching_precompile(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        torch._dynamo.config.caching_precompile = True
+        compiled = torch.compile(fn, backend="restride")
+        with torch.compiler.set_stance("fail_on_recompile" if second else "default"):
+            check(compiled)
+        torch.compiler.save_cache_artifacts()  # Torch writes its entries only then.
+        """,
+    )
+    python(tmp_path, path, "first", tmp_path)
+    python(tmp_path, path, "second", tmp_path, PATH="")
+
+
+def compiles(**settings):
+    torch._dynamo.reset()
+    x = torch.randn(5, 7)
+    with mock.patch.object(capture, "compile_graph", wraps=capture.compile_graph) as compile_graph:
+        torch.testing.assert_close(torch.compile(padded, backend="restride", **settings)(x), padded(x))
+    return compile_graph.called
+
+
+def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    assert compiles() and not compiles()
+    (key,) = tmp_path.glob("*.graph")
+    (entry := tmp_path / key.read_text()).write_bytes(entry.read_bytes()[:-9])
+    assert compiles() and not compiles()
+
+
+def test_what_needs_the_stages_skips_the_cache():
+    assert compiles() and not compiles()
+    assert compiles(options={"verify": True}) and compiles(options={"verify": True})
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert compiles()
+
+
+def test_cuda_kernels_are_stored_too(monkeypatch):
+    monkeypatch.setenv("RESTRIDE_TARGET", "cuda-emulator")
+    assert compiles() and not compiles()

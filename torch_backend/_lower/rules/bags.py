@@ -1,0 +1,184 @@
+"""`embedding_bag`, as a scatter of the looked-up rows into their bags."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_backend._ir.expr import Check, Expr, Failure, cases, iota, where
+from torch_backend._ir.view import Indices, View, computed, reduction, scan
+from torch_backend._lower.formulas.elementwise import as_type, greatest, is_nan, least, opmath, require_floats
+from torch_backend._lower.formulas.places import Datum, accumulated, filled, loaded
+from torch_backend._lower.formulas.positions import position_type
+from torch_backend._lower.table import Spec, aten, lowers
+from torch_backend._symbolic.index import Extent, Ix, Lookup
+from torch_backend._symbolic.ranges import maximum, minimum, nonnegative
+from torch_backend.errors import Rejected
+
+_SUM, _MEAN, _MAX = range(3)
+_BAD_INDEX = Failure(RuntimeError, "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {}")
+_BAD_OFFSET = Failure(
+    RuntimeError, "embedding_bag: offsets must start at 0 and rise to at most the input's length, but one is {}"
+)
+
+
+def _bag_of_each(out: Spec, offsets: View, count: Extent) -> View:
+    """For each of `count` indices, the last offset that is not past it. Tables with the same offsets share this."""
+    dtype = position_type(count + offsets.numel)
+
+    def start(i: Indices) -> list[Datum]:
+        value, before = (offsets[(k,)].to(torch.int64) for k in (i[0], maximum(i[0] - 1, 0)))
+        checked = Check(cases(-i[0], value.eq(0), before <= value), value, _BAD_OFFSET, (value,))
+        return [Datum(checked, count + 1, _BAD_OFFSET)]
+
+    starts = accumulated(out, filled((count + 1,), dtype, 0), filled(offsets.shape, dtype, 1), start)
+    bags = computed((count,), dtype, lambda i: scan("add", count, i[0], lambda k: starts[(k,)]) - 1)
+    return offsets.derived.setdefault(("bags", count), bags)
+
+
+def _require_plain(indices: View, *extents: Extent) -> None:
+    if indices.rank != 1 or not all(nonnegative(extent - 1) for extent in (indices.numel, *extents)):
+        raise Rejected("the indices, the table or the bags may be empty")
+
+
+@lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    outs: tuple[Spec, ...],
+    weight: View,
+    indices: View,
+    offsets: View,
+    scale_by_frequency: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    factors: View | None = None,
+    include_last_offset: bool = False,
+    padding: int = -1,
+) -> list[View]:
+    out, count, (bags, width), dtype = outs[0], indices.numel, outs[0].shape, opmath(outs[0].dtype)
+    require_floats(out)
+    _require_plain(indices, bags, *weight.shape)
+    owners, end = _bag_of_each(out, offsets, count), iota(count)
+    rows = loaded(
+        Spec((count, width), dtype, out.device),
+        weight,
+        lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]),
+    )
+
+    def bag(k: Ix) -> Lookup:
+        owner = owners[(k,)]
+        return Lookup(least(owner, iota(bags - 1, owner.dtype)) if include_last_offset else owner, bags, False)
+
+    def per_bag(op: str, start: float, term: Callable[[Indices], Expr], *columns: Extent) -> View:
+        """Padding gives `start`, which is the op's identity."""
+        kind = term((0,) * (1 + len(columns))).dtype
+        terms = computed(
+            (count, *columns),
+            kind,
+            lambda i: term(i) if padding < 0 else where(indices[i[:1]].eq(padding), start, term(i)),
+        )
+        return accumulated(out, filled((bags, *columns), kind, start), terms, lambda i: (bag(i[0]), *i[1:]), op)
+
+    def length(i: Indices) -> Expr:
+        following = offsets[(minimum(i[0] + 1, bags - 1),)].to(torch.int64)
+        return cases(bags - 2 - i[0], following, end) - offsets[i].to(torch.int64)
+
+    def term(i: Indices) -> Expr:
+        value = rows[i] * factors[i[:1]].to(dtype) if factors else rows[i]
+        # Where the last offset is short of the end, eager's fast kernel drops the rest. Its other one does not.
+        drops = include_last_offset and out.device.type == "cpu" and out.dtype != torch.float64 and padding < 0
+        return where(owners[i[:1]].to(torch.int64) < iota(bags), value, 0) if drops else value
+
+    sizes = computed((bags,), torch.int64, length) if padding < 0 else per_bag("add", 0, lambda i: iota(1))
+    if mode == _MAX:  # Only a bag's first row can make it NaN, and the first of equal rows gets the gradient.
+        first = per_bag("min", 2**62, lambda i: iota(i[0]))
+        peaks = per_bag(
+            "max",
+            -math.inf,
+            lambda i: where(is_nan(rows[i]) & first[(bag(i[0]),)].ne(iota(i[0])), -math.inf, rows[i]),
+            width,
+        )
+
+        def candidate(i: Indices) -> Expr:
+            peak = peaks[bag(i[0]), i[1]]
+            return where(rows[i].eq(peak) | is_nan(peak), iota(i[0]), 2**62)
+
+        winners, nobody = per_bag("min", 2**62, candidate, width), 0 if out.device.type == "cpu" else -1
+        result = computed(out.shape, out.dtype, lambda i: where(sizes[i[:1]].eq(0), 0, peaks[i]))
+        chosen = computed(
+            out.shape,
+            outs[3].dtype,
+            lambda i: where(sizes[i[:1]].eq(0), nobody, indices[(Lookup(least(winners[i], end - 1), count, False),)]),
+        )
+    else:
+        sums = per_bag("add", 0, term, width)
+        means = computed(out.shape, out.dtype, lambda i: sums[i] / greatest(sizes[i[:1]], 1).to(dtype))
+        result = means if mode == _MEAN else as_type(sums, out.dtype)
+        chosen = filled(outs[3].shape, outs[3].dtype, 0)
+    return [
+        result,
+        computed(outs[1].shape, outs[1].dtype, lambda i: bag(i[0]).value),
+        computed(outs[2].shape, outs[2].dtype, lambda i: cases(bags - 1 - i[0], sizes[i], iota(0))),
+        chosen,
+    ]
+
+
+def _gradient_of_each(
+    out: Spec, grad: View, indices: View, offsets: View, owners: View, padding: int
+) -> tuple[Callable[[Ix], Ix], View]:
+    """For each index, its bag, and that bag's gradient. Eager's forward pass does not always give the `owners`."""
+    _require_plain(indices, *grad.shape)
+    owners, bags = _bag_of_each(out, offsets, indices.numel) if owners.numel == 0 else owners, grad.shape[0]
+
+    def bag(k: Ix) -> Ix:
+        return Lookup(greatest(least(owners[(k,)].to(torch.int64), iota(bags - 1)), 0), bags, False)
+
+    def at(i: Indices) -> Expr:
+        counts = owners[i[:1]].to(torch.int64) < iota(bags)
+        return where(counts & indices[i[:1]].ne(padding), grad[bag(i[0]), i[1]], 0)
+
+    return bag, computed((indices.numel, grad.shape[1]), opmath(grad.dtype), at)
+
+
+@lowers(aten._embedding_bag_backward.default)
+def embedding_bag_backward(
+    out: Spec,
+    grad: View,
+    indices: View,
+    offsets: View,
+    owners: View,
+    sizes: View,
+    chosen: View,
+    rows: Extent,
+    scale_by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    factors: View | None,
+    padding: int = -1,
+) -> View:
+    if scale_by_frequency:
+        raise Rejected("a bag's gradient is not scaled by frequency")
+    zeros, dtype = filled(out.shape, out.dtype, 0), opmath(out.dtype)
+    if mode == _MAX:
+        terms = computed(grad.shape, dtype, lambda i: where(sizes[i[:1]].eq(0), 0, grad[i]))
+        return accumulated(out, zeros, terms, lambda i: (Datum(greatest(chosen[i], 0), rows, _BAD_INDEX), i[1]))
+    bag, shares = _gradient_of_each(out, grad, indices, offsets, owners, padding)
+
+    def term(i: Indices) -> Expr:
+        value = shares[i] * factors[i[:1]].to(dtype) if factors else shares[i]
+        return value * (1 / greatest(sizes[(bag(i[0]),)], 1).to(dtype)) if mode == _MEAN else value
+
+    terms = computed(shares.shape, dtype, term)
+    return accumulated(out, zeros, terms, lambda i: (Datum(indices[i[:1]], rows, _BAD_INDEX), i[1]))
+
+
+@lowers(aten._embedding_bag_per_sample_weights_backward.default)
+def factors_backward(
+    out: Spec, grad: View, weight: View, indices: View, offsets: View, owners: View, mode: Any, padding: int = -1
+) -> View:
+    _, shares = _gradient_of_each(out, grad, indices, offsets, owners, padding)
+    spec = Spec(shares.shape, shares.dtype, out.device)
+    rows = loaded(spec, weight, lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]))
+    return computed(
+        out.shape, out.dtype, lambda i: reduction("add", grad.shape[1:], lambda k: shares[i + k] * rows[i + k])
+    )

@@ -1,0 +1,129 @@
+"""`affine_grid` and `grid_sample`. A grid lists a point's coordinates from the last dimension to the first."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch_backend._ir.dtypes import wide
+from torch_backend._ir.expr import Const, Expr, cases, const, iota, where
+from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._lower.formulas.elementwise import fma, require_floats
+from torch_backend._lower.formulas.grids import CUBIC, NEAREST, GridSide, Tap
+from torch_backend._lower.formulas.places import accumulated, filled
+from torch_backend._lower.rules.creation import linspace
+from torch_backend._lower.table import Spec, aten, lowers
+from torch_backend._symbolic.index import Extent
+from torch_backend.errors import Rejected
+
+
+@lowers(aten.affine_grid_generator.default)
+def affine_grid(out: Spec, theta: View, size: Any, align_corners: bool) -> View:
+    def ramp(n: Extent) -> View:
+        if n == 1:
+            return filled((1,), out.dtype, 0)
+        line, exact = linspace(replace(out, shape=(n,)), -1, 1, n), wide(out.dtype)
+        return (
+            line
+            if align_corners
+            else computed(
+                (n,), out.dtype, lambda i: (line[i] * iota(n - 1).to(exact)).to(out.dtype) / iota(n).to(exact)
+            )
+        )
+
+    def at(i: Indices) -> Expr:
+        first, *rest = ((line[(k,)], theta[i[0], i[-1], n]) for n, (line, k) in enumerate(zip(ramps, i[-2:0:-1])))
+        return (
+            functools.reduce(lambda total, term: fma(*term, total), rest, first[0] * first[1])
+            + theta[i[0], i[-1], len(ramps)]
+        )
+
+    require_floats(out)
+    ramps = [ramp(n) for n in out.shape[-2:0:-1]]
+    return computed(out.shape, out.dtype, at)
+
+
+class _Sampler:
+    """A point is an index of the grid without its last dimension, and an element is one of the result."""
+
+    def __init__(self, out: Spec, x: View, grid: View, mode: int, padding: int, align_corners: bool) -> None:
+        require_floats(x, grid)
+        if 0 in x.shape[2:] or x.dtype != grid.dtype or (mode == CUBIC and x.rank != 4):
+            raise Rejected("eager refuses an empty image, a grid of another type, and cubic samples of a volume")
+        if out.device.type == "cpu" and x.dtype.itemsize == 2:
+            raise Rejected("eager rounds each step of a coordinate to the half type", "Sample in float32.")
+        self.x, self.grid, self.dtype = x, grid, wide(x.dtype)
+        # These kernels of eager's take a missing element for 0, and the others skip it. A NaN weight tells them apart.
+        self.fills = mode == CUBIC or (out.device.type == "cpu" and x.rank == 4)
+        contracted = out.device.type != "cpu" or x.rank == 4
+        self.sides = [GridSide(extent, mode, padding, align_corners, self.dtype, contracted) for extent in x.shape[2:]]
+        self.coordinates = [
+            computed(grid.shape[:-1], self.dtype, lambda point, dim=dim: self.coordinate(point, dim)[0])  # type: ignore[misc]
+            for dim in range(x.rank - 2)
+        ]
+
+    def coordinate(self, point: Indices, dim: int) -> tuple[Expr, Expr]:
+        return self.sides[dim].coordinate(self.grid[(*point, len(self.sides) - 1 - dim)].to(self.dtype))
+
+    def corner(self, element: Indices, which: Indices) -> list[Tap]:
+        point = element[0], *element[2:]
+        return [side.tap(x[point], k) for side, x, k in zip(self.sides, self.coordinates, which, strict=True)]
+
+    def blended(self, element: Indices, factors: Callable[[Sequence[Tap]], Sequence[Expr]]) -> Expr:
+        terms = []
+        for which in itertools.product(*(range(side.taps) for side in self.sides)):
+            taps = self.corner(element, which)
+            value, inside = self.x[(*element[:2], *(tap.index for tap in taps))].to(self.dtype), _inside(taps)
+            weight = functools.reduce(operator.mul, factors(taps))
+            terms.append(where(inside, value, 0) * weight if self.fills else where(inside, value * weight, 0))
+        return functools.reduce(operator.add, terms)
+
+
+def _inside(taps: Sequence[Tap]) -> Expr:
+    doubtful = [tap.inside for tap in taps if not isinstance(tap.inside, Const)]
+    return functools.reduce(operator.and_, doubtful or [taps[0].inside])
+
+
+@lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def grid_sample(out: Spec, x: View, grid: View, *how: Any) -> View:
+    sampler = _Sampler(out, x, grid, *how)
+    return computed(out.shape, out.dtype, lambda i: sampler.blended(i, lambda taps: [tap.weight for tap in taps]))
+
+
+@lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
+def grid_sample_backward(outs: Any, grad: View, x: View, grid: View, mode: int, *how: Any) -> tuple[View | None, View]:
+    sampler = _Sampler(outs[1], x, grid, mode, *how[:2])
+    rank, dtype = len(sampler.sides), sampler.dtype
+
+    def share(i: Indices) -> Expr:  # The taps are the first dimensions.
+        taps = sampler.corner(i[rank:], i[:rank])
+        return where(_inside(taps), functools.reduce(operator.mul, [tap.weight for tap in taps]) * grad[i[rank:]], 0)
+
+    def place(i: Indices) -> Indices:
+        return *i[rank : rank + 2], *(tap.index for tap in sampler.corner(i[rank:], i[:rank]))
+
+    def along(dim: int) -> View:
+        def term(element: Indices) -> Expr:
+            return grad[element] * sampler.blended(
+                element, lambda taps: [t.slope if n == dim else t.weight for n, t in enumerate(taps)]
+            )
+
+        return computed(
+            grid.shape[:-1], dtype, lambda i: reduction("add", x.shape[1:2], lambda c: term((i[0], *c, *i[1:])))
+        )
+
+    def moved(i: Indices) -> Expr:
+        total: Expr = const(0, dtype)
+        for n, dim in enumerate(reversed(range(rank if mode != NEAREST else 0))):
+            total = cases(i[-1] - n, sums[dim][i[:-1]] * sampler.coordinate(i[:-1], dim)[1], total)
+        return total
+
+    sums, shares = (
+        [along(dim) for dim in range(rank)],
+        computed((*(side.taps for side in sampler.sides), *grad.shape), dtype, share),
+    )
+    return outs[0] and accumulated(outs[0], filled(x.shape, x.dtype, 0), shares, place), computed(
+        grid.shape, grid.dtype, moved
+    )
