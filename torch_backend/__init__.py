@@ -3,8 +3,13 @@
 import importlib
 from typing import Any
 
-__all__ = ["benchmark", "errors", "explain", "ops"]
-_MODULES = {"benchmark": "_inspect.benchmark", "explain": "_inspect.explain"}
+__all__ = ["benchmark", "errors", "explain", "load", "ops", "save"]
+_MODULES = {
+    "benchmark": "_inspect.benchmark",
+    "explain": "_inspect.explain",
+    "load": "_saved.model",
+    "save": "_saved.export",
+}
 
 
 def __getattr__(name: str) -> Any:

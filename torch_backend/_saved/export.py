@@ -1,0 +1,109 @@
+"""`torch_backend.save`."""
+
+import inspect
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_backend._ir import pickling
+from torch_backend._observe import progress
+from torch_backend._options import Options, parse
+from torch_backend._runtime.identity import builder
+from torch_backend._saved import archive
+from torch_backend._saved.exported import export_graphs
+from torch_backend._saved.retrace import Retraced, compile_variants, retrace
+from torch_backend._saved.weight_table import WeightTable
+from torch_backend._target import family_of_targets, target_for
+from torch_backend.errors import FallbackError, Rejected, RestrideError, warn
+
+
+def save(
+    model: Callable[..., Any],
+    example_args: Any,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    targets: Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Export `model` with `torch.export`, compile it, and write one file for `torch_backend.load`.
+
+    `dynamic_shapes` is torch.export's. `targets` are the instruction sets to build for; by default, this machine's.
+    """
+    chosen, targets = parse(None, {"freezing": True, **(options or {})}), _targets(targets)
+    if chosen.verify:
+        raise ValueError("restride: a saved model cannot have the option 'verify'")
+    if torch._C._is_any_autocast_enabled():
+        raise RestrideError("restride: autocast around save would not be saved: put it inside the model's forward")
+    args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
+    module, kwargs, table = _as_module(model), dict(example_kwargs or {}), WeightTable()
+    names = _positional_names(module, len(args), kwargs)
+    with archive.replacing(path) as file, progress.shown("exporting"), torch.inference_mode(False), torch.no_grad():
+        graphs, members, traces = [], {}, {}
+        for number, (graph, data) in enumerate(export_graphs(module, names, args, kwargs, dynamic_shapes, table)):
+            members[member := f"graphs/{number}.pt2"] = data
+            graphs.append(graph := graph | {"member": member})
+            if trace := _traced(data, graph, table, chosen):
+                traces[number] = trace
+        _mark_changed_weights(graphs, traces, table)
+        for target in targets:
+            variants = compile_variants([*traces.values()], table.described, chosen, target)
+            members[f"builds/{target}"] = pickling.dumps(dict(zip(traces, variants, strict=True)))
+        settings = {"freezing": chosen.freezing, "winograd": chosen.winograd}
+        manifest = {"arguments": names, "graphs": graphs, "weights": table.described, "options": settings}
+        archive.write(file, manifest | {"builder": builder(), "targets": targets}, {**members, **table.members})
+
+
+def _targets(targets: Sequence[str] | None) -> list[str]:
+    if targets is None:
+        targets = target_for(torch.device("cpu")).name
+    names = [targets] if isinstance(targets, str) else [*dict.fromkeys(targets)]
+    if unknown := [name for name in names if name not in family_of_targets()]:
+        known = ", ".join(family_of_targets())
+        raise ValueError(f"restride: this machine cannot build for the target {unknown[0]!r}; choose from {known}")
+    return names
+
+
+def _as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+    if not callable(model):
+        raise TypeError(f"restride: save takes a module or a function, and not a {type(model).__name__}")
+    module = torch.nn.Module()
+    module.owner = getattr(model, "__self__", None)  # type: ignore[assignment]  # A method's weights are then known.
+    module.forward = model
+    return module
+
+
+def _positional_names(module: torch.nn.Module, count: int, kwargs: Mapping[str, Any]) -> list[str]:
+    """Those of the example's arguments, and of the keywords that could follow them by position."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"argument {n}" for n in range(len(names), count)]
+    return [*names[:count], *itertools.takewhile(kwargs.__contains__, names[count:])]
+
+
+def _traced(data: bytes, graph: Mapping[str, Any], table: WeightTable, options: Options) -> Retraced | None:
+    try:
+        return retrace(data, graph, table.described, {name: each["hint"] for name, each in graph["symbols"].items()})
+    except Rejected as refusal:
+        if options.strict:
+            raise FallbackError(f"restride: strict is set, and the model would run in eager: {refusal}") from refusal
+        warn(f"the saved model will run in eager: {refusal}")
+        return None
+
+
+def _mark_changed_weights(graphs: Sequence[dict[str, Any]], traces: Mapping[int, Retraced], table: WeightTable) -> None:
+    """And the changed inputs. A graph that could not be traced may change anything."""
+    blocks = set()
+    for number, graph in enumerate(graphs):
+        count = len(graph["weights"])
+        changed = traces[number].changed if number in traces else range(count + len(graph["inputs"]))
+        graph["changed_inputs"] = sorted(n - count for n in changed if n >= count)
+        blocks |= {table.described[graph["weights"][n]]["block"] for n in changed if n < count}
+    for weight in table.described:
+        weight["changes"] = weight["block"] in blocks

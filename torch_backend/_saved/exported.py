@@ -1,0 +1,133 @@
+"""A model's exported graphs, each with its part of the manifest."""
+
+import io
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from torch_backend._observe.log import logger
+from torch_backend._saved.domain import evaluate
+from torch_backend._saved.retrace import python_text
+from torch_backend._saved.trees import LeafPath, describe_results, leaves_by_path
+from torch_backend._saved.weight_table import WeightTable
+from torch_backend._symbolic.layout import stride_order
+from torch_backend.errors import RestrideError
+
+_MOST_GRAPHS = 8  # Enough for every way in which three dynamic sizes can be 1.
+
+
+def export_graphs(
+    module: torch.nn.Module, names: Sequence[str], args: Any, kwargs: Any, dynamic_shapes: Any, table: WeightTable
+) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """torch.export takes a dynamic size to be at least 2. So each set of sizes that may be 1 gets a graph too."""
+    leaves = leaves_by_path(dict(zip(names[: len(args)], args, strict=True)) | kwargs)
+    structure = pytree.tree_structure((args, kwargs))
+
+    def exported(values: Sequence[Any], shapes: Any) -> tuple[dict[str, Any], bytes]:
+        program = torch.export.export(module, *pytree.tree_unflatten(values, structure), dynamic_shapes=shapes)
+        return _described(program, dict(zip(leaves, values, strict=True)), table), _without_weights(program)
+
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    # Dense copies. Export would also take one tensor that is given twice for one input.
+    general, data = exported(pytree.tree_map_only(torch.Tensor, torch.clone, [*leaves.values()]), dynamic_shapes)
+    yield general | {"ones": []}, data
+    may_be_one = [name for name, symbol in general["symbols"].items() if (symbol["range"][0] or 0) <= 1]
+    corners = (ones for count in range(len(may_be_one)) for ones in itertools.combinations(may_be_one, count + 1))
+    for ones in itertools.islice(corners, _MOST_GRAPHS - 1):
+        hints = {name: 1 if name in ones else symbol["hint"] for name, symbol in general["symbols"].items()}
+        values, dims = zip(*(_corner(*pair, hints) for pair in zip(leaves.values(), general["inputs"], strict=True)))
+        try:
+            graph, data = exported(values, _by_argument(module, structure, dims))
+        except Exception as error:  # The model itself refuses these sizes.
+            logger.info("restride: no graph is saved for the sizes %s: %s", hints, error)
+        else:
+            yield graph | {"ones": list(ones)}, data
+
+
+def _corner(example: Any, described: Mapping[str, Any], hints: Mapping[str, int]) -> tuple[Any, Any]:
+    """An example for these sizes, and which of them stay dynamic."""
+    sizes = [evaluate(size, hints) for size in described.get("sizes", ())]
+    dims = {n: Dim.AUTO for n, size in enumerate(sizes) if size > 1 and isinstance(described["sizes"][n], str)}
+    if "dtype" not in described:
+        return sizes[0] if sizes else example, dims.get(0)
+    return torch.empty_permuted(sizes, described["order"], dtype=example.dtype, device="cpu"), dims
+
+
+def _by_argument(module: torch.nn.Module, structure: Any, dims: Sequence[Any]) -> Any:
+    """`dims` nested as torch.export wants them. It reads a registered class as the list of its fields."""
+    numbered = _combine_args(module, *pytree.tree_unflatten(range(len(dims)), structure))
+    return _tree_map_with_path(lambda _, n: dims[n], numbered)
+
+
+def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: WeightTable) -> dict[str, Any]:
+    state, weights, traced = {**program.state_dict, **program.constants}, [], []
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            traced.append(node.meta.get("val"))
+        else:
+            weights.append(table.number(state.get(spec.target or ""), spec.target or node.name))
+    inputs: list[dict[str, Any]] = []
+    symbolic: dict[tuple[int, int], Any] = {}
+    for (path, example), x in zip(leaves.items(), traced, strict=True):
+        if not isinstance(x, torch.Tensor | torch.SymInt):
+            inputs.append({"path": path, "value": example})
+            continue
+        shape: Any = x.shape if isinstance(x, torch.Tensor) else [x]
+        nodes = {dim: n.node for dim, n in enumerate(shape) if not isinstance(n, int) and n.node.expr.free_symbols}
+        symbolic |= {(len(inputs), dim): node for dim, node in nodes.items()}
+        sizes = [python_text(nodes[dim].expr) if dim in nodes else int(n) for dim, n in enumerate(shape)]
+        inputs.append({"path": path, "sizes": sizes})
+        if isinstance(example, torch.Tensor):
+            inputs[-1] |= {"dtype": str(example.dtype).removeprefix("torch."), "order": stride_order(example.stride())}
+    results = describe_results(program.call_spec.out_spec)
+    described = {"inputs": inputs, "weights": weights, "results": results, "ops": _custom_ops(program)}
+    return described | _symbols_and_conditions(program, symbolic)
+
+
+def _custom_ops(program: ExportedProgram) -> list[str]:
+    ops = {node.target for module in program.graph_module.modules() for node in module.graph.nodes}
+    return sorted(str(op) for op in ops if isinstance(op, torch._ops.OpOverload) and op.namespace != "aten")
+
+
+def _symbols_and_conditions(program: ExportedProgram, sizes: Mapping[tuple[int, int], Any]) -> dict[str, Any]:
+    """Each symbol is found from the first size that is linear in it alone. `sizes` are by input and dimension."""
+    symbols: dict[str, Any] = {}
+    for (position, dim), size in sizes.items():
+        symbol, *others = size.expr.free_symbols
+        offset, scale = size.expr.subs(symbol, 0), size.expr.coeff(symbol)
+        if not others and scale.is_Integer and scale > 0 and scale * symbol + offset == size.expr:
+            ends = program.range_constraints.get(symbol) or size.shape_env.var_to_range[symbol]
+            limits = [int(end) if isinstance(end, sympy.Integer) else None for end in (ends.lower, ends.upper)]
+            line = {"scale": int(scale), "offset": int(offset), "hint": (size.hint - int(offset)) // int(scale)}
+            symbols.setdefault(symbol.name, {"input": position, "dim": dim, "range": limits, **line})
+    envs = {size.shape_env for size in sizes.values()}
+    guards = [each for env in envs for guard in env.guards if (each := env.replace(guard.expr)).free_symbols]
+    used = {symbol.name for each in (*guards, *(size.expr for size in sizes.values())) for symbol in each.free_symbols}
+    if not used <= symbols.keys():
+        raise RestrideError("restride: a dynamic size cannot be read from the inputs' shapes: name it with a Dim")
+    return {"symbols": symbols, "conditions": [*dict.fromkeys(map(python_text, guards))]}
+
+
+def _without_weights(program: ExportedProgram) -> bytes:
+    """Nor does it keep the example, the model's source lines, or the classes of its arguments and results."""
+    for state in (program.state_dict, program.constants):
+        for name, weight in state.items():
+            is_parameter = isinstance(weight, torch.nn.Parameter)
+            state[name] = torch.nn.Parameter(torch.zeros(1)) if is_parameter else torch.zeros(1)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta.pop("stack_trace", None)
+    signature: Any = program.module_call_graph[0].signature
+    signature.in_spec = pytree.tree_structure(((0,) * signature.in_spec.num_leaves, {}))
+    signature.out_spec = pytree.tree_structure((0,) * signature.out_spec.num_leaves)
+    signature.forward_arg_names, program.example_inputs = None, None
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
