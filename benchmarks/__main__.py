@@ -13,13 +13,12 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
 
 import torch  # noqa: E402
 
-from benchmarks import common, generate, kernels, models, runtimes, startup, sweep  # noqa: E402
+from benchmarks import common, generate, kernels, models, restart, runtimes, saved, startup, sweep, training  # noqa: E402
 from torch_backend._runtime import ninja  # noqa: E402
 from torch_backend._target import usable_cores  # noqa: E402
 
-BENCHMARKS = {
-    module.__name__.rpartition(".")[2]: module for module in (runtimes, kernels, sweep, startup, models, generate)
-}
+MODULES = runtimes, kernels, sweep, startup, restart, saved, models, training, generate
+BENCHMARKS = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 HEADLINES = {
     "runtimes": "runtimes",
     "runtimes-live": "runtimes --live",
@@ -27,7 +26,11 @@ HEADLINES = {
     "kernels-dynamic": "kernels --dynamic",
     "kernels-others": "kernels --set others",
     "kernels-backward": "kernels --set backward",
+    "kernels-jobs": "kernels --set jobs",
+    "training": "training",
     "startup": "startup",
+    "restart": "restart",
+    "saved": "saved",
     "models": "models --cold",
     "models-train": "models --train",
     "models-pretrained": "models --set pretrained",
@@ -36,6 +39,8 @@ HEADLINES = {
 }
 LONG = {
     "sweep": "sweep",
+    "kernels-tuned": "kernels --tuned --no-inductor",
+    "runtimes-tuned": "runtimes --tuned --no-inductor",
     "models-dynamic": "models --dynamic",
     "models-frozen": "models --frozen",
     "models-stock-malloc": "models --stock-malloc",

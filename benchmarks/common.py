@@ -17,6 +17,7 @@ from torch_backend._target import cpu_info, target_for
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 PEERS = ("eager", "inductor", "openvino", "onnxruntime")
+TUNED = "max-autotune"
 FREE_OPS = {
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "as_strided", "view",
     "_unsafe_view", "_reshape_alias", "reshape", "alias", "detach", "permute", "transpose", "t", "expand", "slice",
@@ -50,6 +51,14 @@ def backends(options):
     return list(dict.fromkeys(["inductor"] * options.inductor + [options.backend]))
 
 
+def add_tuning_argument(parser):
+    parser.add_argument("--tuned", action="store_true", help=f"also time the backend with mode={TUNED}")
+
+
+def tuned(options):
+    return [TUNED] if getattr(options, "tuned", False) else []
+
+
 def left_to_aten(call):
     """The outermost ATen ops, other than views and allocations, that run during `call`."""
 
@@ -67,7 +76,11 @@ def left_to_aten(call):
 def speedups(rows, backend):
     """Geometric means over `rows` of the backend's speed against each peer's, and its worst row."""
     times, summary = [row["seconds"] for row in rows.values()], {}
-    for peer, label in (*((peer, f"vs_{peer}") for peer in PEERS), ("copy", "share_of_copy")):
+    for peer, label in (
+        *((peer, f"vs_{peer}") for peer in PEERS),
+        ("copy", "share_of_copy"),
+        (TUNED, "share_of_tuned"),
+    ):
         if ratios := [t[peer] / t[backend] for t in times if peer in t]:
             summary[label] = statistics.geometric_mean(ratios)
     best = [min(t.get(peer, math.inf) for peer in PEERS) / t[backend] for t in times]

@@ -20,6 +20,7 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torc
 def add_arguments(parser):
     parser.add_argument("--set", choices=SETS, default="main", help="which workloads (default: main)")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    common.add_tuning_argument(parser)
     parser.add_argument("--scale", type=int, default=1, help="multiply batch sizes; 32 is well past a GPU's L2 cache")
 
 
@@ -31,7 +32,7 @@ def run(options):
 
 
 def columns(options):
-    timed = ["eager", *common.backends(options), "copy"]
+    timed = ["eager", *common.backends(options), *common.tuned(options), "copy"]
     return {
         "MB": lambda row: f"{row['bytes'] / 1e6:.1f}",
         **{f"{name} us": common.cell("seconds", name, 1e6, 0) for name in timed},
@@ -60,6 +61,10 @@ def measure(fn, args, options, dynamic=False):
             calls[name] = bind(compile_apart(fn, backend=name, dynamic=dynamic, fullgraph=True))
             got, first_calls[name] = first_call(calls[name])
         assert_same(got, expected)
+        for name in common.tuned(options):
+            calls[name] = bind(compile_apart(fn, backend=options.backend, mode=name, dynamic=dynamic, fullgraph=True))
+            got, first_calls[name] = first_call(calls[name])
+            assert_same(got, expected)
         moved = sum(tensor.nbytes for tensor in (*args, *tangents, *tree_leaves(expected)))
         del got, expected
         source = torch.rand(max(1, moved // 8), device=options.device)

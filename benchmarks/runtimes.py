@@ -24,13 +24,14 @@ TURN_SECONDS, SPINNING_SECONDS = 0.15, 0.1
 
 def add_arguments(parser):
     parser.add_argument("--live", action="store_true", help="run the backend without freezing, unlike its peers")
+    common.add_tuning_argument(parser)
 
 
 def run(options):
     from benchmarks import architectures
 
     os.environ |= {"OMP_PROC_BIND": "false", "ORT_DISABLE_TELEMETRY": "1"}
-    runtimes = ["eager", "openvino", "onnxruntime", *common.backends(options)]
+    runtimes = ["eager", "openvino", "onnxruntime", *common.backends(options), *common.tuned(options)]
     columns = {f"{name} ms": common.cell("seconds", name, 1e3, 1) for name in runtimes}
     table = common.Table(options, columns | {"vs best peer": common.versus_best_peer(options.backend)})
     table.fill({build.__name__: build for build in architectures.DEPLOYED}, lambda b: measure(b, runtimes, options))
@@ -101,6 +102,10 @@ def prepare(runtime, model, x, onnx_file, options):
         import torch._inductor.config as config
 
         config.freezing = True  # Dynamo reads it too, before the options reach Inductor.
-    if runtime != "eager":
+    if runtime == common.TUNED:
+        model = torch.compile(
+            model, backend=options.backend, options={"freezing": not options.live, "max_autotune": True}
+        )
+    elif runtime != "eager":
         model = torch.compile(model, backend=runtime, options={"freezing": runtime == "inductor" or not options.live})
     return functools.partial(model, x)

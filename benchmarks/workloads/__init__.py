@@ -4,9 +4,9 @@ A workload takes a factor `n` for its batch size and returns `(fn, args)`. Its n
 argument requires grad, the backward pass is timed too.
 """
 
-from benchmarks.workloads import backward, main, others, ttc
+from benchmarks.workloads import backward, jobs, main, others, ttc
 
-FAMILIES = ("pad_", "resize_", "broadcast_", "transpose_")
+FAMILIES = ("pad_", "resize_", "broadcast_", "transpose_", "job_")
 
 
 def _workloads_in(module):
@@ -17,5 +17,6 @@ SETS = {
     "main": _workloads_in(main),
     "others": _workloads_in(others),
     "backward": _workloads_in(backward),
+    "jobs": _workloads_in(jobs),
     "ttc": ttc.WORKLOADS,
 }
