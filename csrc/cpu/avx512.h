@@ -62,13 +62,20 @@ RS_INLINE u64 low_bits(int count) {
   if (__builtin_constant_p(bytes) && bytes <= 16) move("x");                        \
   else if (__builtin_constant_p(bytes) && bytes <= 32 && sizeof(V) > 32) move("t"); \
   else move("")
+// Three quarters of a register, as RGB pixels fill, go in two plain pieces: on AMD a loop of masked ones is far slower.
+#define RS_IS_THREE_QUARTERS(bytes) (__builtin_constant_p(bytes) && bytes == 48)
 template <class V> RS_INLINE V read_part(const void* p, int bytes) {
   V v;
+  if constexpr (sizeof(V) == 64) if (RS_IS_THREE_QUARTERS(bytes)) {
+    asm("vmovdqu8 %1, %t0\n vinserti32x4 $2, %2, %0, %0" : "=v"(v) : "m"(*(const Unaligned<32>*)p), "m"(((const Unaligned<16>*)p)[2]));
+    return v;
+  }
 #define RS_READ(width) asm("vmovdqu8 %1, %" width "0%{%2%}%{z%}" : "=v"(v) : "m"(*(const Unaligned<sizeof(V)>*)p), "Yk"(low_bits(bytes)))
   RS_NARROWEST(V, bytes, RS_READ);
   return v;
 }
 template <class V> RS_INLINE void write_part(void* p, V v, int bytes) {
+  if constexpr (sizeof(V) == 64) if (RS_IS_THREE_QUARTERS(bytes)) return write(p, piece<0, 8>((I32)v)), write((u8*)p + 32, piece<2, 4>((I32)v));
 #define RS_WRITE(width) asm("vmovdqu8 %" width "1, %0%{%2%}" : "+m"(*(char(*)[sizeof(V)])p) : "v"(v), "Yk"(low_bits(bytes)))
   RS_NARROWEST(V, bytes, RS_WRITE);
 }

@@ -44,15 +44,20 @@ template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> lo
 
 // p[i * K + k] is lane i of parts[k].
 template <int K, int Part = 0, class T> RS_INLINE void store_zipped(T* p, const Vec<T> (&parts)[K], int n) {
+  constexpr int BYTE = same<T, boolean> ? 1 : 0xff;
   if constexpr (same<T, bf16> && K % 2 == 0) {  // Pack each two neighbours into a 32-bit word.
     I32 words[K / 2];
     RS_UNROLL for (int k = 0; k < K / 2; k++) words[k] = (I32)((U32)parts[2 * k] >> 16 | ((U32)parts[2 * k + 1] & 0xffff0000));
     store_zipped((i32*)p, words, n);
   } else if constexpr (sizeof(T) == 1 && (K == 2 || K == 4 || (K == 3 && isa::HAS_PERMUTE))) {  // One pixel in each lane.
     I32 word{};
-    RS_UNROLL for (int k = 0; k < K; k++) word |= (parts[k] & (same<T, boolean> ? 1 : 0xff)) << 8 * k;
+    RS_UNROLL for (int k = 0; k < K; k++) word |= (parts[k] & BYTE) << 8 * k;
     if constexpr (K == 3) write_part(p, isa::pack_triples(word), 3 * n);
     else store((typename IntOf<K>::type*)p, word, n);
+  } else if constexpr (sizeof(T) == 1 && K % 2 == 0) {  // Half as many to zip.
+    I32 pairs[K / 2];
+    RS_UNROLL for (int k = 0; k < K / 2; k++) pairs[k] = (parts[2 * k] & BYTE) | (parts[2 * k + 1] & BYTE) << 8;
+    store_zipped((i16*)p, pairs, n);
   } else if constexpr (K == 1) {
     store(p, parts[0], n);
   } else {
