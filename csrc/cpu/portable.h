@@ -117,7 +117,7 @@ template <class V> RS_INLINE V read_part(const void* p, int bytes) {
 }
 template <class V> RS_INLINE void write_part(void* p, V v, int bytes) { copy_short(p, &v, bytes); }
 
-// A non-temporal store of one register to an aligned address. Other threads may see it only after `end_streaming`.
+// A non-temporal store of one vector to an aligned address. Other threads may see it only after `end_streaming`.
 template <class V> RS_INLINE void write_streaming(void* p, V v) { write(p, v); }
 RS_INLINE void end_streaming() {}
 

@@ -89,7 +89,10 @@ RS_INLINE Halves to_half(F32 v) { return RS_INSTRUCTION(Halves, "vcvtps2ph $0,",
 template <int Size> struct UnalignedOf { typedef u8 type __attribute__((vector_size(Size), aligned(1))); };
 template <int Size> using Unaligned = typename UnalignedOf<Size>::type;
 
-template <class V> RS_INLINE void write_streaming(void* p, V v) { asm("vmovntdq %1, %0" : "=m"(*(char(*)[RS_BYTES])p) : "v"(v)); }
+template <class V> RS_INLINE void write_streaming(void* p, V v) {
+  if constexpr (sizeof v == 8) asm("movnti %1, %0" : "=m"(*(i64*)p) : "r"(bits_as<i64>(v)));
+  else asm("vmovntdq %1, %0" : "=m"(*(char(*)[sizeof v])p) : "v"(v));
+}
 RS_INLINE void pause() { __builtin_ia32_pause(); }
 RS_INLINE void end_streaming() { asm volatile("sfence" ::: "memory"); }
 

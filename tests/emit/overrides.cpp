@@ -106,9 +106,9 @@ template <class T, int N, int... I> static void compare_partial_accesses(Seq<I..
   (compare_partial_access<Raw<T, N>>(I * N / 4 * sizeof(T)), ...);
 }
 
-static void compare_streaming() {
-  const I32 v = random_vector<I32>();
-  I32 written;
+template <class V> static void compare_streaming() {
+  const V v = random_vector<V>();
+  V written;
   isa::write_streaming(&written, v), isa::end_streaming();
   if (!agree(written, v)) puts("write_streaming");
 }
@@ -117,7 +117,8 @@ int main() {
   for (int round = 0; round < 3000; round++) {
     compare_arithmetic<F32>(), compare_arithmetic<HalfF64>(), compare_arithmetic<I32>(), compare_arithmetic<HalfI64>();
     compare_widths<u8>(), compare_widths<i8>(), compare_widths<u16>(), compare_widths<i16>();
-    compare_conversions(), compare_lanes(), compare_streaming();
+    compare_conversions(), compare_lanes();
+    compare_streaming<I32>(), compare_streaming<Raw<u16, W>>(), compare_streaming<Raw<u8, W>>();
     constexpr CountTo<5> quarters;
     compare_partial_accesses<u8, W>(quarters), compare_partial_accesses<u8, RS_BYTES>(quarters);
     compare_partial_accesses<u16, W>(quarters), compare_partial_accesses<i32, W>(quarters);

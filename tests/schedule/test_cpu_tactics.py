@@ -220,8 +220,19 @@ def test_rows_that_are_streamed_in_part_are_whole(cpu_target, tiny_cache, dtype)
     assert is_ragged(code)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int16, torch.uint8])
+def test_narrow_outputs_are_streamed_whether_packed_or_widened(cpu_target, tiny_cache, dtype, dynamic):
+    def fn(x):
+        return F.pad(x, (3, 2)), x.flip(1), F.pad((x.float() * 0.5).to(dtype), (1, 5))
+
+    widths = (701, 9, 64, 95, 256, 333) if dynamic else (701,)
+    record = agrees_on_calls(fn, [(torch.randint(100, (67, n)).to(dtype),) for n in widths], dynamic=dynamic)
+    assert "stream_packed(" in text_of(record) and "stream(" in text_of(record)
+
+
 @pytest.mark.parametrize("widths, ragged", [((16, 32), False), ((3, 13), True), ((0, 2), True)])
-def test_an_output_is_ragged_unless_every_run_starts_a_vector(cpu_target, tiny_cache, widths, ragged):
+def test_an_output_is_ragged_unless_every_run_starts_a_line(cpu_target, tiny_cache, widths, ragged):
     (code,) = agrees_with_eager(lambda x: F.pad(x, widths), randn(67, 48)).kernels
     assert is_ragged(code) == ragged
 
@@ -242,10 +253,19 @@ def is_staged(code):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_narrow_squares_from_memory_are_staged(cpu_target, tiny_cache, dynamic):
-    calls = [of_each_type(2, 283, 275), of_each_type(3, 5, 400)]
+    calls = [of_each_type(2, 123, 275), of_each_type(3, 5, 400)]
     for xs in zip(*calls[: 1 + dynamic], strict=True):
         record = agrees_on_calls(lambda x: x.transpose(1, 2).contiguous(), [(x,) for x in xs], dynamic=dynamic)
         assert is_staged(record.kernels[0]) == (cpu_target != "avx512" or xs[0].itemsize < 4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.uint8])
+def test_long_ragged_rows_from_memory_are_staged_and_streamed(cpu_target, tiny_cache, dtype, dynamic):
+    shapes = [(2101, 1051), (1027, 35), (7, 1300)] if dynamic else [(2101, 1051)]
+    calls = [(torch.randint(100, shape).to(dtype),) for shape in shapes]
+    (code,) = agrees_on_calls(lambda x: x.t().contiguous(), calls, dynamic=dynamic).kernels
+    assert is_staged(code) and code.schedule.traced.streamed
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -292,7 +312,7 @@ def test_short_rows_are_reduced_a_block_at_a_time(cpu_target, dynamic):
         assert totals and all(total.length != 1 for total in totals) and "Total<" in code.source.text
 
 
-@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("channels", [2, 3, 4, 6, 8])
 @pytest.mark.parametrize("width", [16, 37])
 def test_bytes_of_a_pixel_move_together(cpu_target, channels, width):
     def fn(*images):

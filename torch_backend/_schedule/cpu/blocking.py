@@ -39,9 +39,12 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     load, down = max(choices, key=lambda pair: (footprint(pair[0]), -pace(pair[0].index, pair[1].axis)))
     from_memory = outgrows_caches(stores, target)
     is_narrow = target.lanes * min(load.dtype.itemsize, 4) < LINE_BYTES
-    staged = is_narrow and (from_memory or _aliases_in_l1(load, across) and _aliases_in_l1(stores[0], down))
+    is_far = footprint(load) > target.l2_bytes
+    collides = _aliases_in_l1(load, across) and _aliases_in_l1(stores[0], down)
+    has_long_rows = is_far and _needs_long_rows(down, across, stores, from_memory)
+    staged = has_long_rows or (from_memory or collides if is_narrow else is_far and collides and not from_memory)
     staged = chosen("staged block", staged, [not staged])
-    height, width = _block_shape(load.dtype.itemsize, from_memory, staged, target)
+    height, width = _block_shape(load.dtype.itemsize, from_memory, staged, has_long_rows, target)
     height = chosen("block height", height, [max(height // 4, 16), height // 2, 2 * height])
     width = chosen("block width", width, [width // 2, 2 * width, 4 * width])
 
@@ -68,6 +71,15 @@ def _aliases_in_l1(access: Load | Store, loop: For) -> bool:
     return step > LINE_BYTES and (step + LINE_BYTES // 8) % (PAGE_BYTES // 2) <= LINE_BYTES // 4
 
 
+def _needs_long_rows(down: For, across: For, stores: Sequence[Store], from_memory: bool) -> bool:
+    """A line that two blocks share cannot be streamed, and a narrow input is prefetched only along long rows."""
+    size = stores[0].buffer.dtype.itemsize
+    if hint(across.longest) * size < TUNING.least_long_row or pace(stores[0].index, across.axis) != 1:
+        return False
+    others = [x for x in large(accesses(stores)) if isinstance(x, Load) and pace(x.index, across.axis) == 1]
+    return bool(size < 4 and others) or (from_memory and pace(stores[0].index, down.axis) * size % LINE_BYTES != 0)
+
+
 def _follows_input(load: Load, down: For, across: For, stores: Sequence[Store], from_memory: bool) -> bool:
     """Going along the input's rows suits a kernel with one stream in and one out."""
     if large(accesses(stores))[1:] != [load] or stores[0].buffer.dtype.itemsize < 4:
@@ -76,8 +88,13 @@ def _follows_input(load: Load, down: For, across: For, stores: Sequence[Store], 
     return from_memory or not (is_long or _aliases_in_l1(stores[0], down))
 
 
-def _block_shape(itemsize: int, from_memory: bool, staged: bool, target: CpuTarget) -> tuple[int, int]:
+def _block_shape(
+    itemsize: int, from_memory: bool, staged: bool, has_long_rows: bool, target: CpuTarget
+) -> tuple[int, int]:
     """Rows and columns. Streamed stores want long rows, which suit only tiles that use up each line at once."""
+    if staged and has_long_rows:  # Within a quarter of L2.
+        width = PAGE_BYTES // 2 // min(max(itemsize, 2), 4)
+        return min(32 if itemsize < 4 else 128, max(target.l2_bytes // 4 // (width * itemsize) // 16, 1) * 16), width
     if staged:  # Square, and about twice the first cache in 32-bit elements.
         side = max(math.isqrt(2 * target.l1_bytes // 4) // 64, 1) * 64
         return side, side

@@ -35,7 +35,7 @@ from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.rows import neighbours
 from torch_backend._schedule.cpu.select_values import ON, VectorValues
 from torch_backend._schedule.cpu.tuning import TUNING
-from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, divide_exactly, hint, stride_along
+from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, divide_exactly, hint, stride_along
 from torch_backend._symbolic.node import axes_of, find, substitute, walk
 from torch_backend._symbolic.ranges import nonnegative
 from torch_backend._target import LINE_BYTES, CpuTarget
@@ -51,11 +51,11 @@ def _effect(instruction: Instruction) -> Statement:
 
 
 class _Selection:
-    """A streamed buffer is `ragged` if a run of its stores may start within a vector, and so needs plain ones too."""
+    """A streamed buffer is `ragged` if a run of its stores may start within a line, and so needs plain ones too."""
 
     def __init__(self, variant: CpuVariant, target: CpuTarget) -> None:
         self.lanes, self.streamed = target.lanes, variant.streamed
-        self.ragged = self.streamed and self.streamed & {*_misaligned(variant.nest, None, target.lanes)}
+        self.ragged = self.streamed and self.streamed & {*_misaligned(variant.nest, None)}
         self.accumulators: dict[Buffer, Instruction] = {}
         self.tile_bits: dict[Expr, Instruction] = {}
 
@@ -88,9 +88,8 @@ class _Selection:
         hoisted = tuple(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed)
         lengths = [each.length for each in (loop, *inner) if axes_of(each.length, each.start).isdisjoint(moving)]
         macro, aligned = "RS_VECTORS(", []
-        if not inner and _needs_aligning(loop, first := _store_groups(stores, loop.axis)[0][0]):
-            start = substitute(first.index, {loop.axis: loop.start})
-            macro, aligned = "RS_ALIGNED_VECTORS(", [values.pointer(first.buffer, start)]
+        if not inner and self._needs_aligning(loop, first := _store_groups(stores, loop.axis)[0][0]):
+            macro, aligned = "RS_ALIGNED_VECTORS(", [values.pointer(first.buffer, _first_index(loop, first))]
         values.enter(loop)
         body = self.statement(loop.body, values)
         return VectorLoop(macro, loop.axis, (loop.start, loop.stop, *aligned), _unproven(lengths), hoisted, body)
@@ -110,11 +109,22 @@ class _Selection:
                 packed[x] = (
                     args[0] if x.op == "cast" else in_place("({} ^ 1)", *args) if is_not else call(f"v_{x.op}", *args)
                 )
-        put = in_place("store_packed({}, {}, {})", values.pointer(store.buffer, store.index), packed[store.value], ON)
+        operands = values.pointer(store.buffer, store.index), packed[store.value], ON
+        macro, ends, put = "RS_PACKED", [loop.start, loop.stop], in_place("store_packed({}, {}, {})", *operands)
+        if store.buffer in self.streamed:  # Its last step must not overlap the one before.
+            macro, put = "RS_ALIGNED_PACKED", self._stream("stream_packed", store, loop, operands)
+            ends.append(values.pointer(store.buffer, _first_index(loop, store)))  # type: ignore[arg-type]
         body = block(*(self._prefetch(each, values) for each in find(Prefetch, loop)), _effect(put))
-        return VectorLoop(
-            f"RS_PACKED({kind}, ", loop.axis, (loop.start, loop.stop), _unproven([loop.length]), hoisted, body
-        )
+        return VectorLoop(f"{macro}({kind}, ", loop.axis, tuple(ends), _unproven([loop.length]), hoisted, body)
+
+    def _needs_aligning(self, loop: For, store: Store) -> bool:
+        """A store that straddles cache lines takes twice as long, and cannot be streamed."""
+        if store.buffer.length is not None or scattered_by([store]) or stride_along(store.index, loop.axis) != 1:
+            return False
+        length, size = hint(loop.length), store.buffer.dtype.itemsize
+        if store.buffer in self.streamed:
+            return length * size >= TUNING.least_streamed_lines * LINE_BYTES and not _starts_a_line(loop, store)
+        return size >= 4 and length >= TUNING.aligned_row and not _starts_a_line(loop, store)
 
     def _accumulator(self, allocation: Allocate, values: VectorValues) -> Statement:
         """If a vector loop updates it, each lane keeps a partial result. If that loop reads it too, it is a scan."""
@@ -222,12 +232,13 @@ class _Selection:
             return in_place("scatter({}, {}, {}, {}, {})", pointer, vectors[0], values.offsets(lanes), scale, on)
         if store.value in self.tile_bits and store.value.dtype.itemsize < 4:  # Only moved, so never widened.
             return in_place("store_bits({}, {}, {})", pointer, self.tile_bits[store.value], count)
-        if lanes and loop and store.buffer in self.ragged:
-            before, left = loop.axis - loop.start, loop.stop - loop.axis
-            return in_place("stream({}, {}, {}, {}, {})", pointer, vectors[0], on, before, left)
-        if store.buffer in self.streamed - self.ragged:
-            return in_place("stream({}, {}, {})", pointer, vectors[0], on)
+        if lanes and loop and store.buffer in self.streamed:
+            return self._stream("stream", store, loop, (pointer, vectors[0], on))
         return in_place("store({}, {}, {})", pointer, vectors[0], count)
+
+    def _stream(self, function: str, store: Store, loop: For, operands: Sequence[Any]) -> Instruction:
+        run = (loop.axis - loop.start, loop.stop - loop.axis) if store.buffer in self.ragged else ()
+        return in_place(f"{function}({', '.join(['{}'] * (len(operands) + len(run)))})", *operands, *run)
 
 
 def _unproven(lengths: Sequence[Any]) -> tuple[Any, ...]:
@@ -242,23 +253,19 @@ def _store_groups(stores: Sequence[Store], axis: Axis | None) -> list[list[Store
     return groups
 
 
-def _needs_aligning(loop: For, store: Store) -> bool:
-    """A store that straddles cache lines takes twice as long, and cannot be streamed."""
-    if store.buffer.length is not None or store.buffer.dtype.itemsize < 4 or scattered_by([store]):
-        return False
-    if stride_along(store.index, loop.axis) != 1 or hint(loop.length) < TUNING.aligned_row:
-        return False
-    first = substitute(store.index, {loop.axis: loop.start}) * store.buffer.dtype.itemsize
-    return divide_exactly(first, LINE_BYTES) is None
+def _first_index(loop: For, store: Store) -> Ix:
+    return substitute(store.index, {loop.axis: loop.start})
 
 
-def _misaligned(nest: Statement, loop: For | None, lanes: int) -> Iterator[Buffer]:
-    """The buffers in which a run of stores may start within a vector. `loop` is the vector loop around `nest`."""
+def _starts_a_line(loop: For, store: Store) -> bool:
+    return divide_exactly(_first_index(loop, store) * store.buffer.dtype.itemsize, LINE_BYTES) is not None
+
+
+def _misaligned(nest: Statement, loop: For | None) -> Iterator[Buffer]:
+    """The buffers in which a run of stores may start within a line. `loop` is the vector loop around `nest`."""
     for store in nest.stores if isinstance(nest, Assign) else ():
-        if loop is None or stride_along(store.index, loop.axis) != 1:
-            yield store.buffer
-        elif divide_exactly(substitute(store.index, {loop.axis: loop.start}), lanes) is None:
+        if loop is None or stride_along(store.index, loop.axis) != 1 or not _starts_a_line(loop, store):
             yield store.buffer
     for child in nest.children:
         if isinstance(child, Statement):
-            yield from _misaligned(child, nest if isinstance(nest, For) and nest.kind is Kind.VECTOR else loop, lanes)
+            yield from _misaligned(child, nest if isinstance(nest, For) and nest.kind is Kind.VECTOR else loop)

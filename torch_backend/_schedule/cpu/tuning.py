@@ -24,6 +24,7 @@ class CpuTuning:
 
     # Rows
     aligned_row: int = 256  # Elements, from which a partial vector to align the rest pays.
+    least_streamed_lines: int = 4  # From which it pays in a streamed row, which otherwise is seldom streamed.
     least_reversed_bytes: int = 64  # In a packed row that runs backwards, as a partial register is reversed slowly.
     least_idle_lanes: float = 0.25  # For each lane in use, from which short rows are joined.
     least_joined_blocks: int = 16  # Of joined rows, to repay filling their tables.
@@ -42,6 +43,7 @@ class CpuTuning:
     # Transposes
     longest_tile_step: int = 4  # Elements between a tile's rows, such as a pixel's channels.
     most_unrolled_tile_cost: int = 6  # Instructions for each row. More would spill the tile's registers.
+    least_long_row: int = 1024  # Bytes of the output, from which a staged block may be low and wide.
     long_for_its_height: int = 24  # Columns for each row, from which tiles go along the output.
 
     # Reductions across rows
