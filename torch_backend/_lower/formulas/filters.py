@@ -15,13 +15,13 @@ import torch
 
 from torch_backend._ir.expr import Expr, apply, bitcast, cases, const, where
 from torch_backend._ir.view import Indices, View, computed, in_memory, reduction
+from torch_backend._lower.formulas import cubic
 from torch_backend._lower.formulas.elementwise import greatest, least
 from torch_backend._lower.formulas.positions import as_int32, between, rising_lookup
 from torch_backend._lower.formulas.sampling import Sampling, when
 from torch_backend._symbolic.index import Extent, Ix
 from torch_backend._symbolic.ranges import ceil_divide, maximum, minimum
 
-_CUBIC = -0.5
 _SLACK = 2**20  # Rounding moves a position by less than one part in this many of the extent.
 _MOST_PRECISION = 22
 
@@ -85,10 +85,7 @@ class Filter:
         x = abs((self.position(*i).to(centre.dtype) - centre + 0.5) * (1 / stretch))
         if self._width == 2:
             return where(self._covers(*i) & (x < 1), 1 - x, 0)
-        near, far = (
-            ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1,
-            ((_CUBIC * x - 5 * _CUBIC) * x + 8 * _CUBIC) * x - 4 * _CUBIC,
-        )
+        near, far = cubic.near(x, cubic.ANTIALIASED), cubic.far(x, cubic.ANTIALIASED)
         return where(self._covers(*i) & (x < 2), where(x < 1, near, far), 0)
 
     def _merged(self, i: Indices) -> list[Expr]:

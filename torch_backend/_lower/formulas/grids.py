@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_backend._ir.expr import Expr, apply, cases, const, where
+from torch_backend._lower.formulas.cubic import far, far_slope, near, near_slope
 from torch_backend._lower.formulas.elementwise import floor, least
 from torch_backend._lower.formulas.positions import as_int32, narrowest_iota
 from torch_backend._symbolic.index import Extent, Ix, Lookup
@@ -15,7 +16,6 @@ from torch_backend._symbolic.ranges import minimum, nonnegative
 
 LINEAR, NEAREST, CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-_A = -0.75
 _FARTHEST = 2**30
 
 
@@ -77,8 +77,8 @@ class GridSide:
             position, weights, slopes = floor(x) + self._number(k) if k != 0 else floor(x), [1 - t, t], [-one, one]
         else:
             position = self._padded(floor(x) + self._number(k - 1))[0]
-            weights = [_far(t + 1), _near(t), _near(1 - t), _far(2 - t)]
-            slopes = [_far_slope(t + 1), _near_slope(t), -_near_slope(1 - t), -_far_slope(2 - t)]
+            weights = [far(t + 1), near(t), near(1 - t), far(2 - t)]
+            slopes = [far_slope(t + 1), near_slope(t), -near_slope(1 - t), -far_slope(2 - t)]
         inside = (position >= 0) & (position <= self._number(self.extent - 1))
         if self.padding != _ZEROS and (self.mode != LINEAR or k == 0):
             inside = const(True, torch.bool)
@@ -92,19 +92,3 @@ class GridSide:
 
 def _kth(k: Ix, values: list[Expr]) -> Expr:
     return functools.reduce(lambda earlier, n: cases(k - n, values[n], earlier), range(1, len(values)), values[0])
-
-
-def _near(d: Expr) -> Expr:
-    return ((_A + 2) * d - (_A + 3)) * d * d + 1
-
-
-def _far(d: Expr) -> Expr:
-    return ((_A * d - 5 * _A) * d + 8 * _A) * d - 4 * _A
-
-
-def _near_slope(d: Expr) -> Expr:
-    return (3 * (_A + 2) * d - 2 * (_A + 3)) * d
-
-
-def _far_slope(d: Expr) -> Expr:
-    return (3 * _A * d - 10 * _A) * d + 8 * _A

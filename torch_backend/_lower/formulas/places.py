@@ -20,6 +20,9 @@ from torch_backend._symbolic.layout import Shape
 from torch_backend._target import CudaTarget, target_for
 from torch_backend.errors import Rejected
 
+OUT_OF_RANGE = Failure(IndexError, "index out of range in self: {} in a dimension of size {}")
+PAST_THE_ELEMENTS = Failure(IndexError, "out of range: tried to access index {} on a tensor of {} elements.")
+
 
 @dataclass(frozen=True)
 class Datum:

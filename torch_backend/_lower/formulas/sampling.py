@@ -17,6 +17,7 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, cases, const, where
+from torch_backend._lower.formulas import cubic
 from torch_backend._lower.formulas.positions import as_int32, between, rising_lookup
 from torch_backend._lower.formulas.taps import Condition, in_range, provided
 from torch_backend._lower.table import Spec
@@ -25,7 +26,6 @@ from torch_backend._symbolic.index import Extent, Ix, divide_exactly, hint
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative, pick
 
-_CUBIC = -0.75
 _SHORT_ROW = 64
 _SLACK = 2**20  # Rounding moves a position by less than one part in this many of the extent.
 
@@ -127,9 +127,8 @@ class Sampling:
         if self.mode != "bicubic":
             second = when(self.copies, first, first + 1)
             return [(self._inside(first), 1 - t), (self._inside(second), t)]
-        near = [((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1 for d in (t, 1 - t)]
-        far = [((_CUBIC * d - 5 * _CUBIC) * d + 8 * _CUBIC) * d - 4 * _CUBIC for d in (t + 1, (1 - t) + 1)]
-        return [(self._inside(first + n), weight) for n, weight in enumerate((far[0], *near, far[1]), -1)]
+        weights = cubic.far(t + 1), cubic.near(t), cubic.near(1 - t), cubic.far((1 - t) + 1)
+        return [(self._inside(first + n), weight) for n, weight in enumerate(weights, -1)]
 
     def nearest(self, o: Ix) -> Ix:
         """The element that output `o` of a nearest resize copies."""

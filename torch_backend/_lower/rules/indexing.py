@@ -8,6 +8,8 @@ import torch
 from torch_backend._ir.expr import Failure, where
 from torch_backend._ir.view import View, computed
 from torch_backend._lower.formulas.places import (
+    OUT_OF_RANGE,
+    PAST_THE_ELEMENTS,
     Datum,
     accumulated,
     advanced,
@@ -36,7 +38,7 @@ def index_select(out: Spec, x: View, dim: int, indices: View) -> View:
     if dim == 1:  # Eager has a kernel of its own for this one.
         failure = Failure(RuntimeError, "INDICES element is out of DATA bounds, id={} axis_dim={}")
     else:
-        failure = Failure(IndexError, "index out of range in self: {} in a dimension of size {}")
+        failure = OUT_OF_RANGE
     return loaded(out, x, along(x, dim, indices, failure))
 
 
@@ -49,9 +51,8 @@ def gather(out: Spec, x: View, dim: int, indices: View, sparse_grad: bool = Fals
 
 @lowers(aten.take)
 def take(out: Spec, x: View, indices: View) -> View:
-    failure = Failure(IndexError, "out of range: tried to access index {} on a tensor of {} elements.")
     flat = x.reindexed([x.numel], lambda i: unflatten(i[0], x.shape))
-    return loaded(out, flat, lambda i: [Datum(indices[i], x.numel, failure, wraps=True)])
+    return loaded(out, flat, lambda i: [Datum(indices[i], x.numel, PAST_THE_ELEMENTS, wraps=True)])
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index)

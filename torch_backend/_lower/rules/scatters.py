@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Expr, Failure, iota, where
+from torch_backend._ir.expr import Expr, iota, where
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.formulas.elementwise import Scalar, element, fitting, greatest, opmath, scaled
 from torch_backend._lower.formulas.places import (
+    OUT_OF_RANGE,
+    PAST_THE_ELEMENTS,
     Datum,
     Locate,
     accumulated,
@@ -24,7 +26,6 @@ from torch_backend._symbolic.index import Extent
 from torch_backend.errors import Rejected
 
 _OPS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
-_OUT_OF_RANGE = Failure(IndexError, "index out of range in self: {} in a dimension of size {}")
 
 
 def _reduced(out: Spec, x: View, update: View, locate: Locate, how: str, include_self: bool) -> View:
@@ -49,7 +50,7 @@ def scatter_reduce(
 def index_reduce(
     out: Spec, x: View, dim: int, indices: View, source: View, reduce: str, include_self: bool = True
 ) -> View:
-    return _reduced(out, x, source, along(x, dim_of(dim, x.rank), indices, _OUT_OF_RANGE), reduce, include_self)
+    return _reduced(out, x, source, along(x, dim_of(dim, x.rank), indices, OUT_OF_RANGE), reduce, include_self)
 
 
 @lowers(aten.index_add.default)
@@ -59,15 +60,14 @@ def index_add(out: Spec, x: View, dim: int, indices: View, source: View, alpha: 
     update = computed(source.shape, dtype, lambda i: scaled(source[i].to(dtype), factor))
     # Eager hands these to scatter_add, whose error they then have.
     as_scatter = x.rank > 1 and dim in (0, x.rank - 1) and indices.dtype == torch.int64 and alpha == 1
-    failure = out_of_bounds(RuntimeError, dim) if as_scatter else _OUT_OF_RANGE
+    failure = out_of_bounds(RuntimeError, dim) if as_scatter else OUT_OF_RANGE
     return accumulated(out, x, update, along(x, dim, indices, failure))
 
 
 @lowers(aten.put.default)
 def put(out: Spec, x: View, indices: View, source: View, accumulate: bool = False) -> View:
-    failure = Failure(IndexError, "out of range: tried to access index {} on a tensor of {} elements.")
     flat, places, update = (reshaped(each, [each.numel]) for each in (x, indices, source))
-    locate = along(flat, 0, places, failure, wraps=True)
+    locate = along(flat, 0, places, PAST_THE_ELEMENTS, wraps=True)
     return reshaped(accumulated(out, flat, update, locate) if accumulate else stored(flat, update, locate), x.shape)
 
 
@@ -76,7 +76,7 @@ def embedding_backward(
     out: Spec, grad: View, indices: View, rows: Extent, padding: Extent, scale_by_frequency: bool
 ) -> View:
     def row(i: Indices) -> Datum:
-        return Datum(indices[i], rows, _OUT_OF_RANGE)
+        return Datum(indices[i], rows, OUT_OF_RANGE)
 
     ones = filled(indices.shape, torch.int32, 1)
     counts = scale_by_frequency and accumulated(out, filled((rows,), torch.int32, 0), ones, lambda i: [row(i)])

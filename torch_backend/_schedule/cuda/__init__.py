@@ -16,14 +16,8 @@ from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
 from torch_backend._target import CudaTarget
 
-_TACTICS = (
-    scatter,
-    reduce,
-    interleave,
-    transpose,
-    broadcast,
-    contiguous,
-)  # The first that gives a variant has the kernel.
+# The first that gives a variant has the kernel.
+_TACTICS = (scatter, reduce, interleave, transpose, broadcast, contiguous)
 
 
 def _prepare_loops(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:

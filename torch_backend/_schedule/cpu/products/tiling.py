@@ -22,10 +22,8 @@ from torch_backend._target import CpuTarget
 _ROWS = (12, 24, 48, 96, 192, 384)
 _VECTORS = (1, 2, 4, 8, 16, 32)
 _NEAR_STEP = 64  # Elements between the terms of a broadcast operand, up to which a slab of it stays in L1.
-_RIVALS, _RIVAL_CYCLES = (
-    8,
-    1.25,
-)  # How many other blockings are worth timing, and up to what multiple of the least estimate.
+_RIVALS = 8  # Other blockings that are worth timing.
+_RIVAL_CYCLES = 1.25  # Up to this multiple of the least estimate.
 
 
 class Reading(enum.Enum):
