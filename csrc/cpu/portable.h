@@ -64,10 +64,11 @@ template <class V> RS_INLINE V v_sqrt(V a) { RS_EACH_LANE(sqrt, a[i]); }
 template <class V> RS_INLINE V v_fma(V a, V b, V c) { RS_EACH_LANE(fma, a[i], b[i], c[i]); }
 RS_INLINE void add_product(F32& sum, F32 a, F32 b) { sum = isa::HAS_FMA ? isa::v_fma(a, b, sum) : a * b + sum; }
 
-// e * 2^n for a whole n within ±250, or 0 where x < least. The 0 comes without an underflow, which can be slow.
+// e * 2^n, or 0 where x < least. n is whole, from -160 to 128, and has x's sign. The 0 comes without an underflow, which
+// can be slow.
 RS_INLINE F32 scale_or_zero(F32 e, F32 n_plus_rounder, F32 x, f32 least) {
-  I32 whole = (I32)n_plus_rounder - bits_as<i32>(ROUNDER), half = whole >> 1;  // Two factors, so that neither overflows.
-  return (x < least ? F32{} : e) * (F32)((half + 127) << 23) * (F32)((whole - half + 127) << 23);
+  const U32 lift = (U32)x >> 2 & 64 << 23;  // 2^64 where x is negative, so that both factors are normal.
+  return e * (F32)((U32)half_power(n_plus_rounder) + lift) * (x < least ? F32{} : (F32)((U32)splat<f32>(2) - lift));
 }
 
 // W / 2 lanes, to or from a 64-bit type.

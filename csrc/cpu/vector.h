@@ -48,8 +48,10 @@ using F64 = Pair<HalfF64>;
 using I64 = Pair<HalfI64>;
 template <class V> constexpr bool is_float = same<V, F32> || same<V, HalfF64>;
 
-// Adding this rounds a float32 below 2^22 to a whole number, which the low bits of the sum then hold.
-constexpr f32 ROUNDER = 0x1.8p23f;
+// Adding this rounds a float32 below 2^22 to a whole number n. Shifting the sum's low bits into the exponent then gives
+// 2^(n - 1) for n from -125 to 128, and 0 for -126.
+constexpr f32 ROUNDER = 0x1.8p23f + 126;
+RS_INLINE F32 half_power(F32 n_plus_rounder) { return (F32)((U32)n_plus_rounder << 23); }
 
 // For each element type: the register that holds it, that register's lanes, and its bits in memory.
 template <class T> struct Traits { using Vec = I32; using Lane = i32; using Bits = T; };

@@ -83,7 +83,7 @@ static void compare_lanes() {
   const I32 a = random_vector<I32>(), b = random_vector<I32>(), index = random_vector<I32>();
   auto three_quarters = [](I32 v) { return ramp() < W / 4 * 3 ? v : I32{}; };
   auto three_bytes = [](I32 v) { return v & 0xffffff; };
-  const F32 e = convert<f32>(a & 0xffffff) * 0x1p-24f + 0.5f, n = convert<f32>(b % 160);
+  const F32 e = convert<f32>(a & 0xffffff) * 0x1p-24f + 0.5f, n = convert<f32>((b & 0xffff) % 289 - 160);
   COMPARE(lane_bits(a < b));
   COMPARE(permute(a, index));
   COMPARE(permute_two(a, b, index));

@@ -101,3 +101,12 @@ def test_arithmetic_on_every_half_rounds_each_step(dtype, cpu_target):
 
     for got, expected in zip(fused(fn, x, y, nans), fn(x, y, nans)):
         assert_same_bits(got, expected)
+
+
+def test_a_sigmoid_has_the_bits_of_its_formula(cpu_target):
+    x = error_samples(200_000)
+    compiled, record = compile_recorded(lambda x: (1 + x.exp(), x.sigmoid()), options={"strict": True})
+    total, share = compiled(x)
+    assert "one_plus_exp" in record.kernels[0].source.text
+    assert_same_bits(total, 1 + fused(lambda x: x.exp(), x))
+    assert_same_bits(share, 1 / (1 + fused(lambda x: (-x).exp(), x)))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agrees_on_calls, agrees_with_eager
+from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import randn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -36,6 +36,21 @@ def test_attention_written_out_stores_no_scores(cpu_target, dynamic):
         fn, randn(4, 3, 49, 32), randn(4, 3, 210, 32), randn(4, 3, 210, 20), randn(3, 49, 210), dynamic=dynamic
     )
     assert record.tactics == ["attention"]
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1e-5, 0.3, 1.0, 7.0, -0.3, 0.0])
+def test_weights_are_accurate_at_any_scale(cpu_target, scale):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, scale=scale), (q @ k.mT / (1 / (scale or 1))).softmax(-1) @ v
+
+    # Each query has one exact score for each key, from far below the least float32 weight up to the top.
+    q, k, v = torch.zeros(1, 2, 40, 8), torch.zeros(1, 2, 250, 8), torch.eye(250).expand(1, 2, -1, -1)
+    q[..., 0], k[..., 0] = 2.0 ** torch.randint(-4, 2, (40,)), torch.rand(250) * -100 / (scale or 1)
+    compiled, record = compile_recorded(fn, options={"strict": True})
+    for got, exact in zip(compiled(q, k, v), fn(q.double(), k.double(), v.double()), strict=True):
+        torch.testing.assert_close(got.double(), exact, rtol=2e-5, atol=1e-37)
+        torch.testing.assert_close(got.double(), exact, rtol=0, atol=3e-7)
+    assert record.tactics == ["attention"] * 2
 
 
 def test_weights_that_are_returned_are_not_attention(cpu_target):

@@ -226,6 +226,8 @@ class VectorValues:
                 return call("v_larger" if then is high else "v_smaller", self.value(then), self.value(otherwise))
             case Apply("div", _, (dividend, Const() as divisor)) if is_small_quotient(dividend, divisor):
                 return call("small_quotient", self.value(dividend), in_place(literal(divisor)))
+            case Apply("add", torch.float32, (Const(value=1), Apply("exp", _, (power,)))):
+                return call("one_plus_exp", self.value(power))
         assert isinstance(x, Apply)
         # `min` and `max` test their first operand for NaN, which is free if it stays the same along the row.
         axis = self.loop and self.loop.axis

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from torch_backend._choices import chosen
-from torch_backend._ir.expr import Buffer, Expr, Load, apply, cases, const, where
+from torch_backend._ir.expr import Apply, Buffer, Const, Expr, Load, apply, cases, const, where
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Allocate, For, Microkernel, Space, Statement, assign, block, loop_over, nested, when
 from torch_backend._ir.products import Attention, products_in
@@ -29,6 +29,7 @@ from torch_backend._symbolic.node import replace, substitute
 from torch_backend._target import CpuTarget
 
 _HIDDEN, _ZERO = const(-math.inf, torch.float32), const(0, torch.float32)
+_LEAST_SCALE = 2**-20  # So that a difference of scores that overflows has no weight anyway.
 
 
 class AttentionBlock(NamedTuple):
@@ -85,8 +86,8 @@ def attention(products: Products, target: CpuTarget) -> Plan:
         scores = table("scores", keys)
         before.append(scratch.padding(scores.buffer, whole(keys.inner).loops, keys.position * pitch, queries))
 
-    visible, score = within(dot.visible, queries, keys), replace(within(dot.left, queries, keys), sums)
-    loops = [*keys.loops, *queries.loops]
+    score, scale = _unscaled(replace(within(dot.left, queries, keys), sums))
+    visible, loops = within(dot.visible, queries, keys), [*keys.loops, *queries.loops]
     steps.append(scratch.compute(loops, scores, score) if score is not scores else block())
     hidden = cases(visible, scores, _HIDDEN)
     if hidden is not scores:
@@ -95,7 +96,7 @@ def attention(products: Products, target: CpuTarget) -> Plan:
         table("results", values),
         *(Load(scratch.new(n, pitch), queries.position) for n in ("tops", "totals")),
     )
-    steps.append(_running_softmax(scores, tops, totals, results, (keys, queries, values), pitch))
+    steps.append(_running_softmax(scale, scores, tops, totals, results, (keys, queries, values), pitch))
     lying, copy = of_keys(dot.right, values)
     steps += [
         copy,
@@ -127,6 +128,19 @@ def _numbers(products: Products, dot: Attention, target: CpuTarget) -> Attention
     return AttentionBlock(even_size(axes, vectors * target.lanes, target.lanes), even_size(dot.over, most, 6))
 
 
+def _unscaled(score: Expr) -> tuple[Expr, float]:
+    """The score without a last constant factor, which the softmax applies for nothing, and that factor.
+
+    One above 1 stays, since it may overflow.
+    """
+    match score:
+        case Apply("mul", _, (x, Const(value=factor))) if _LEAST_SCALE < factor <= 1:
+            return x, factor
+        case Apply("div", _, (x, Const(value=divisor))) if 1 <= divisor < 1 / _LEAST_SCALE:
+            return x, 1 / divisor
+    return score, 1
+
+
 def _extreme(visible: Ix, loops: list[For], which: object) -> Ix:
     """The least or the greatest `visible` in a block. Where that is unknown, a value that skips no work."""
     ends = {}
@@ -138,7 +152,7 @@ def _extreme(visible: Ix, loops: list[For], which: object) -> Ix:
 
 
 def _running_softmax(
-    scores: Load, tops: Load, totals: Load, results: Load, blocks: tuple[Blocks, Blocks, Blocks], pitch: Ix
+    scale: float, scores: Load, tops: Load, totals: Load, results: Load, blocks: tuple[Blocks, ...], pitch: Ix
 ) -> Statement:
     keys, queries, values = blocks
 
@@ -147,9 +161,9 @@ def _running_softmax(
 
     before = Load(Buffer("before", tops.dtype, pitch), tops.index)
     shift = where(tops.eq(-math.inf), 0, tops)
-    fade = apply("exp", before - shift)
+    fade = apply("exp", (before - shift) * scale)
     maxima = put([], before, tops), put(keys.loops, tops, scores, "max")
-    weights = put(keys.loops, scores, apply("exp", scores - shift))
+    weights = put(keys.loops, scores, apply("exp", (scores - shift) * scale))
     sums = (
         put([], totals, totals * fade),
         put(keys.loops, totals, scores, "add"),
@@ -163,4 +177,4 @@ def _running_softmax(
         queries.count,
         values.count,
     )
-    return Microkernel(f"running_softmax({', '.join(['{}'] * len(operands))})", operands, meaning)
+    return Microkernel(f"running_softmax({scale!r}, {', '.join(['{}'] * len(operands))})", operands, meaning)
