@@ -43,7 +43,7 @@ def run_shared(kernel, arrays):
         arrays[buffer] = to_array(torch.zeros(hint(length), dtype=dtype))
         return buffer
 
-    with mock.patch.dict(vars(long_reductions.FUSION), least_part=4):
+    with mock.patch.dict(vars(long_reductions.FUSION), least_part=4, run=4):
         parts = long_reductions.share_long_reductions(kernel, TARGET, allocate)
     for part in parts:
         run(part, arrays)
