@@ -6,10 +6,18 @@
 
 namespace restride::isa {
 
+constexpr bool HAS_SLOW_CROSSING = true;
+
 RS_INLINE u32 lane_bits(I32 mask) {
   u32 bits;
   asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
   return bits;
+}
+
+// There is no 64-bit multiply. `b` is a signed low word, plus a high one that makes up for the sign.
+RS_INLINE HalfI64 short_product(HalfI64 a, HalfI64 b) {
+  auto of_low_words = [](HalfI64 x, HalfI64 y) { return (HalfI64)__builtin_ia32_pmuldq256((I32)x, (I32)y); };
+  return of_low_words(a, b) + (of_low_words(a, (HalfI64)(((Raw<u64, W / 2>)b + (1u << 31)) >> 32)) << 32);
 }
 
 template <class B> RS_INLINE Raw<B, W> truncated(I32 v) { return (Raw<B, W>)piece<0, 2 * sizeof(B)>(part_of_lanes<sizeof(B), 0>(v)); }

@@ -1,6 +1,6 @@
 // Conversions between register types, and between registers and the bits of narrow types.
 #pragma once
-#include "isa.h"
+#include "zip.h"
 
 namespace restride {
 

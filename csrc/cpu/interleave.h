@@ -16,12 +16,30 @@ template <int Stride, int Offset> struct WordOf {
   static constexpr int at(int i, int) { return (i * Stride + Offset) / 4; }
 };
 
+// W groups of `Length` bytes lie `Stride` apart. Each half of a register reads its four, in parts of 16 bytes.
+template <int Stride, int Length, int Offset> struct GroupsInHalves {
+  static constexpr int SPAN = 3 * Stride + Length, PARTS = (SPAN + 15) / 16;
+  static constexpr int start(int half, int part) { return larger(4 * Stride * half + smaller(16 * part, SPAN - 16), 0); }
+  static constexpr int at(int i, int n) {
+    const int half = i / 16, byte = i % 16 / 4 * Stride + smaller(Offset + i % 4, Length - 1), part = byte / 16;
+    return part * n + 16 * half + 4 * Stride * half + byte - start(half, part);
+  }
+  // Lane i has the bytes of group i from `Offset` on.
+  template <int... Part> static RS_INLINE I32 words(const u8* p, Seq<Part...>) {
+    const Bytes parts[PARTS + 1] = {joined<Bytes>(read<Raw<u8, 16>>(p + start(0, Part)), read<Raw<u8, 16>>(p + start(1, Part)))...};
+    return (I32)collect<GroupsInHalves, PARTS>(parts);
+  }
+};
+
 // Lane i is p[i * K + Position]. The first `Count` of every K elements are readable, so loads of different
 // positions read the same registers, and the compiler merges them.
 template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> load_every(const T* p, On on) {
   constexpr int SIZE = sizeof(T);
   const int n = on;
-  if constexpr (SIZE == 1 && (K == 3 || K == -3) && isa::HAS_PERMUTE) {  // One pixel in each lane, which its channels share.
+  if constexpr (isa::HAS_SLOW_CROSSING && same<On, All> && SIZE < 4 && K * SIZE % 4 && 7 * K + Count >= 16 / SIZE && K > 1) {
+    using Groups = GroupsInHalves<K * SIZE, Count * SIZE, Position * SIZE / 4 * 4>;
+    return unpack_low<T>((I32)((U32)Groups::words((const u8*)p, CountTo<Groups::PARTS>{}) >> Position * SIZE % 4 * 8));
+  } else if constexpr (SIZE == 1 && (K == 3 || K == -3) && isa::HAS_PERMUTE) {  // One pixel in each lane, which its channels share.
     const I32 pixels = isa::spread_triples(read_words(K < 0 ? p + (n - 1) * K : p, (n - 1) * 3 + Count));
     return unpack_low<T>((K < 0 ? flipped(pixels, on) : pixels) >> 8 * Position);
   } else if constexpr (K < 0) {
@@ -37,7 +55,9 @@ template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> lo
     I32 parts[PARTS + 1] = {};
     RS_UNROLL for (int k = 0; k < PARTS; k++)
       parts[k] = read_words((const char*)p + k * RS_BYTES, clamp(((n - 1) * K + Count) * SIZE - k * RS_BYTES, RS_BYTES));
-    I32 words = collect<WordOf<K * SIZE, Position * SIZE>, PARTS>(parts);
+    I32 words;
+    if constexpr (K * SIZE % 4 == 0) words = unzip<PARTS, Position * SIZE / 4>(parts);
+    else words = collect<WordOf<K * SIZE, Position * SIZE>, PARTS>(parts);
     return unpack_low<T>((I32)((U32)words >> (U32)((ramp() * K + Position) * SIZE % 4 * 8)));
   }
 }

@@ -6,6 +6,7 @@ namespace restride::portable {
 
 constexpr bool HAS_FMA = false;               // A fused multiply-add costs no more than a multiply.
 constexpr bool HAS_PERMUTE = false;           // One instruction shuffles lanes by run-time indices, or shuffles bytes.
+constexpr bool HAS_SLOW_CROSSING = false;     // A register is two halves of 16 bytes, and shuffles across them are slow.
 constexpr bool HAS_NAN_MAX = false;           // `v_max` and `v_min` are one instruction each.
 constexpr bool HAS_SCALE = false;             // `scale_or_zero` takes exponents however low.
 constexpr bool HAS_SLEEF = false;             // Torch may hold SLEEF's math functions for these registers.
@@ -63,6 +64,9 @@ template <class V> RS_INLINE V v_trunc(V a) { RS_EACH_LANE(trunc, a[i]); }
 template <class V> RS_INLINE V v_sqrt(V a) { RS_EACH_LANE(sqrt, a[i]); }
 template <class V> RS_INLINE V v_fma(V a, V b, V c) { RS_EACH_LANE(fma, a[i], b[i], c[i]); }
 RS_INLINE void add_product(F32& sum, F32 a, F32 b) { sum = isa::HAS_FMA ? isa::v_fma(a, b, sum) : a * b + sum; }
+
+// Each lane of `a` is within the range of an i32.
+RS_INLINE HalfI64 short_product(HalfI64 a, HalfI64 b) { return a * b; }
 
 // e * 2^n, or 0 where x < least. n is whole, from -160 to 128, and has x's sign. The 0 comes without an underflow, which
 // can be slow.

@@ -33,30 +33,6 @@ template <class Map, int K, class V> RS_INLINE V collect(const V* in) {
   return collect<Map, K>(in[0], in, CountTo<lanes_of<V>>{});
 }
 
-template <int K, int Position> struct Unzip {
-  static constexpr int at(int i, int) { return i * K + Position; }
-};
-template <int K, int Part> struct Zip {
-  static constexpr int at(int i, int n) { return (Part * n + i) % K * n + (Part * n + i) / K; }
-};
-
-// Every Kth element of K vectors, from Position on.
-template <int K, int Position, class V> RS_INLINE V unzip(const V* in) { return collect<Unzip<K, Position>, K>(in); }
-template <int K, int Position, class H> RS_INLINE Pair<H> unzip(const Pair<H>* in) {
-  return {unzip<K, Position>(&in->lo), unzip<K, Position>(&in->lo + K)};
-}
-
-// One of the K vectors that result from interleaving K vectors.
-template <int K, int Part, class V> RS_INLINE V zip(const V* in) { return collect<Zip<K, Part>, K>(in); }
-template <int K, int Part, class H> RS_INLINE Pair<H> zip(const Pair<H>* in) {
-  H first[K], second[K];
-  RS_UNROLL for (int k = 0; k < K; k++) {
-    first[k] = 2 * Part < K ? in[k].lo : in[k].hi;
-    second[k] = 2 * Part + 1 < K ? in[k].lo : in[k].hi;
-  }
-  return {zip<K, 2 * Part % K>(first), zip<K, (2 * Part + 1) % K>(second)};
-}
-
 template <int Mask, class V, int... I> RS_INLINE V swapped(V v, Seq<I...>) { return shuffle<(I ^ Mask)...>(v, v); }
 // Lane i is lane i ^ Mask.
 template <int Mask, class V> RS_INLINE V swapped(V v) { return swapped<Mask>(v, CountTo<lanes_of<V>>{}); }

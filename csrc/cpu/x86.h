@@ -6,22 +6,25 @@ namespace restride::isa {
 
 constexpr bool HAS_FMA = true, HAS_PERMUTE = true, HAS_SLEEF = true, HAS_STREAMING_STORES = true;
 
-#define RS_INSTRUCTION(To, name, x)               \
-  ({                                              \
-    To result_;                                   \
-    asm(name " %1, %0" : "=v"(result_) : "v"(x)); \
-    result_;                                      \
+#define RS_INSTRUCTION_ON(place, To, name, x)       \
+  ({                                                \
+    To result_;                                     \
+    asm(name " %1, %0" : "=v"(result_) : place(x)); \
+    result_;                                        \
   })
+#define RS_INSTRUCTION(...) RS_INSTRUCTION_ON("v", __VA_ARGS__)
 
 // GCC splits a vector conversion into many instructions, and Clang a shuffle by run-time indices.
 #ifdef __clang__
 #define RS_CONVERT(To, name, x) __builtin_convertvector(x, To)
+#define RS_EXTEND RS_CONVERT
 template <class V> RS_INLINE V permute(V v, I32 index) {
   asm("vpermd %0, %1, %0" : "+v"(v) : "v"(index));
   return v;
 }
 #else
 #define RS_CONVERT RS_INSTRUCTION
+#define RS_EXTEND(To, name, x) RS_INSTRUCTION_ON("vm", To, name, x)  // Straight from memory, it needs no shuffle on AMD.
 template <class V> RS_INLINE V permute(V v, I32 index) { return __builtin_shuffle(v, index); }
 #endif
 
@@ -76,10 +79,10 @@ template <class T, class H> RS_INLINE Raw<T, W / 2> convert_half(H v) {
 }
 
 template <class B> RS_INLINE I32 extended(Raw<B, W> v) {
-  if constexpr (same<B, u8>) return RS_CONVERT(I32, "vpmovzxbd", v);
-  else if constexpr (same<B, i8>) return RS_CONVERT(I32, "vpmovsxbd", v);
-  else if constexpr (same<B, u16>) return RS_CONVERT(I32, "vpmovzxwd", v);
-  else return RS_CONVERT(I32, "vpmovsxwd", v);
+  if constexpr (same<B, u8>) return RS_EXTEND(I32, "vpmovzxbd", v);
+  else if constexpr (same<B, i8>) return RS_EXTEND(I32, "vpmovsxbd", v);
+  else if constexpr (same<B, u16>) return RS_EXTEND(I32, "vpmovzxwd", v);
+  else return RS_EXTEND(I32, "vpmovsxwd", v);
 }
 
 RS_INLINE F32 from_half(Halves half) { return RS_INSTRUCTION(F32, "vcvtph2ps", half); }

@@ -73,6 +73,7 @@ static void compare_conversions() {
   COMPARE_AFTER(high_half, round_high_half<true>(x == x ? x : F32{}));
   COMPARE(convert_half<i64>(integers));
   COMPARE(convert_half<f64>(integers));
+  COMPARE(short_product(portable::convert_half<i64>(integers), (HalfI64)doubles));
   COMPARE(convert_half<f64>(piece<0, W / 2>(x)));
   COMPARE(convert_half<i64>(__builtin_convertvector(integers, Raw<f32, W / 2>) * 1000.f));
   COMPARE(convert_half<f32>(doubles == doubles ? doubles : HalfF64{}));

@@ -91,6 +91,29 @@ def test_reductions_along_and_across_rows(cpu_target):
     assert len(reasons) == 2
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("batch, groups, size", [(1, 32, 4), (3, 8, 10), (2, 16, 16)])
+def test_groups_of_adjacent_channels_are_reduced_channel_by_channel(batch, groups, size, dynamic):
+    def fn(x, weight, bias, level):
+        grouped = x.unflatten(1, (groups, -1))
+        level.mul_(0.5).add_(peak := grouped.amax((2, 3, 4)))
+        return F.silu(F.group_norm(x, groups, weight, bias)), grouped - peak[..., None, None, None]
+
+    def operands(height, width):
+        x = randn(batch, height, width, groups * size).add(3).permute(0, 3, 1, 2)
+        return x, randn(groups * size), randn(groups * size), randn(batch, groups)
+
+    record = agrees_on_calls(fn, [operands(23, 29), operands(3, 5)], dynamic=dynamic)
+    of_parts = [code for code in record.kernels if "part" in (x.name for x in code.schedule.kernel.outer)]
+    assert of_parts and not any("load_every" in code.source.text or "gather" in code.source.text for code in of_parts)
+
+
+def test_a_channels_last_group_norm_has_eagers_gradients():
+    x = randn(2, 24, 20, 48).permute(0, 3, 1, 2).requires_grad_()
+    weight, bias = randn(48, requires_grad=True), randn(48, requires_grad=True)
+    agrees_with_eager(lambda x, weight, bias: F.group_norm(x, 8, weight, bias), x, weight, bias, tolerance=2e-4)
+
+
 @pytest.mark.parametrize("shape, dim", [((3, 1 << 20), 1), ((1 << 16, 40), 0)])
 def test_long_sums_are_as_accurate_as_eagers(shape, dim):
     agrees_with_eager(lambda x: x.sum(dim), torch.full(shape, 0.1), tolerance=1e-6)
@@ -100,7 +123,7 @@ def test_a_short_symbolic_axis_has_a_variant_and_a_general_form():
     calls = [(randn(9, 50, channels), randn(channels)) for channels in (3, 5, 40)]
     (code,) = agrees_on_calls(lambda x, mean: x - mean, calls, dynamic=True).kernels
     assert [(each.tactic, list(each.sizes.values())) for each in code.schedule.variants] == [
-        ("interleave", [3]),
+        ("broadcast", [3]),
         ("broadcast", []),
     ]
 
@@ -287,7 +310,7 @@ def test_in_the_caches_a_block_is_staged_if_both_pitches_crowd(cpu_target, heigh
     assert is_staged(code) == staged
 
 
-@pytest.mark.parametrize("length", [9, 12, 25])
+@pytest.mark.parametrize("length", [3, 9, 12, 25])
 def test_short_rows_are_joined(cpu_target, length):
     def fn(x, halves, gate, keep, bias):
         halves.mul_(gate.bfloat16())
@@ -399,3 +422,25 @@ def test_a_hoisted_index_from_memory_can_steer_a_masked_load(cpu_target):
 
     agrees_with_eager(fn, randn(36, 31), randn(36, 1), torch.randint(800, (4,)))
     agrees_with_eager(resized, randn(8, 1), randn(8, 3))
+
+
+@pytest.mark.parametrize("step", range(2, 9))
+def test_every_short_stride_is_zipped_and_unzipped(cpu_target, step):
+    def fn(*rows):
+        planes = [x.unflatten(0, (-1, step)).t().contiguous() for x in rows]
+        return planes, [x[step - 1 :: step] * 1 for x in rows], [x.view(step, -1).t().contiguous() for x in rows]
+
+    rows = [
+        x for x in of_each_type(step * 48) if x.dtype in (torch.float64, torch.float32, torch.bfloat16, torch.uint8)
+    ]
+    assert not has_masks(agrees_with_eager(fn, *rows))
+
+
+def test_a_widened_integer_is_multiplied_exactly(cpu_target):
+    def fn(x, y):
+        return x.long() * y, y * x.flip(1), x.long() * x.flip(1).long()
+
+    x = torch.cat([torch.tensor([-(2**31), 2**31 - 1, -1, 0]), torch.randint(-(2**31), 2**31, (99,))]).int()
+    edges = torch.tensor([-(2**63), 2**63 - 1, 2**31, -(2**31), 2**32 - 1, -1, 2**31 - 1, -(2**31) - 1])
+    y = torch.cat([edges, torch.randint(-(2**63), 2**63 - 1, (9,))])[:, None]
+    assert "short_product" in agrees_with_eager(fn, x.repeat(17, 1), y).kernels[0].source.text

@@ -9,7 +9,7 @@ from torch_backend._schedule.cpu.scatter import scatter
 from torch_backend._schedule.cpu.transpose import transpose
 from torch_backend._target import CpuTarget
 
-_TACTICS = (scatter, interleave, transpose, long_rows, contiguous)
+_TACTICS = (scatter, long_rows, interleave, transpose, contiguous)
 
 
 def pointwise(nest: Statement, target: CpuTarget, threaded: bool) -> Plan:

@@ -228,6 +228,8 @@ class VectorValues:
                 return call("small_quotient", self.value(dividend), in_place(literal(divisor)))
             case Apply("add", torch.float32, (Const(value=1), Apply("exp", _, (power,)))):
                 return call("one_plus_exp", self.value(power))
+            case Apply("mul", torch.int64, factors) if any(map(_is_widened_int32, factors)):
+                return call("short_product", *map(self.value, sorted(factors, key=_is_widened_int32, reverse=True)))
         assert isinstance(x, Apply)
         # `min` and `max` test their first operand for NaN, which is free if it stays the same along the row.
         axis = self.loop and self.loop.axis
@@ -279,6 +281,10 @@ class VectorValues:
             return Choice(self.scalar(x.condition), side(x.then), side(x.otherwise), f"Vec<{NAMES[x.dtype]}>")
         mask = self._holds(x.condition)
         return call("v_where", mask, side(x.then, mask), side(x.otherwise, in_place("~{}", mask)))
+
+
+def _is_widened_int32(x: Expr) -> bool:
+    return isinstance(x, Apply) and x.op == "cast" and x.args[0].dtype == torch.int32
 
 
 def _index_type(*indices: Ix) -> str:
