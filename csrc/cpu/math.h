@@ -59,26 +59,31 @@ RS_INLINE F32 at_most(F32 x, f32 limit) { return v_smaller(splat<f32>(limit), x)
 
 // e^x as 2^n * (1 + excess), where the second factor lies within a square root of 2 from 1.
 struct Exponential {
-  F32 n_plus_rounder, excess;
-  RS_INLINE explicit Exponential(F32 given) {
-    const F32 x = at_most(isa::HAS_SCALE ? given : v_larger(splat<f32>(-104.f), given), 89.f);
-    n_plus_rounder = mad(x, splat<f32>(LOG2_E), splat<f32>(ROUNDER));
-    const F32 n = n_plus_rounder - ROUNDER, r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
+  F32 rounded, excess;  // The first is n + ROUNDER + lift.
+  RS_INLINE explicit Exponential(F32 x, f32 lift = 0) : rounded(mad(x, splat<f32>(LOG2_E), splat<f32>(ROUNDER + lift))) {
+    const F32 n = rounded - (ROUNDER + lift), r = mad(n, splat<f32>(2.12194440e-4f), mad(n, splat<f32>(-0.693359375f), x));
     const F32 square = r * r;  // Estrin's scheme, since latency limits the speed.
     const F32 high = mad(square, splat<f32>(1.3814467e-3f), polynomial(r, 8.368781e-3f, 4.1668393e-2f));
     excess = mad(mad(high, square, polynomial(r, 1.666652e-1f, 4.9999994e-1f)), square, r);
   }
 };
 RS_INLINE F32 v_exp(F32 x) {
-  const Exponential e(x);
-  return isa::scale_or_zero(e.excess + 1.f, e.n_plus_rounder, x, -104.f);
+  constexpr f32 LEAST = -104, MOST = 89;
+  if constexpr (isa::HAS_SCALE) {
+    const Exponential e(at_most(x, MOST));
+    return isa::scale_or_zero(e.excess + 1.f, e.rounded, x, LEAST);
+  }
+  constexpr f32 LIFT = 26;  // One power of 2 then reaches from the least subnormal up to e^70.
+  const Exponential e(v_larger(splat<f32>(LEAST), x), LIFT);
+  if (__builtin_expect(isa::lane_bits(x > 70.f), 0))
+    return x > MOST ? splat<f32>(__builtin_inff()) : isa::scale_or_zero(e.excess + 1.f, e.rounded - LIFT, x, LEAST);
+  return polynomial(e.excess, 0x1p-25f, 0x1p-25f) * (x < LEAST ? F32{} : half_power(e.rounded));
 }
 
 // The same bits as 1 + v_exp(x), as in a sigmoid. What would be subnormal is lost in the sum, so one factor can scale.
 RS_INLINE F32 one_plus_exp(F32 x) {
-  if constexpr (isa::HAS_SCALE) return 1.f + v_exp(x);
-  const Exponential e(x);
-  return mad(polynomial(e.excess, 2.f, 2.f), half_power(v_larger(splat<f32>(ROUNDER - 126), e.n_plus_rounder)), splat<f32>(1.f));
+  const Exponential e(at_most(v_larger(splat<f32>(-80.f), x), 89.f));
+  return mad(polynomial(e.excess, 2.f, 2.f), half_power(e.rounded), splat<f32>(1.f));
 }
 
 // In float64, so that nearly every result rounds as eager's does. Recurrences magnify even the last bit.

@@ -226,7 +226,9 @@ class VectorValues:
                 return call("v_larger" if then is high else "v_smaller", self.value(then), self.value(otherwise))
             case Apply("div", _, (dividend, Const() as divisor)) if is_small_quotient(dividend, divisor):
                 return call("small_quotient", self.value(dividend), in_place(literal(divisor)))
-            case Apply("add", torch.float32, (Const(value=1), Apply("exp", _, (power,)))):
+            case Apply("add", torch.float32, (Const(value=1), Apply("exp", _, (power,)) as grown)) if (
+                grown not in self.known
+            ):
                 return call("one_plus_exp", self.value(power))
             case Apply("mul", torch.int64, factors) if any(map(_is_widened_int32, factors)):
                 return call("short_product", *map(self.value, sorted(factors, key=_is_widened_int32, reverse=True)))
