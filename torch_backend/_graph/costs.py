@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_backend._graph.thresholds import FUSION, FusionTuning
-from torch_backend._ir.expr import Reduce
+from torch_backend._ir.expr import Expr, Reduce
 from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
@@ -37,7 +37,7 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size = max(hint(view.numel), 1)
     inputs = dict.fromkeys(read.view for read in reads)
-    ops, traffic = float(cost(view.element) + FUSION.tap * (len(reads) - len(inputs))), 0.0
+    ops, traffic = float(_own_ops(view.element) + FUSION.tap * (len(reads) - len(inputs))), 0.0
     sources: set[View] = set()
     for source in inputs:
         share, summary = min(hint(source.numel) / size, 1), known[source]
@@ -49,6 +49,12 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
     reduces = bool(find(Reduce, view.element))
     taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
     return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows, taps)
+
+
+def _own_ops(element: Expr) -> int:
+    """What depends on one index alone, such as a weight, is hoisted or tabulated. Coordinates still cost a permute."""
+    tabulated = [x for x in find(Expr, element) if not x.reads and len(x.axes) <= 1 < len(element.axes)]
+    return cost(element) - cost(*tabulated) + cost(*(lookup for lookup in find(Lookup, element) if lookup.ordered))
 
 
 def as_stored(view: View, summary: Summary) -> Summary:

@@ -47,4 +47,4 @@ CUDA_FUSION = FusionTuning(
 def fusion_tuning(target: Target) -> FusionTuning:
     if not isinstance(target, CpuTarget):
         return CUDA_FUSION
-    return replace(FUSION, lanes=target.lanes, table=target.table_length, byte=FUSION.byte * target.lanes / 16)
+    return replace(FUSION, lanes=target.lanes, table=target.table_length, byte=FUSION.byte * (target.lanes / 16) ** 0.5)
