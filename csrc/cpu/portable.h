@@ -106,7 +106,7 @@ RS_INLINE Halves to_bfloat(F32 v) { return isa::truncated<u16>((I32)((U32)v >> 1
 // Rounds to the nearest bfloat16, and leaves the low half undefined. `ShortNans` promises that it is 0 in every NaN.
 template <bool ShortNans> RS_INLINE F32 round_high_half(F32 v) {
   const U32 up = (U32)v + 0x7fff + ((U32)v >> 16 & 1);
-  return (F32)(ShortNans ? up : v == v ? up : (U32)v | 0x400000);
+  return (F32)(ShortNans ? up : up | (U32)(v != v));
 }
 
 // Partial loads and stores: only the first `bytes` of a vector touch memory, and a load zeroes the rest.

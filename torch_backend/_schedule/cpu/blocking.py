@@ -38,9 +38,9 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
         return None
     load, down = max(choices, key=lambda pair: (footprint(pair[0]), -pace(pair[0].index, pair[1].axis)))
     from_memory = outgrows_caches(stores, target)
-    is_narrow = target.lanes * min(load.dtype.itemsize, 4) < LINE_BYTES
-    is_far = footprint(load) > target.l2_bytes
-    collides = _aliases_in_l1(load, across) and _aliases_in_l1(stores[0], down)
+    tiles_a_line = LINE_BYTES // (target.lanes * min(load.dtype.itemsize, 4))
+    is_narrow, is_far = tiles_a_line > 1, footprint(load) > target.l2_bytes
+    collides = _aliases_in_l1(stores[0], down) and (_aliases_in_l1(load, across) or (tiles_a_line > 2 and is_far))
     has_long_rows = is_far and _needs_long_rows(down, across, stores, from_memory)
     staged = has_long_rows or (from_memory or collides if is_narrow else is_far and collides and not from_memory)
     staged = chosen("staged block", staged, [not staged])
@@ -82,8 +82,10 @@ def _needs_long_rows(down: For, across: For, stores: Sequence[Store], from_memor
 
 def _follows_input(load: Load, down: For, across: For, stores: Sequence[Store], from_memory: bool) -> bool:
     """Going along the input's rows suits a kernel with one stream in and one out."""
-    if large(accesses(stores))[1:] != [load] or stores[0].buffer.dtype.itemsize < 4:
+    if large(accesses(stores))[1:] != [load]:
         return False
+    if stores[0].buffer.dtype.itemsize < 4:  # Unless it must, since the input's lines would be evicted half used.
+        return _aliases_in_l1(load, across) and not _aliases_in_l1(stores[0], down)
     is_long = hint(across.longest) >= TUNING.long_for_its_height * hint(down.longest)
     return from_memory or not (is_long or _aliases_in_l1(stores[0], down))
 
