@@ -95,10 +95,10 @@ RS_INLINE F32 v_tanh(F32 x) {
 }
 
 RS_INLINE F32 v_erf(F32 x) {
-  F32 a = v_abs(x), z = a * a;
+  F32 z = at_most(x * x, 3.92f * 3.92f);  // From there on the quotient grows with x, past 1.
   F32 p = polynomial(z, 2.050085e-6f, 2.8488386e-4f, 3.7656538e-3f, 5.2748837e-2f, 1.9040728e-1f, 1.1283791f);
   F32 q = polynomial(z, 3.8091748e-5f, 1.162545e-3f, 1.4969289e-2f, 1.1410946e-1f, 5.020768e-1f, 1.f);
-  return v_copysign(a >= 3.92f ? splat<f32>(1.f) : at_most(a * p / q, 1.f), x);
+  return v_larger(splat<f32>(-1.f), at_most(x * p / q, 1.f));
 }
 
 }  // namespace restride

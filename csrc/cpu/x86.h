@@ -18,13 +18,15 @@ constexpr bool HAS_FMA = true, HAS_PERMUTE = true, HAS_SLEEF = true, HAS_STREAMI
 #ifdef __clang__
 #define RS_CONVERT(To, name, x) __builtin_convertvector(x, To)
 #define RS_EXTEND RS_CONVERT
+#define RS_OR_MEMORY "v"  // Given the choice, Clang always takes memory.
 template <class V> RS_INLINE V permute(V v, I32 index) {
   asm("vpermd %0, %1, %0" : "+v"(v) : "v"(index));
   return v;
 }
 #else
 #define RS_CONVERT RS_INSTRUCTION
-#define RS_EXTEND(To, name, x) RS_INSTRUCTION_ON("vm", To, name, x)  // Straight from memory, it needs no shuffle on AMD.
+#define RS_EXTEND(...) RS_INSTRUCTION_ON(RS_OR_MEMORY, __VA_ARGS__)  // Straight from memory, it needs no shuffle on AMD.
+#define RS_OR_MEMORY "vm"
 template <class V> RS_INLINE V permute(V v, I32 index) { return __builtin_shuffle(v, index); }
 #endif
 
@@ -63,8 +65,8 @@ template <class V> RS_INLINE V v_ceil(V a) { RS_FLOAT_INSTRUCTION(RS_ROUND, " $1
 template <class V> RS_INLINE V v_trunc(V a) { RS_FLOAT_INSTRUCTION(RS_ROUND, " $11,"); }
 template <class V> RS_INLINE V v_sqrt(V a) { RS_FLOAT_INSTRUCTION("vsqrt", ""); }
 template <class V> RS_INLINE V v_fma(V a, V b, V c) {
-  if constexpr (same<V, F32>) asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));
-  else asm("vfmadd213pd %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));
+  if constexpr (same<V, F32>) asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), RS_OR_MEMORY(c));
+  else asm("vfmadd213pd %2, %1, %0" : "+v"(a) : "v"(b), RS_OR_MEMORY(c));
   return a;
 }
 // The form that overwrites the sum. The one above would need two register copies, since the factors are used again.

@@ -20,7 +20,6 @@ from torch_backend._lower.formulas.elementwise import (
     promoting,
     require_floats,
     scaled,
-    tanh,
 )
 from torch_backend._lower.rules.logic import clamp
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
@@ -141,14 +140,20 @@ def softplus_backward(grad: Expr, x: Expr, beta: Operand, limit: Operand) -> Exp
     return where(scaled(x, beta) > limit, grad, grad * sigmoid(scaled(x, beta)))
 
 
+def _mish_gate(x: Expr) -> Expr:
+    """tanh(log1p(exp(x))), which is 1 to the last bit long before the exponential's square overflows."""
+    grown = exp(clamped(x, None, 20))
+    return (excess := grown * (grown + 2)) / (excess + 2)
+
+
 @pointwise(aten.mish.default, floats=True)
 def mish(x: Expr) -> Expr:
-    return x * tanh(log1p(exp(x)))
+    return x * _mish_gate(x)
 
 
 @pointwise(aten.mish_backward.default, floats=True)
 def mish_backward(grad: Expr, x: Expr) -> Expr:
-    gate = tanh(log1p(exp(x)))
+    gate = _mish_gate(x)
     return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
