@@ -28,6 +28,8 @@ template <int Size, int Registers> struct Window {
 
 template <class T, int Registers> RS_INLINE Vec<T> load(const T* p, const Window<sizeof(T), Registers>& window, int n) {
   if (sizeof(T) == 8 || !isa::HAS_PERMUTE) return gather(p, window.offsets, window.stride, n);
+  if constexpr (isa::HAS_SLOW_CROSSING && sizeof(T) == 4 && Registers > 3)  // So many permutes take longer than a gather.
+    if (__builtin_constant_p(n) && n == W) return gather(p, window.offsets, window.stride, All{});
   if constexpr (sizeof(T) < 8) {
     I32 found;
     if (__builtin_expect(window.fits, 1)) {

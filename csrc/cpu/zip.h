@@ -19,6 +19,7 @@ template <class Map> struct InHalves {
     return source / half * n + i / half * half + source % half;
   }
 };
+
 // Half A of a, then half B of b.
 template <int A, int B, class V, int... I> RS_INLINE V halves(V a, V b, Seq<I...>) {
   constexpr int HALF = W / 4;

@@ -92,7 +92,7 @@ def test_reductions_along_and_across_rows(cpu_target):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("batch, groups, size", [(1, 32, 4), (3, 8, 10), (2, 16, 16)])
+@pytest.mark.parametrize("batch, groups, size", [(1, 32, 4), (1, 12, 5), (3, 8, 10), (2, 16, 16)])
 def test_groups_of_adjacent_channels_are_reduced_channel_by_channel(batch, groups, size, dynamic):
     def fn(x, weight, bias, level):
         grouped = x.unflatten(1, (groups, -1))
@@ -154,6 +154,14 @@ def test_a_large_resize_stores_its_first_direction_and_never_gathers_across_layo
 
     record = agrees_with_eager(fn, randn(1, 20, 111, 99))
     assert (record.tactics, has_masks(record)) == (["resample", "resample", "transpose"], False)
+
+
+def test_a_doubling_resize_stores_neither_direction(cpu_target):
+    def fn(x, lateral):
+        return F.interpolate(x, scale_factor=2.0, mode="bilinear") + lateral
+
+    record = agrees_with_eager(fn, randn(2, 40, 30, 50), randn(2, 40, 60, 100))
+    assert len(record.kernels) == 1 or cpu_target in ("generic", "neon")
 
 
 def test_tiles_step_backwards_and_over_channels(cpu_target):
@@ -304,10 +312,15 @@ def test_a_staged_block_takes_several_inputs_and_the_regions_of_a_pad(cpu_target
     assert is_staged(code)
 
 
-@pytest.mark.parametrize("height, width, staged", [(1024, 1025, True), (1024, 600, False), (600, 1024, False)])
-def test_in_the_caches_a_block_is_staged_if_both_pitches_crowd(cpu_target, height, width, staged):
-    (code,) = agrees_with_eager(lambda x: x.t().contiguous(), randn(height, width).half()).kernels
-    assert is_staged(code) == staged
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8])
+@pytest.mark.parametrize("height, width", [(2048, 2049), (2048, 1200), (1200, 2048)])
+def test_in_the_caches_tiles_keep_out_of_crowded_sets(cpu_target, describe_cpu, dtype, height, width):
+    describe_cpu(l2_bytes=1 << 20, last_cache_bytes=32 << 20)
+    x = torch.randint(100, (height, width)).to(dtype)
+    (code,) = agrees_with_eager(lambda x: x.t().contiguous(), x).kernels
+    is_tiny = code.target.lanes * dtype.itemsize <= 16
+    assert is_staged(code) == (height == 2048 and (width == 2049 or is_tiny))
+    assert code.schedule.traced.numbers.downwards == (height == 1200)
 
 
 @pytest.mark.parametrize("length", [3, 9, 12, 25])

@@ -97,9 +97,7 @@ def _block_shape(
     if staged and has_long_rows:  # Within a quarter of L2.
         width = PAGE_BYTES // 2 // min(max(itemsize, 2), 4)
         return min(32 if itemsize < 4 else 128, max(target.l2_bytes // 4 // (width * itemsize) // 16, 1) * 16), width
-    if (
-        staged
-    ):  # Square, and twice the first cache in 32-bit elements. With narrow tiles of those, half of it.
+    if staged:  # Square, and twice the first cache in 32-bit elements. With narrow tiles of those, half of it.
         side = max(math.isqrt(2 * target.l1_bytes // 4) // 64, 1) * 64
         return (side // 4 if itemsize >= 4 and target.vector_bytes < LINE_BYTES else side), side
     lines, share = (16, 4) if from_memory else (4, 16)
