@@ -56,22 +56,22 @@ NESTS = {
     """,
     "staged transpose": """
         # transpose: an input is contiguous along another axis than the output
-        # Blocking(down=i0, across=i1, height=128, width=128, order=[i1, i0], staged=True, downwards=True, prefetches_next=False)
+        # Blocking(down=i0, across=i1, height=32, width=128, order=[i1, i0], staged=True, downwards=True, prefetches_next=False)
         parallel for i1b128 in [0, 16):
-          parallel for i0b128 in [0, 16):
-            scratch block0: f32[18432]
+          parallel for i0b32 in [0, 64):
+            scratch block0: f32[4608]
             vector for i1s in [128*i1b128, 128*i1b128 + 128) by 8:
-              for i0sb8 in [0, 16):
+              for i0sb8 in [0, 4):
                 registers tile0_0: f32[8]
-                for i0ss in [128*i0b128 + 8*i0sb8, 128*i0b128 + 8*i0sb8 + 8):
+                for i0ss in [8*i0sb8 + 32*i0b32, 8*i0sb8 + 32*i0b32 + 8):
                   prefetch a1[i0ss + 2048*i1s + 32] into L2
-                  tile0_0[-128*i0b128 + i0ss - 8*i0sb8] = a1[i0ss + 2048*i1s]
-                unrolled for i0s in [128*i0b128 + 8*i0sb8, 128*i0b128 + 8*i0sb8 + 8):
-                  block0[-18432*i0b128 - 128*i1b128 + i1s + 144*i0s] = tile0_0[-128*i0b128 - 8*i0sb8 + i0s]
-            for i0 in [128*i0b128, 128*i0b128 + 128):
+                  tile0_0[-8*i0sb8 + i0ss - 32*i0b32] = a1[i0ss + 2048*i1s]
+                unrolled for i0s in [8*i0sb8 + 32*i0b32, 8*i0sb8 + 32*i0b32 + 8):
+                  block0[-128*i1b128 - 4608*i0b32 + i1s + 144*i0s] = tile0_0[-8*i0sb8 - 32*i0b32 + i0s]
+            for i0 in [32*i0b32, 32*i0b32 + 32):
               vector for i1 in [128*i1b128, 128*i1b128 + 128) by 8:
                 prefetch b2[i1 + 2048*i0 + 8192] into L2
-                b2[i1 + 2048*i0] = block0[-18432*i0b128 + i1 - 128*i1b128 + 144*i0]
+                b2[i1 + 2048*i0] = block0[i1 - 128*i1b128 - 4608*i0b32 + 144*i0]
     """,
     "interleave": """
         # interleave: 3 neighbouring elements are too few for a vector
