@@ -70,5 +70,13 @@ def test_a_result_may_be_changed_in_place_under_autograd():
     torch.testing.assert_close(z.grad, torch.full_like(z, -6j))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_through_complex_python_numbers(dynamic):
+    def fn(z, x):
+        return z * (1 + 2j), z / (0.1 - 3j), x * 2j, 2j - z, (1 + 1j) / z, z.add(z.flip(0), alpha=2 - 1j), z[0] * 0.1j
+
+    agrees_with_eager(fn, draw(7, grad=True), torch.randn(7, requires_grad=True), dynamic=dynamic)
+
+
 def test_verify_judges_complex_results():
     agrees_with_eager(lambda z: (z * z.conj()).exp() + 1, draw(4, 9), options={"verify": True})

@@ -25,7 +25,9 @@ def packet_of(node: fx.Node) -> Any:
 
 
 def is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    """A view of a Python number is a new tensor."""
+    shares = getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    return shares and bool(node.all_input_nodes)
 
 
 def owns_memory(node: fx.Node) -> bool:

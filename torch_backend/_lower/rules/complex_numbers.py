@@ -80,7 +80,13 @@ for _names, _rule in ((_VIEWS, _moved), (_PART_BY_PART, _part_by_part)):
 
 lowers_complex(aten.view_as_real.default)(lambda out, x: x.pairs)
 lowers_complex(aten.view_as_complex.default)(lambda out, x: Complex(x))
-lowers_complex(aten._conj.default)(lambda out, x: Complex(x.pairs, not x.conjugated))
+
+
+@lowers_complex(aten._conj.default)
+def conjugate(out: Spec, x: Complex | complex) -> Complex:
+    """Autograd also conjugates the Python numbers that an op was given."""
+    tensor = x if isinstance(x, Complex) else converted(out, x)
+    return Complex(tensor.pairs, not tensor.conjugated)
 
 
 def _formula(*ops: Any) -> Callable[[Callable[..., Any]], Any]:
