@@ -36,7 +36,8 @@ template <int Stride, int Length, int Offset> struct GroupsInHalves {
 template <int K, int Position, int Count, class T, class On> RS_INLINE Vec<T> load_every(const T* p, On on) {
   constexpr int SIZE = sizeof(T);
   const int n = on;
-  if constexpr (isa::HAS_SLOW_CROSSING && same<On, All> && SIZE < 4 && K * SIZE % 4 && 7 * K + Count >= 16 / SIZE && K > 1) {
+  constexpr bool SPLITS_WORDS = K > 1 && K * SIZE % 4 != 0, FILLS_A_HALF = ((W - 1) * K + Count) * SIZE >= 16;
+  if constexpr (isa::HAS_SLOW_CROSSING && same<On, All> && SPLITS_WORDS && FILLS_A_HALF) {
     using Groups = GroupsInHalves<K * SIZE, Count * SIZE, Position * SIZE / 4 * 4>;
     return unpack_low<T>((I32)((U32)Groups::words((const u8*)p, CountTo<Groups::PARTS>{}) >> Position * SIZE % 4 * 8));
   } else if constexpr (SIZE == 1 && (K == 3 || K == -3) && isa::HAS_PERMUTE) {  // One pixel in each lane, which its channels share.

@@ -84,7 +84,7 @@ def _follows_input(load: Load, down: For, across: For, stores: Sequence[Store], 
     """Going along the input's rows suits a kernel with one stream in and one out."""
     if large(accesses(stores))[1:] != [load]:
         return False
-    if stores[0].buffer.dtype.itemsize < 4:  # Unless it must, since the input's lines would be evicted half used.
+    if stores[0].buffer.dtype.itemsize < 4:  # Narrow ones do so only if the input's lines would be evicted half used.
         return _aliases_in_l1(load, across) and not _aliases_in_l1(stores[0], down)
     is_long = hint(across.longest) >= TUNING.long_for_its_height * hint(down.longest)
     return from_memory or not (is_long or _aliases_in_l1(stores[0], down))
