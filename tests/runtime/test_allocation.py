@@ -47,3 +47,28 @@ def test_inference_mode_does_not_carry_over(doubled):
     with torch.inference_mode():
         assert doubled(1.0).is_inference()
     assert not doubled(1.0).is_inference()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: torch.ops.inductor.resize_storage_bytes_(y, 0),
+        lambda y: torch.ops.inductor.resize_storage_bytes_(y, 64),
+        lambda y: y.numpy(),
+        lambda y: y.resize_(900, 900),
+        lambda y: setattr(y.untyped_storage(), "owner", "someone"),
+    ],
+)
+def test_an_output_is_like_a_new_tensor_whatever_became_of_earlier_ones(doubled, spoil):
+    for _ in range(6):
+        spoil(doubled(1.0))
+    y = doubled(3.0)
+    assert y.eq(6).all() and y.untyped_storage().nbytes() == y.nbytes and not vars(y.untyped_storage())
+    assert y.resize_(700, 700).shape == (700, 700)
+
+
+def test_a_copy_on_write_keeps_its_values(doubled):
+    twin = torch._lazy_clone(doubled(1.0))
+    for _ in range(6):
+        doubled(5.0)
+    assert twin.eq(2).all()

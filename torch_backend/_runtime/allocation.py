@@ -5,8 +5,11 @@ malloc would give fresh pages, which fault, or alternate between two blocks, whi
 
 import ctypes
 import mmap
+import sys
+import weakref
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._C._dynamo import guards
@@ -21,10 +24,27 @@ _use_count = torch._C._storage_Use_Count
 _madvise = ctypes.PyDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-# Each entry has a size and a type, a tensor that no caller sees, and its StorageImpl. A storage whose Python
-# object was ever made counts as in use for good, so one that was resized or shared through it never comes back.
-# A thread owns an entry from popping it until it puts it back.
-_recent: deque[tuple[int, torch.dtype, torch.Tensor, int]] = deque(maxlen=_KEPT)
+
+class _Block:
+    """Memory that outputs view. A thread owns a block from popping it off `_recent` until it puts it back."""
+
+    def __init__(self, elements: int, dtype: torch.dtype) -> None:
+        self.kind = elements, dtype
+        self.base = empty_large((elements,), (1,), dtype)
+        self._storage = self.base.untyped_storage()
+        self._when_new = self._state()
+
+    def is_as_new(self) -> bool:
+        """Whether nothing refers to the storage, and nobody has freed, moved, shared, pinned or marked it."""
+        return self._state() == self._when_new
+
+    def _state(self) -> tuple[Any, ...]:
+        storage = self._storage
+        holders = _use_count(storage._cdata), sys.getrefcount(storage), weakref.getweakrefcount(storage)
+        return holders, storage.data_ptr(), storage.nbytes(), storage.resizable(), len(vars(storage))
+
+
+_recent: deque[_Block] = deque(maxlen=_KEPT)
 
 
 def empty_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -40,19 +60,17 @@ def recycled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, e
     """A dense tensor of that many `elements`."""
     if elements * dtype.itemsize > _MOST_BYTES:
         return empty_large(shape, strides, dtype)
-    entry = None
+    block = None
     for _ in range(len(_recent)):  # Few calls and no context manager: a kernel has just emptied the core's caches.
         try:
-            entry = _recent.pop()
+            block = _recent.pop()
         except IndexError:
             break
-        if entry[0] == elements and entry[1] is dtype and _use_count(entry[3]) == 1:
+        if block.kind == (elements, dtype) and block.is_as_new():
             break
-        _recent.appendleft(entry)
-        entry = None
-    if entry is None:
-        base = empty_large((elements,), (1,), dtype)
-        entry = elements, dtype, base, torch._C._storage_address(base)  # type: ignore[attr-defined]
-    output = view(entry[2], shape, strides, 0)
-    _recent.append(entry)
+        _recent.appendleft(block)
+        block = None
+    block = block or _Block(elements, dtype)
+    output = view(block.base, shape, strides, 0)
+    _recent.append(block)
     return output
