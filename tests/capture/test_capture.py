@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -315,3 +316,16 @@ def test_floats_that_are_fixed_cost_no_second_trace_of_the_aten_graph():
     norm = torch.nn.LayerNorm(6, eps=0.01, elementwise_affine=False)
     record = agrees_on_calls(lambda x, f: norm(x) * f, [(torch.randn(4, 6), f) for f in (0.5, 0.7)], dynamic=True)
     assert len(record.graphs) == torch._dynamo.utils.counters["aot_autograd"]["total"] == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_wrapper_is_skipped_only_where_it_has_nothing_to_do(dynamic):
+    def skips(fn, *args):
+        with mock.patch.object(capture, "without_wrapper", wraps=capture.without_wrapper) as without_wrapper:
+            compile_recorded(fn, dynamic)[0](*args)
+        return without_wrapper.called
+
+    x = torch.randn(4, 5)
+    assert skips(lambda x: (x.sin(), x.sum(0)), x)
+    assert not any(skips(fn, x) for fn in (lambda x: x.sin_(), lambda x: (x[0], x + 1)))
+    assert not skips(lambda x: x.sin(), TwoTensor(x, x + 1))
