@@ -69,3 +69,22 @@ def test_a_kernel_that_fails_stops_the_run_with_its_own_error():
         compiled(x, w, rows + 101)
     assert len(steps(record, LaunchRun)) == 1
     torch.testing.assert_close(compiled(x, w, rows), fn(x, w, rows), rtol=1e-4, atol=1e-4)
+
+
+def test_each_thread_gets_its_own_error():
+    def fn(w, rows, a, b):
+        return F.embedding(rows, w).softmax(0).sum(1), (a // b).flip(0).cumsum(0)
+
+    compiled, record = compile_recorded(fn)
+    w, rows, a = randn(10, 8), torch.zeros(5000, dtype=torch.long), torch.ones(7000, dtype=torch.long)
+    compiled(w, rows, a, a.clone())
+
+    def fail_often(n):
+        args = (w, rows + 10 + n, a, a.clone()) if n % 2 else (w, rows, a, a * 0)
+        for _ in range(500):
+            with pytest.raises(IndexError if n % 2 else RuntimeError, match=str(10 + n) if n % 2 else "ZeroDivision"):
+                compiled(*args)
+
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(fail_often, range(4))]
+    assert len(steps(record, LaunchRun)) == 1

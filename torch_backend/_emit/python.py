@@ -78,7 +78,7 @@ class _ScriptWriter:
 
     def run(self, run: ir.LaunchRun) -> None:
         name, offsets = f"launches{run.launches[0].number}", dict(run.offsets)
-        words = {f"{name}.table": 0, f"{name}.position": 1}
+        words = {f"{name}.table": 0, f"{name}.position.address": 1}
 
         def word(text: str, addend: int = 0) -> tuple[int, int]:
             return words.setdefault(text, len(words)), addend

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -34,8 +35,8 @@ def bounds(tensor: torch.Tensor) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-class Failures:
-    """Raises what a kernel's status stands for, with the details that the kernel left at `address`."""
+class Failures(threading.local):
+    """Raises what a kernel's status stands for, with the details that it left at the calling thread's `address`."""
 
     def __init__(self, failures: Sequence[tuple[type[Exception], str]]) -> None:
         self._failures = failures
