@@ -68,6 +68,14 @@ def test_scan_and_map_over_strided_rows(grad):
     compare(lambda xs, y: map_over(lambda x, y: (x * y).sin(), xs, y), lambda xs, y: (xs * y).sin(), [(xs, state)])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch refuses it")
+def test_scan_over_no_steps():
+    compiled, record = compile_recorded(lambda h, xs: scan(lambda h, x: (h * 0.5 + x, h - x), h, xs), fullgraph=True)
+    start = torch.randn(4)
+    assert_values(compiled(start, torch.randn(0, 4)), (start, torch.empty(0, 4)))
+    assert not record.fallbacks
+
+
 def test_what_a_body_leaves_to_eager_is_reported():
     def fn(x, flag):
         return torch.cond(flag, lambda x: x.digamma() + 1, lambda x: x * 2, (x,))

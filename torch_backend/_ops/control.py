@@ -15,9 +15,9 @@ def cond(condition: Any, then: Body, otherwise: Body, operands: Values) -> Value
 
 
 def _passes(test: Body, body: Body, carried: Values, fixed: Values) -> Iterator[Values]:
-    """What each pass leaves. With none, that is a copy of the start, since no result may be an operand."""
+    """What each pass leaves. With none, that is the start."""
     if not test([*carried, *fixed])[0]:
-        yield [x.clone() if isinstance(x, torch.Tensor) else x for x in carried]
+        yield _copied(carried)
         return
     while True:
         yield (carried := body([*carried, *fixed]))
@@ -35,6 +35,9 @@ def while_loop_stack_output(test: Body, body: Body, carried: Values, fixed: Valu
 
 def scan(body: Body, carried: Values, sequences: Values, fixed: Values) -> Values:
     rows, count = [], len(carried)
+    if not len(sequences[0]):  # As in eager, one step on zeros shows the shapes of the empty stacks.
+        results = body([*carried, *(x.new_zeros(x.shape[1:]) for x in sequences), *fixed])
+        return *_copied(carried), *(None if x is None else x.new_empty((0, *x.shape)) for x in results[count:])
     for items in zip(*(x.unbind() for x in sequences), strict=True):
         results = body([*carried, *items, *fixed])
         carried = results[:count]
@@ -44,6 +47,11 @@ def scan(body: Body, carried: Values, sequences: Values, fixed: Values) -> Value
 
 def map_impl(body: Body, sequences: Values, fixed: Values) -> Values:
     return scan(body, (), sequences, fixed)
+
+
+def _copied(start: Values) -> Values:
+    """No result may be an operand."""
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in start]
 
 
 def _stacked(rows: Sequence[Values]) -> Values:
