@@ -74,7 +74,7 @@ def test_freezing_precomputes_constants_but_not_state():
 
 
 def test_what_is_packed_dies_with_its_weight():
-    once, weight = Once(lambda w: w * 2), randn(4)
+    once, weight = Once(lambda w: w * 2, object()), randn(4)
     result = weakref.ref(once(weight))
     assert once(weight) is result()
     del weight
@@ -104,7 +104,7 @@ def frozen(model, x):
 def counting():
     """A `Once` that doubles its weight, and a list that grows whenever it computes."""
     computed = []
-    return Once(lambda weight: computed.append(None) or weight * 2), computed
+    return Once(lambda weight: computed.append(None) or weight * 2, object()), computed
 
 
 def train(model, x):
@@ -278,7 +278,7 @@ def test_models_that_share_memory_do_not_undo_each_others_result():
 
 @pytest.mark.parametrize("compute", [lambda w: (w, None), lambda w: [w[1:]]])
 def test_a_result_does_not_keep_its_weight_alive(compute):
-    once, weight = Once(compute), randn(4)
+    once, weight = Once(compute, object()), randn(4)
     result = weakref.ref(once(weight)[0])
     del weight
     gc.collect()
@@ -293,3 +293,20 @@ def test_vectors_are_frozen_only_where_their_contents_can_be_compared():
         return _can_be_watched(node)
 
     assert [watched(8, "cpu"), watched(8, "cuda"), watched((8, 8), "cuda")] == [True, False, True]
+
+
+@torch.no_grad()
+def test_graphs_share_one_packed_copy(always_generate):
+    first, second = nn.Linear(256, 256), nn.Linear(256, 256)
+    compiled, record = compile_recorded(lambda x, n: second(first(x) if n else x), False, {"freezing": True})
+    with mock.patch.object(freezing_once, "_Entry", wraps=freezing_once._Entry) as packed:
+        for rows, n in ((40, 1), (41, 1), (48, 0)):
+            x = randn(rows, 256)
+            torch.testing.assert_close(compiled(x, n), second(first(x) if n else x), rtol=1e-4, atol=1e-4)
+    assert (len(record.graphs), packed.call_count) == (3, 2)
+
+
+def test_another_view_of_a_weight_gets_its_own_result():
+    weight, onces = randn(4, 4), [Once(lambda w: w * 2, "double") for _ in range(2)]
+    for once, view in [*zip(onces, (weight, weight.t()), strict=True)] * 2:
+        assert torch.equal(once(view), view * 2)

@@ -9,7 +9,7 @@ import functools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,18 +57,29 @@ class _Entry:
     watchers: list[Any]
 
 
+class _Entries(dict[tuple[Any, ...], _Entry]):
+    """A plain dict cannot be referred to weakly."""
+
+
+_shared: "weakref.WeakValueDictionary[Hashable, _Entries]" = weakref.WeakValueDictionary()
+
+
 class Once:
     """`compute` of some tensors, done again only for other tensors or after a change.
 
     Results are kept by storage. A reference to a tensor, even a weak one, would make `swap_tensors` refuse it.
+    Those with one `recipe` compute the same, and share their results. Each is always given weights of one layout.
     """
 
-    def __init__(self, compute: Callable[..., Any]) -> None:
-        self._compute = compute
-        self._entries: dict[tuple[Any, ...], _Entry] = {}
+    def __init__(self, compute: Callable[..., Any], recipe: Hashable) -> None:
+        self._compute, self._recipe = compute, recipe
+        self._entries: _Entries | None = None
         _watch_optimizers()
 
     def __call__(self, *weights: torch.Tensor) -> Any:
+        if self._entries is None:
+            layouts = tuple((weight.shape, weight.stride(), weight.dtype) for weight in weights)
+            self._entries = _shared.setdefault((self._recipe, layouts), _Entries())
         places, state, versions = [], [], []
         for weight in weights:
             storage, counted = weight.untyped_storage(), not weight.is_inference()
@@ -85,10 +96,21 @@ class Once:
                 return entry.result
         seen = deque([*(entry.versions if entry else ()), versions], _ALIASES)
         contents = [_Contents(weight) for weight in weights if weight.is_cpu]
-        watchers = [weakref.ref(weight.untyped_storage(), lambda _: entries.pop(key, None)) for weight in weights]
+        watchers = [weakref.ref(weight.untyped_storage(), _forgetter(entries, key)) for weight in weights]
         result = _apart_from(weights, self._compute(*(weight.detach() for weight in weights)))
         entries[key] = _Entry(result, state, seen, contents, watchers)
         return result
+
+
+def _forgetter(entries: _Entries, key: tuple[Any, ...]) -> Callable[[Any], None]:
+    """It must not keep the entries alive, or results would outlive their graphs until the next collection."""
+    reference = weakref.ref(entries)
+
+    def forget(_: Any) -> None:
+        if alive := reference():
+            alive.pop(key, None)
+
+    return forget
 
 
 def _apart_from(weights: Sequence[torch.Tensor], result: Any) -> Any:

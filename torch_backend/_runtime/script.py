@@ -82,8 +82,12 @@ def load_script(executable: Executable, functions: Mapping[int, Function], keep:
                 return define(script, launchers)
             case Script():
                 body = define(x, {})
-                return (keep or (lambda compute, _: Once(compute)))(lambda *weights: body([*weights])[0], x)
+                return (keep or once)(lambda *weights: body([*weights])[0], x)
         return x
+
+    def once(compute: Callable[..., Any], script: Script) -> Once:
+        has_objects = any(name in script.text for name in executable.constants)  # Which no text describes.
+        return Once(compute, object() if has_objects else repr(script))
 
     def define(script: Script, names: Mapping[str, Any]) -> Run:
         scope = {"math": math, "torch": torch, **HELPERS, **executable.constants, **names}

@@ -45,9 +45,9 @@ class Freezer:
         for node in reversed(self._constant):
             if node in needed:
                 needed.update(node.all_input_nodes)
-        variables: dict[fx.Node, Any] = {
-            node: Opaque(f"frozen{n}") for n, node in enumerate(self._constant) if node in needed
-        }
+        # Numbered among themselves, so that other graphs that prepare the same weight get the same program.
+        in_order = [node for node in self._constant if node in needed]
+        variables: dict[fx.Node, Any] = {node: Opaque(f"frozen{n}") for n, node in enumerate(in_order)}
 
         def call(name: str, target: Any, *arguments: Any) -> EagerCall:
             args, kwargs = fx.node.map_arg(arguments, variables.__getitem__)
