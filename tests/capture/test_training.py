@@ -140,10 +140,10 @@ def test_a_weight_changed_before_the_backward_is_an_error(fn):
         assert "modified by an inplace operation" in str(error)
 
 
-def test_what_nothing_can_change_is_saved_without_a_copy():
-    x, w = torch.randn(8, requires_grad=True), torch.randn(8, requires_grad=True)
+def test_what_eager_saves_is_saved_without_a_copy():
+    x, w = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
     h = x.clone()
-    y = compile_recorded(lambda h, w: h.sin() + F.pad(w, (9, 9)).sin().sum())[0](h, w)
+    y = compile_recorded(lambda h, w: F.pad(h, (9, 9)).sin().sum() + h @ w)[0](h, w)
     assert {saved.data_ptr() for saved in y.grad_fn.saved_tensors} == {h.data_ptr(), w.data_ptr()}
 
 

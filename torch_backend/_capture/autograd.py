@@ -1,6 +1,7 @@
 """Our side of AOTAutograd: how it traces, what it learned of a graph, and a few decompositions."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -14,11 +15,28 @@ from torch._inductor.fx_passes import dedupe_symint_uses
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_mask, random_seed
 
+_BATCH_NORM = aten._native_batch_norm_legit_functional.default
+
 
 def traced_facts() -> Any:
     """What AOTAutograd found out about the inputs and outputs of the graph in tracing now, or None."""
     context = torch._guards.TracingContext.try_get()
     return None if context is None else context.fw_metadata
+
+
+def leave_statistics_uncounted(module: fx.GraphModule) -> None:
+    """Eager's batch norm updates its running statistics without counting that in their version counters. AOTAutograd
+    would count it, and so fail the backward pass of an earlier call that saved them."""
+    facts, inputs = traced_facts(), module.graph.find_nodes(op="placeholder")
+    if facts is None or len(facts.input_info) != len(inputs):
+        return
+    for write in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        statistic, value = write.args[:2]
+        while value.target is operator.getitem and value.args[0].target is _BATCH_NORM and value.args[1] in (3, 4):
+            value = value.args[0].args[value.args[1]]  # The new mean and variance have the old ones' positions.
+        if value is statistic:
+            counted = facts.mutated_graph_handled_indices_seen_by_autograd
+            counted[:] = [n for n in counted if inputs[n] is not statistic]
 
 
 @contextlib.contextmanager

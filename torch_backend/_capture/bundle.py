@@ -21,6 +21,7 @@ from torch_backend._capture.fallback import TRANSFORMED, LazyModule, announced
 from torch_backend._capture.modes import amend_autograd_function, gradient_positions, unless_transformed
 from torch_backend._ir import pickling
 from torch_backend._ir.executable import Executable
+from torch_backend._ops.usage import Reach
 from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run
 
@@ -49,6 +50,8 @@ class HeldBackward(HeldCode):
     def __init__(self, graph: fx.GraphModule, orders: dict[str, tuple[int, ...]]) -> None:
         super().__init__(None, None)
         self.graph, self.orders, self.gradients = graph, orders, gradient_positions(graph.graph)
+        written = {node.args[0] for node in graph.graph.nodes if node.target is torch.ops.aten.copy_.default}
+        self.written = [n for n, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in written]
 
     def attach(self, compile: "BackwardCompiler", source: LazyModule) -> None:
         self._compile = compile
@@ -61,6 +64,8 @@ class HeldBackward(HeldCode):
         return self.run
 
     def __call__(self, inputs: Any) -> Any:
+        if self.written:
+            torch.autograd.graph.increment_version([inputs[n] for n in self.written])
         return self._checked(inputs)
 
     @functools.cached_property
@@ -74,7 +79,8 @@ class HeldBackward(HeldCode):
         return pickling.dumps(self.graph, None if self.executable else self.graph)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in ("pickled_graph", "orders", "gradients")}
+        names = "pickled_graph", "orders", "gradients", "written"
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
 
 
 BackwardCompiler = Callable[[HeldBackward], tuple[Executable | None, Run]]
@@ -101,15 +107,15 @@ def bundling(take: Callable[[Any], None] | None) -> Iterator[None]:
         yield
 
 
-def bundle_bytes(entry: Any) -> bytes:
+def bundle_bytes(entry: Any, reach: Reach | None) -> bytes:
     if entry.runtime_metadata.tokens:
         raise pickle.PicklingError("torch does not restore the wrapper for ops with side effects")
     entry.aot_joint_graph_str = entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
-    return pickling.dumps((entry, torch._C._is_any_autocast_enabled()))
+    return pickling.dumps((entry, reach, torch._C._is_any_autocast_enabled()))
 
 
 def unbundle(data: bytes, compile: BackwardCompiler, source: LazyModule) -> Callable[..., Any]:
-    entry, autocast = pickle.loads(data)
+    entry, reach, autocast = pickle.loads(data)
     if entry.compiled_bw:
         entry.compiled_bw.result.attach(compile, source)
     context = torch._guards.TracingContext.try_get() or torch._guards.TracingContext(FakeTensorMode())
@@ -117,5 +123,5 @@ def unbundle(data: bytes, compile: BackwardCompiler, source: LazyModule) -> Call
     with torch._guards.tracing(context), torch.autocast("cpu") if autocast else contextlib.nullcontext():
         wrapped = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
     if entry.compiled_bw:
-        amend_autograd_function(entry.runtime_metadata)
+        amend_autograd_function(entry.runtime_metadata, reach)
     return lambda *args: wrapped([*args])

@@ -15,7 +15,12 @@ from torch._functorch import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torch_backend._capture.aliases import ReturnedViews
-from torch_backend._capture.autograd import DECOMPOSITIONS, traced_facts, tracing_as_eager_runs
+from torch_backend._capture.autograd import (
+    DECOMPOSITIONS,
+    leave_statistics_uncounted,
+    traced_facts,
+    tracing_as_eager_runs,
+)
 from torch_backend._capture.bundle import BackwardCompiler, HeldBackward, HeldCode, bundle_bytes, bundling
 from torch_backend._capture.captured import Captured
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
@@ -24,6 +29,7 @@ from torch_backend._capture.floats import restart_if_floats_are_fixed
 from torch_backend._capture.modes import amend_autograd_function
 from torch_backend._capture.overlap import entangled, watch_for
 from torch_backend._capture.partition import partition
+from torch_backend._capture.reach import masking_unused_outputs
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Compiled, compile_graph
 from torch_backend._ir.executable import Executable
@@ -31,6 +37,7 @@ from torch_backend._ir.graph import EagerCall
 from torch_backend._ir.pickling import can_keep_values
 from torch_backend._observe import progress
 from torch_backend._observe.log import logger
+from torch_backend._ops.usage import Reach
 from torch_backend._options import Options
 from torch_backend._runtime.script import Run
 from torch_backend.errors import Rejected
@@ -78,6 +85,7 @@ class Capture:
         self._forward: Compiled
         self._marks: Marks | None = None
         self._trained: Any = None
+        self._reach: Reach | None = None
         self._bundle: bytes | None = None
         self.captured: Captured | None = None
 
@@ -96,7 +104,7 @@ class Capture:
         try:
             views = ReturnedViews(module)
             with progress.shown("tracing"), _collecting_seldom(), views.bases_returned(), tracing_as_eager_runs():
-                with bundling(self._take_bundle if self._later else None):
+                with bundling(self._take_bundle if self._later else None), masking_unused_outputs(self._take_reach):
                     compiled = backend(retarget(module), self._inputs)
         except _Abandoned:
             return module.forward
@@ -108,8 +116,8 @@ class Capture:
                 reason = Rejected(OVERLAP)
             self._observe(Outcome("inference", module, None, excuse(reason, self._source, self._options)))
             return module.forward
-        if self._trained:
-            amend_autograd_function(self._trained)
+        if self._trained and self._reach:
+            amend_autograd_function(self._trained, self._reach)
         executable = self._forward.executable
         if self._marks is not None:
             compiled = without_wrapper(self._forward.run, self._marks)
@@ -133,6 +141,7 @@ class Capture:
                 raise
             raise _Abandoned from error
         self._observe(Outcome(phase, graph, compiled))
+        leave_statistics_uncounted(graph)
         calls_torch = any(isinstance(x, EagerCall) for x in compiled.fused.steps)  # Which sees grad mode and autocast.
         if phase == "forward":
             self._trained = traced_facts()
@@ -152,9 +161,12 @@ class Capture:
             held.finish()
         return held
 
+    def _take_reach(self, reach: Reach) -> None:
+        self._reach = reach
+
     def _take_bundle(self, entry: Any) -> None:
         try:
-            self._bundle = None if self._marks is not None else bundle_bytes(entry)
+            self._bundle = None if self._marks is not None else bundle_bytes(entry, self._reach)
         except Exception as error:
             logger.info("restride: a graph cannot be stored: %s", error)
 
@@ -201,7 +213,8 @@ def _mutated_inputs(count: int) -> Iterable[int]:
     facts = traced_facts()
     if facts is None:
         return range(count)
-    changes = [info.mutates_data for info in facts.input_info]
+    in_backward = facts.indices_of_inputs_that_requires_grad_with_mutations_in_bw  # Despite the name, any input.
+    changes = [info.mutates_data or n in in_backward for n, info in enumerate(facts.input_info)]
     if len(changes) != count:
         return range(count if any(changes) else 0)
     return [n for n in range(count) if changes[n]]

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch_backend._capture.aliases import Links
 from torch_backend._capture.direct import Marks, without_wrapper
-from torch_backend._capture.fallback import DUAL, OVERLAP, LazyModule, announced
-from torch_backend._capture.modes import unless_dual
+from torch_backend._capture.fallback import DUAL, OVERLAP, OVERRIDDEN, LazyModule, announced
+from torch_backend._capture.modes import has_tangents
 from torch_backend._capture.overlap import Watch, guarded
 from torch_backend._ir.executable import Executable
+from torch_backend._ops.overrides import watcher
 from torch_backend._runtime.link import link
 
 if TYPE_CHECKING:
@@ -28,7 +29,15 @@ class Captured:
     def around(self, compiled: Callable[..., Any], source: LazyModule) -> Callable[..., Any]:
         """`compiled` is the body as a function, and `source` is Dynamo's graph."""
         compiled = guarded(self.links.linked(compiled), announced(source, source, OVERLAP), self.watch)
-        return unless_dual(compiled, announced(source, source, DUAL))
+        dual, overridden = announced(source, source, DUAL), announced(source, source, OVERRIDDEN)
+        overrides_changed = watcher()
+
+        def run(*args: Any) -> Any:
+            if has_tangents(args):
+                return dual(*args)
+            return overridden(*args) if overrides_changed() else compiled(*args)
+
+        return run
 
     def revived(self, compile: "BackwardCompiler", source: LazyModule) -> Callable[..., Any]:
         if isinstance(self.body, tuple):

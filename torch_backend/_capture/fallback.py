@@ -13,6 +13,7 @@ from torch_backend.errors import BuildError, FallbackError, Rejected, RestrideEr
 
 OVERLAP = "an input that the graph changes shares memory with another input"
 DUAL = "an input carries a forward-mode tangent"
+OVERRIDDEN = "a kernel or an autocast rule was registered or removed after it was compiled"
 TRANSFORMED = "its backward pass is given batched gradients or forward-mode tangents"
 _warned: set[str] = set()
 
@@ -52,7 +53,7 @@ def _place_of(module: fx.GraphModule) -> str:
 def _warn_once(reason: str, place: str = "") -> None:
     if (message := f"running in eager. {place}{reason}") not in _warned:
         _warned.add(message)
-        if reason == OVERLAP:  # Such inputs are supported, and must still work where warnings are errors.
+        if reason in (OVERLAP, OVERRIDDEN):  # These are supported, and must still work where warnings are errors.
             logger.warning("restride: %s", message)
         else:
             warn(message)

@@ -3,6 +3,7 @@
 AOTAutograd gets each of these wrong, some without a word. Here they give eager's answer or a clear error.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +13,8 @@ from torch import fx
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch.autograd import forward_ad
 
+from torch_backend._ops.usage import Reach, members
+
 _NO_SECOND_BACKWARD = (
     "restride: a gradient made with create_graph=True cannot be differentiated again through compiled code. "
     'Run the forward pass of this step in eager, for instance under torch.compiler.set_stance("force_eager").'
@@ -19,13 +22,11 @@ _NO_SECOND_BACKWARD = (
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
-def _any_dual(values: Sequence[Any]) -> bool:
-    return any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
-
-
-def unless_dual(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
+def has_tangents(values: Sequence[Any]) -> bool:
     """Kernels know nothing of forward-mode tangents, and no guard of Dynamo's looks for them."""
-    return lambda *args: eager(*args) if forward_ad._current_level >= 0 and _any_dual(args) else compiled(*args)
+    if forward_ad._current_level < 0:
+        return False
+    return any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
 
 
 def gradient_positions(backward: fx.Graph) -> list[int]:
@@ -39,21 +40,28 @@ def unless_transformed(
 
     def run(args: list[Any]) -> Any:
         batched = any(isinstance(args[n], torch.Tensor) and _is_batched(args[n]) for n in gradients)
-        return eager(*args) if batched or (forward_ad._current_level >= 0 and _any_dual(args)) else compiled(args)
+        return eager(*args) if batched or has_tangents(args) else compiled(args)
 
     return run
 
 
-def amend_autograd_function(facts: Any) -> None:
+def amend_autograd_function(facts: Any, reach: Reach) -> None:
     """`facts` identify the autograd function that AOTAutograd has just made for a graph."""
-    facts.bw_donated_idxs = []  # We never write into a saved tensor, so `retain_graph` needs no refusal.
     for function in torch.autograd.Function.__subclasses__():
-        if getattr(function, "metadata", None) is facts:
-            _amend(function)
+        if _is_made_from(function, facts):
+            _amend(function, facts, reach)
 
 
-def _amend(function: Any) -> None:
-    forward, backward = function.forward, function.backward
+def _is_made_from(function: Any, facts: Any) -> bool:
+    unpacked = getattr(function, "maybe_subclass_metadata", None)
+    return getattr(function, "metadata", None) is facts or bool(unpacked and unpacked.fw_metadata is facts)
+
+
+def _amend(function: Any, facts: Any, reach: Reach) -> None:
+    forward, backward, key = function.forward, function.backward, function._compiled_autograd_key
+    is_boxed, differentiable = getattr(function, "boxed_grads_call", False), members(reach.outputs)
+    # We never write into a saved tensor, so `retain_graph` needs no refusal.
+    facts.bw_donated_idxs = function.metadata.bw_donated_idxs = []
 
     def anchored_forward(ctx: Any, *args: Any) -> Any:
         # A gradient may depend on every input. AOTAutograd links it only to those that it saved, so a second
@@ -61,20 +69,40 @@ def _amend(function: Any) -> None:
         with torch.enable_grad():
             inputs = [x for x in args if getattr(x, "requires_grad", False)]
             ctx.anchor = _failing_in_backward([torch.empty(0), *inputs])[0]
-        return forward(ctx, *args)
+        results = forward(ctx, *args)
+        ctx.set_materialize_grads(False)  # An unused output must be told from one whose gradient is zero.
+        ctx.zeros = {n: _zeros_like_later(results[n]) for n in differentiable if len(differentiable) > 1}
+        return results
+
+    def backward_of_all(ctx: Any, gradients: list[Any]) -> Any:
+        for n, zeros in ctx.zeros.items():
+            if gradients[n] is None:
+                gradients[n] = zeros()
+        args = [gradients] if is_boxed else gradients
+        if not any(isinstance(x, torch.Tensor) and _is_batched(x) for x in gradients):
+            return backward(ctx, *args)
+        with patch.object(runtime_wrappers, "coerce_to_expected_memory_format", _coerce_batched):
+            return backward(ctx, *args)
 
     def anchored_backward(ctx: Any, *args: Any) -> Any:
-        given = args[0] if getattr(function, "boxed_grads_call", False) else args
-        if any(isinstance(x, torch.Tensor) and _is_batched(x) for x in given):
-            with patch.object(runtime_wrappers, "coerce_to_expected_memory_format", _coerce_batched):
-                results = backward(ctx, *args)
-        else:
-            results = backward(ctx, *args)
+        gradients = args[0] if is_boxed else [*args]
+        used = sum(1 << n for n in differentiable if gradients[n] is not None)
+        results = reach.gradients(used, lambda: backward_of_all(ctx, gradients))
         if not torch.is_grad_enabled():
             return results
         return tuple(x if x is None else _failing_in_backward([x, ctx.anchor])[0] for x in results)
 
+    def key_for_compiled_autograd(ctx: Any) -> Any:
+        ctx.set_materialize_grads(True)  # It copies the backward graph, and never calls our function.
+        return key(ctx)
+
     function.forward, function.backward = staticmethod(anchored_forward), staticmethod(anchored_backward)
+    function._compiled_autograd_key = staticmethod(key_for_compiled_autograd)
+
+
+def _zeros_like_later(x: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """It does not keep `x` alive."""
+    return functools.partial(torch.zeros, x.shape, dtype=x.dtype, layout=x.layout, device=x.device)
 
 
 def _failing_in_backward(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -1,8 +1,9 @@
 """Split a joint graph into a forward and a backward, which computes cheap values again rather than saving them."""
 
+import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -10,14 +11,16 @@ import torch
 from torch import fx
 from torch._functorch import compile_utils, partitioners
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch._guards import detect_fake_mode
+from torch._prims.rng_prims import run_and_save_rng_state
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_backend._ir.graph import leaves
-from torch_backend._lower.nodes import owns_memory, packet_of
+from torch_backend._capture.snapshots import Snapshots, snapshots_in
+from torch_backend._lower.nodes import REPLAYS, op_of, packet_of
 from torch_backend._lower.saved import mark_saved
 from torch_backend._lower.table import RULES, aten
 from torch_backend._ops.random import random_mask, random_seed
+from torch_backend._ops.usage import used_groups
 from torch_backend._ops.whole import circular_pad
 
 # Torch's partitioner expects ops to have been decomposed, so its lists lack these.
@@ -37,24 +40,31 @@ def partition(
     """The cut is where the fewest bytes have to be saved. `examples` are the inputs of Dynamo's graph."""
     for node in joint.graph.find_nodes(op="call_function", target=random_seed):
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # Checkpointing then needs no generator state.
+    for node in joint.graph.find_nodes(op="call_function", target=used_groups):
+        node.meta["partitioner_tag"] = "must_be_in_backward"
     for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
         node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")  # A saved view would fix a layout.
     joint.graph.eliminate_dead_code()
-    saved_by_eager = _storages(filter(_is_read_by_backward, joint.graph.nodes))
+    static = set(options.get("static_lifetime_input_indices") or ())
+    snapshots = Snapshots(joint.graph, _weights(joint.graph, examples, static))
+    joint.graph.eliminate_dead_code()
     draws = [packet_of(node) for node in joint.graph.nodes if _may_draw(node)]
     op_lists, choose = _with_our_ops(partitioners.get_default_op_list()), partitioners.choose_saved_values_set
 
-    def choose_with_draws(graph: fx.Graph, info: Any, *args: Any, **kwargs: Any) -> list[fx.Node]:
-        return [*dict.fromkeys([*choose(graph, info, *args, **kwargs), *_drawn(info.required_fw_nodes)])]
+    def choose_with_unrepeatable(graph: fx.Graph, info: Any, *args: Any, **kwargs: Any) -> list[fx.Node]:
+        unrepeatable = [*_drawn(info.required_fw_nodes), *snapshots_in(graph)]  # Torch drops those that are not read.
+        return [*dict.fromkeys([*choose(graph, info, *args, **kwargs), *unrepeatable])]
 
     # The partitioner takes none of this as an argument. Dynamo's lock lets one graph compile at a time.
     with (
         patch.object(partitioners, "get_default_op_list", lambda: op_lists),
-        patch.object(partitioners, "choose_saved_values_set", choose_with_draws),
+        patch.object(partitioners, "choose_saved_values_set", choose_with_unrepeatable),
         patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *draws]),  # Never a common subexpression.
     ):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
-    _copy_what_may_change(forward, options["num_fwd_outputs"], examples, saved_by_eager)
+    for node in (*forward.graph.nodes, *backward.graph.nodes):
+        give_replayed_draw_its_value(node)
+    snapshots.finish(forward, options["num_fwd_outputs"])
     mark_saved(forward, backward, options["num_fwd_outputs"])
     return forward, backward
 
@@ -90,51 +100,28 @@ def _drawn(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     return [node for node in draws + parts if isinstance(node.meta.get("val"), torch.Tensor)]
 
 
-def _is_read_by_backward(node: fx.Node) -> bool:
-    """Before the cut, these are the tensors that eager's autograd saves."""
-    return any(
-        (partitioners._has_tag_is_backward(user) or partitioners.must_recompute(user))
-        and not isinstance(user.meta.get("val"), torch.SymInt)
-        for user in node.users
-    )
+def give_replayed_draw_its_value(node: fx.Node) -> None:
+    """The partitioner wraps a checkpoint's random ops in calls that set the generator, and leaves those untraced."""
+    if node.target in REPLAYS and "val" not in node.meta:
+        op = op_of(node)
+        given = node.args[node.args.index(op) + 1 :], {k: x for k, x in node.kwargs.items() if k != "rng_state"}
+        args, kwargs = fx.node.map_arg(given, lambda arg: arg.meta["val"])
+        with detect_fake_mode() or contextlib.nullcontext():
+            node.meta["val"] = op(*args, **kwargs)
+        if node.target is run_and_save_rng_state:
+            state = next(user for user in node.users if user.args[1] == 0)
+            node.meta["val"] = state.meta["val"], node.meta["val"]
 
 
-def _storages(nodes: Iterable[Any]) -> set[StorageWeakRef]:
-    values = (node.meta.get("val") for node in nodes if isinstance(node, fx.Node))
-    return {
-        StorageWeakRef(x.untyped_storage()) for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided
-    }
+def _weights(joint: fx.Graph, examples: Sequence[Any], static: Collection[int]) -> set[fx.Node]:
+    """Parameters and buffers, and any other leaf that an optimizer could hold."""
 
+    def is_trained_leaf(node: fx.Node) -> bool:
+        origin: Any = node.meta.get("desc")
+        while hasattr(origin, "base"):  # A part of a tensor subclass.
+            origin = origin.base
+        x = examples[origin.idx] if isinstance(origin, PlainAOTInput) else None
+        return isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
 
-def _copy_what_may_change(
-    forward: fx.GraphModule, count: int, examples: Sequence[Any], saved_by_eager: set[StorageWeakRef]
-) -> None:
-    """Save a copy of an input or output that the program is free to change before the backward pass.
-
-    It may change any that eager does not save, as in `h += f(h)`. A leaf that requires grad is left as it is: only an
-    optimizer changes one, and its version counter tells of that.
-    """
-    graph, output = forward.graph, forward.graph.output_node()
-    inputs, results = graph.find_nodes(op="placeholder"), leaves(output.args)
-    returned = [node for node in results[:count] if isinstance(node, fx.Node)]
-    parameters = [node for node in inputs if _is_parameter(node, examples)]
-    changed = [node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
-    # An output that is only a view gets a version counter of its own, so a change to it would go unnoticed.
-    versioned = _storages([*inputs, *filter(owns_memory, returned)])
-    safe = ((saved_by_eager & versioned) | _storages(parameters)) - _storages(changed)
-    exposed = _storages([*inputs, *returned]) - safe
-    for position, node in enumerate(results[count:], count):
-        if _storages([node]) & exposed:
-            with graph.inserting_after(inputs[-1] if node.op == "placeholder" else node):
-                results[position] = copy = graph.call_function(aten.clone.default, (node,))
-            copy.meta = node.meta | {"val": node.meta["val"].clone()}
-    output.args = (tuple(results),)
-    forward.recompile()
-
-
-def _is_parameter(node: fx.Node, examples: Sequence[Any]) -> bool:
-    origin: Any = node.meta.get("desc")
-    while hasattr(origin, "base"):  # A part of a tensor subclass.
-        origin = origin.base
-    x = examples[origin.idx] if isinstance(origin, PlainAOTInput) else None
-    return isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
+    primals = filter(partitioners._is_primal, joint.find_nodes(op="placeholder"))
+    return {node for n, node in enumerate(primals) if n in static or is_trained_leaf(node)}

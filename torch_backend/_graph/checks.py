@@ -17,10 +17,15 @@ def checks_for(graph: FusedGraph) -> dict[Buffer, str]:
     for call in calls:
         for result, memory in call.results:
             # Tracing often misjudges what ATen hands from an op to its backward, such as a recurrent net's workspace.
-            if result.items not in ((), (0,)) and getattr(call.target, "namespace", "") == "aten":
+            if result.items[-1:] not in ((), (0,)) and _runs_aten(call):
                 checks[memory.buffer] = "with_traced_strides"
             elif call.as_in_eager and memory.buffer not in passed_on:
                 checks[memory.buffer] = "of_traced_shape"
             else:
                 checks[memory.buffer] = "as_traced"
     return {buffer: "as_traced" if buffer in addressed else check for buffer, check in checks.items()}
+
+
+def _runs_aten(call: EagerCall) -> bool:
+    """Directly, or as the argument of a call that replays a generator's state."""
+    return any(getattr(op, "namespace", "") == "aten" for op in (call.target, *call.args))

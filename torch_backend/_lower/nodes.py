@@ -5,18 +5,30 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._prims import rng_prims
 
 from torch_backend._lower.table import aten
-from torch_backend._ops.random import LIBRARY_OPS
+from torch_backend._ops.random import random_seed
+from torch_backend._ops.usage import used_groups
 
 _NAMES = """
     mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation _weight_int8pack_mm _fft_r2c
     _fft_c2r
 """.split()
+_OURS = (random_seed, used_groups)
 _PARTS = ("convolution", "attention")
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SEE_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
+# Each of these runs the op among its arguments, with a generator's state that a checkpoint saves and replays.
+REPLAYS = (rng_prims.run_and_save_rng_state, rng_prims.run_with_rng_state, rng_prims.graphsafe_run_with_rng_state)
+
+
+def op_of(node: fx.Node) -> Any:
+    """The op that does the node's work."""
+    if node.target in REPLAYS:
+        return next(arg for arg in node.args if isinstance(arg, torch._ops.OpOverload))
+    return node.target
 
 
 def packet_of(node: fx.Node) -> Any:
@@ -57,4 +69,4 @@ def is_library(op: Any) -> bool:
 def returns_fresh_memory(op: Any) -> bool:
     """Whether the op is known neither to return its operands' memory nor to keep hold of it."""
     namespace, name = _name(op)
-    return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in LIBRARY_OPS
+    return (namespace == "aten" and (name in _NAMES or any(part in name for part in _PARTS))) or op in _OURS

@@ -24,6 +24,7 @@ from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import (
     is_library,
     is_view,
+    op_of,
     packet_of,
     reads_a_number,
     returns_fresh_memory,
@@ -189,7 +190,7 @@ class _Translator:
                 return self._generated(node, example)
             return self._lowered(node, example)
         except Rejected as refusal:
-            expected = is_library(node.target)
+            expected = is_library(op_of(node))
             if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
                 reason = "no kernel is generated for it" if expected and node.target not in GENERATED else str(refusal)
                 self.refusals.append(Refusal(node, reason, "" if expected else refusal.advice, expected))

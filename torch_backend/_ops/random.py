@@ -62,5 +62,3 @@ random_seed = torch.ops.restride.random_seed.default
 random_mask = torch.ops.restride.random_mask.default
 torch.library.register_fake(random_seed, lambda device: torch.empty(2, dtype=torch.int32, device=device), lib=_library)
 torch.library.register_fake(random_mask, lambda seed, size, _: seed.new_empty(size, dtype=torch.bool), lib=_library)
-
-LIBRARY_OPS = {random_seed}
