@@ -23,6 +23,7 @@ from torch_backend._observe import log, progress, stages
 from torch_backend._observe.origins import Origins
 from torch_backend._observe.verify.verifier import verifier
 from torch_backend._observe.watch import Watcher
+from torch_backend._ops.denormals import keeping_denormals
 from torch_backend._options import Options
 from torch_backend._runtime.kernels import Code, Loaded, build, generate, stored_form
 from torch_backend._runtime.link import link
@@ -63,6 +64,7 @@ class Compiled(Generated):
     watchers: list[Callable[[], Watcher]]
 
 
+@keeping_denormals()
 def generate_graph(
     module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
 ) -> Generated:

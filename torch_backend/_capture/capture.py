@@ -37,6 +37,8 @@ from torch_backend._ir.graph import EagerCall
 from torch_backend._ir.pickling import can_keep_values
 from torch_backend._observe import progress
 from torch_backend._observe.log import logger
+from torch_backend._ops.denormals import keeping_denormals
+from torch_backend._ops.overrides import overrides
 from torch_backend._ops.usage import Reach
 from torch_backend._options import Options
 from torch_backend._runtime.script import Run
@@ -102,16 +104,24 @@ class Capture:
             keep_inference_input_mutations=True,
         )
         try:
+            _refuse_hidden_overrides()
             views = ReturnedViews(module)
-            with progress.shown("tracing"), _collecting_seldom(), views.bases_returned(), tracing_as_eager_runs():
-                with bundling(self._take_bundle if self._later else None), masking_unused_outputs(self._take_reach):
-                    compiled = backend(retarget(module), self._inputs)
+            with (
+                progress.shown("tracing"),
+                _collecting_seldom(),
+                keeping_denormals(),
+                views.bases_returned(),
+                tracing_as_eager_runs(),
+                bundling(self._take_bundle if self._later else None),
+                masking_unused_outputs(self._take_reach),
+            ):
+                compiled = backend(retarget(module), self._inputs)
         except _Abandoned:
             return module.forward
         except Exception as error:
             if isinstance(error, RestartAnalysis) or error is self._refusal:
                 raise
-            reason = Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
+            reason = error if isinstance(error, Rejected) else _untraceable(error)
             if entangled(self._inputs, _changed_in_tracing(examples)):  # With symbolic sizes, it fails before we can.
                 reason = Rejected(OVERLAP)
             self._observe(Outcome("inference", module, None, excuse(reason, self._source, self._options)))
@@ -183,6 +193,19 @@ def compile_backward(
         return None, lambda args: graph(*args)
     observe(Outcome("backward", graph, compiled))
     return compiled.executable, compiled.run
+
+
+def _untraceable(error: Exception) -> Rejected:
+    return Rejected(f"AOTAutograd cannot trace it: {error}".splitlines()[0])
+
+
+def _refuse_hidden_overrides() -> None:
+    """An op with the user's kernel runs in eager by itself, provided that tracing leaves it in the graph."""
+    for each in overrides():
+        op = each.op
+        is_rewritten = op._schema.is_mutable or op.is_view or op in DECOMPOSITIONS or op._can_decompose()
+        if not each.is_autocast_rule and (is_rewritten or not each.is_device_kernel):
+            raise Rejected(f"{op} has a kernel that is not torch's, and tracing may not keep that op")
 
 
 @contextlib.contextmanager

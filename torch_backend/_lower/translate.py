@@ -36,6 +36,7 @@ from torch_backend._lower.saved import Orders, natural_strides, only_saved, retu
 from torch_backend._lower.table import COMPLEX_RULES, RULES, Spec, aten, rule_for
 from torch_backend._ops.control import CONTROL_FLOW
 from torch_backend._ops.helper_calls import scalar_bits
+from torch_backend._ops.overrides import Override, may_reach, overrides
 from torch_backend._symbolic.index import Size
 from torch_backend._symbolic.layout import dense_strides, is_dense, same_strides, stride_order
 from torch_backend._target import target_for
@@ -104,6 +105,7 @@ class _Translator:
         self.values: dict[fx.Node, Any] = {}
         self.constants: dict[str, Any] = outer.constants if outer else {}
         self.refusals: list[Refusal] = []
+        self.overrides: frozenset[Override] = outer.overrides if outer else overrides()
         self.mutations: list[tuple[View, View]] = []
         self.sees_storage = any(map(sees_storage, self.nodes))
         self.escaping = self._escaping()
@@ -180,12 +182,15 @@ class _Translator:
             return [self._results(node, example[0], self.values[args[0]]), None, None]
         if self.freezer.holds(node) and not is_view(node):
             return self.freezer.once(node.target, node.args, node.kwargs, example)
-        is_product = node.target in GENERATED and not touches_complex(node)
+        is_replaced = may_reach(node.target, self.overrides)
+        is_product = node.target in GENERATED and not touches_complex(node) and not is_replaced
         try:
             if isinstance(example, torch.SymInt) and not reads_a_number(node):
                 return self.builder.sizes.extent(example)
             if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in CONTROL_FLOW:
                 return self._control_flow(node, example)
+            if is_replaced:
+                raise Rejected("it may run a kernel that was registered through torch.library")
             if is_product:
                 return self._generated(node, example)
             return self._lowered(node, example)

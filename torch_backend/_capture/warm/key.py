@@ -19,8 +19,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import _config as symbolic_config
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import attention
+from torch.utils._pytree import tree_leaves
 
+from torch_backend._capture.warm.patches import torch_functions
 from torch_backend._capture.warm.size_guards import SizeGuards, spelled
+from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options
 from torch_backend._runtime.cache import make_key
 from torch_backend._runtime.identity import builder, processor
@@ -51,14 +54,21 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], options: Options, g
     if [*module.parameters(), *module.buffers()] or hasattr(module, "saved_tensors_hooks_pack_0"):
         raise Rejected("it holds tensors or hooks")
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    devices = {x.device for x in examples if isinstance(x, torch.Tensor) and x.is_cuda}
     return make_key(
         environment(options),
-        *sorted(f"{device} {target_for(device)}" for device in devices),
+        *gpus(module),
         *_inputs(inputs, examples),
         *guards.assumed(),
         *_nodes(module),
     )
+
+
+def gpus(module: fx.GraphModule) -> list[str]:
+    """A graph may make tensors on a GPU although its inputs are all on the CPU."""
+    nodes = [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
+    devices = {x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda}
+    return sorted(f"{device} {target_for(device)}" for device in devices)
 
 
 def environment(options: Options) -> str:
@@ -68,6 +78,8 @@ def environment(options: Options) -> str:
     modes = torch.overrides._get_current_function_mode_stack()
     if not all(type(mode) is torch.utils._device.DeviceContext for mode in modes):
         raise Rejected("a torch function mode is active")
+    if replaced := overrides():
+        raise Rejected(f"{next(iter(replaced)).op} has a kernel or an autocast rule that is not torch's")
     cuda, mkldnn, cudnn = torch.backends.cuda, torch.backends.mkldnn, torch.backends.cudnn
     state = [
         *(builder(), processor(), target_for(torch.device("cpu")), os.environ.get("CXX"), options),
@@ -83,6 +95,7 @@ def environment(options: Options) -> str:
         [op.fp32_precision for op in (mkldnn.matmul, mkldnn.conv, cuda.matmul, cudnn.conv)],  # type: ignore[attr-defined]
         *_settings(autograd_config),
         *_settings(symbolic_config),
+        *torch_functions(),
     ]
     return repr(state)
 

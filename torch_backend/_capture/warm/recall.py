@@ -16,7 +16,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch_backend._capture.captured import Captured
 from torch_backend._capture.fallback import LazyModule
 from torch_backend._capture.floats import restart_with_constants
-from torch_backend._capture.warm.key import environment, graph_key
+from torch_backend._capture.warm.key import environment, gpus, graph_key
 from torch_backend._capture.warm.size_guards import SizeGuards
 from torch_backend._capture.warm.store import fetch, store
 from torch_backend._ir.executable import Executable
@@ -90,7 +90,8 @@ def recall_backward(source: LazyModule, options: Options, held: "HeldBackward") 
     key = None
     try:
         if _may_cache(options):
-            key = make_key(environment(options), hashlib.sha256(held.pickled_graph).hexdigest(), repr(held.orders))
+            digest = hashlib.sha256(held.pickled_graph).hexdigest()
+            key = make_key(environment(options), *gpus(source()), digest, repr(held.orders))
             if executable := fetch(key):
                 return executable, link(executable)
     except Exception as error:

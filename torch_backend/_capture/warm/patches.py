@@ -1,0 +1,78 @@
+"""What stands behind the names of torch's functions, which a program can replace.
+
+Dynamo leaves a call to one of torch's Python functions in its graph, and that looks up others while it is traced.
+"""
+
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import typing_extensions
+
+from torch_backend.errors import Rejected
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MODULES = """
+    torch torch.functional torch.nn.functional torch._C._nn torch._VF torch.linalg torch.special torch.fft torch._refs
+    torch._refs.nn.functional torch._prims torch._decomp.decompositions torch._meta_registrations torch.utils.checkpoint
+""".split()
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_NEVER_TRACED = ("__repr__", "__str__", "__format__")
+
+
+def torch_functions() -> Iterator[str]:
+    """The origin of each. Raises `Rejected` if one is not torch's."""
+    owners = {name: sys.modules[name] for name in _MODULES if name in sys.modules} | {"torch.Tensor": torch.Tensor}
+    for owner, namespace in owners.items():
+        for name, member in [*vars(namespace).items()]:
+            member = member.fget if type(member) is property else member
+            if callable(member) and not isinstance(member, type) and name not in _NEVER_TRACED:
+                if (origin := _origin(member)) is None:
+                    raise Rejected(f"{owner}.{name} is not torch's own")
+                yield f"{name}={origin}"
+
+
+@functools.lru_cache(1 << 13)
+def _origin(function: Any) -> str | None:
+    """None unless it is part of torch or of Python, and so is all that it wraps."""
+    if isinstance(function, functools.partial):
+        inner = _origin(function.func)
+        arguments = [*function.args, *function.keywords.values()]
+        parts = [_origin(x) if callable(x) and not isinstance(x, type) else repr(x) for x in arguments]
+        return None if None in (inner, *parts) else f"{inner}({[*function.keywords]} {parts})"
+    if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return str(function)
+    if isinstance(function, types.FunctionType):
+        file = function.__code__.co_filename
+        is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" + os.sep not in file
+        if not (file.startswith(_TORCH) or is_standard or file == typing_extensions.__file__):
+            return None
+    elif not _comes_with_torch(function):
+        return None
+    wrapped = getattr(function, "__wrapped__", None)
+    inner = _origin(wrapped) if callable(wrapped) else ""
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return None if inner is None else f"{getattr(function, '__module__', '')}.{name} {inner}"
+
+
+def _comes_with_torch(x: Any) -> bool:
+    """For what is no Python function: a native one, a type alias, a cache or a static method."""
+    module = getattr(x, "__module__", None) if isinstance(x, _NATIVE) else type(x).__module__
+    known = (
+        "torch",
+        "builtins",
+        "math",
+        "_operator",
+        "_functools",
+        "functools",
+        "typing",
+        "typing_extensions",
+        "types",
+    )
+    return (module or "torch").partition(".")[0] in known
