@@ -13,7 +13,7 @@ HEADERS = {
 EXPLAIN = ["pygraphviz>=2", "rich>=13"]  # From version 2, the wheels of pygraphviz carry Graphviz.
 MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
 BENCHMARK = [*MEASURING, "onnx", "onnxruntime"]
-DEV = [*EXPLAIN, *MEASURING, "expecttest", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
+DEV = [*EXPLAIN, *MEASURING, "expecttest", "hypothesis", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
 
 setup(
     name="restride",
