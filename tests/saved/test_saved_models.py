@@ -11,7 +11,8 @@ import format_1
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_values, layout, tensors_in
+from shipping import MARKS, kernels_of
+from support import assert_values, layout, tensors_in
 from torch import nn, randn
 from torch.export import Dim
 
@@ -20,10 +21,7 @@ from torch_backend._saved import archive, repertoire
 from torch_backend._target import cpu_target_names, family_of_targets
 from torch_backend.errors import FallbackError, ModelFileError, RestrideError
 
-pytestmark = [
-    pytest.mark.skipif(DEVICE != "cpu", reason="saved models run on the CPU"),
-    pytest.mark.filterwarnings("error:restride"),
-]
+pytestmark = MARKS
 
 
 def small():
@@ -55,12 +53,6 @@ def round_trip(tmp_path, no_compiler):
         return torch_backend.load(tmp_path / "model")
 
     return trip
-
-
-def kernels_of(call):
-    with torch.profiler.profile() as profile:
-        call()
-    return sum(event.name.startswith("restride::") for event in profile.events())
 
 
 def agrees(loaded, model, *args, **kwargs):

@@ -42,13 +42,10 @@ def save(
     args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
     module, kwargs, table = _as_module(model), dict(example_kwargs or {}), WeightTable()
     names = _positional_names(module, len(args), kwargs)
-    with archive.replacing(path) as file, progress.shown("exporting"), torch.inference_mode(False), torch.no_grad():
-        graphs, members, traces = [], {}, {}
-        for number, (graph, data) in enumerate(export_graphs(module, names, args, kwargs, dynamic_shapes, table)):
-            members[member := f"graphs/{number}.pt2"] = data
-            graphs.append(graph := graph | {"member": member})
-            if trace := _traced(data, graph, table, chosen):
-                traces[number] = trace
+    with archive.replacing(path) as file, progress.shown("exporting"):
+        with torch.inference_mode(False), torch.no_grad():
+            exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
+        graphs, members, traces = _traced(exported, table, chosen)
         _mark_changed_weights(graphs, traces, table)
         for target in targets:
             variants = compile_variants([*traces.values()], table.described, chosen, target)
@@ -87,14 +84,26 @@ def _positional_names(module: torch.nn.Module, count: int, kwargs: Mapping[str, 
     return [*names[:count], *itertools.takewhile(kwargs.__contains__, names[count:])]
 
 
-def _traced(data: bytes, graph: Mapping[str, Any], table: WeightTable, options: Options) -> Retraced | None:
-    try:
-        return retrace(data, graph, table.described, {name: each["hint"] for name, each in graph["symbols"].items()})
-    except Rejected as refusal:
-        if options.strict:
-            raise FallbackError(f"restride: strict is set, and the model would run in eager: {refusal}") from refusal
-        warn(f"the saved model will run in eager: {refusal}")
-        return None
+def _traced(
+    exported: Sequence[tuple[dict[str, Any], bytes]], table: WeightTable, options: Options
+) -> tuple[list[dict[str, Any]], dict[str, bytes], dict[int, Retraced]]:
+    """The graphs to save, their members of the file, and by number the traces of those that can be compiled."""
+    graphs: list[dict[str, Any]] = []
+    members, traces = {}, {}
+    for graph, data in exported:
+        hints = {name: symbol["hint"] for name, symbol in graph["symbols"].items()}
+        try:
+            traces[len(graphs)] = retrace(data, graph, table.described, hints)
+        except Rejected as refusal:
+            if graph["zeros"] and 0 in traces:  # With an untraced graph no weight is frozen: too costly for a 0.
+                continue
+            if options.strict:
+                message = f"restride: strict is set, and the model would run in eager: {refusal}"
+                raise FallbackError(message) from refusal
+            warn(f"the saved model will run in eager: {refusal}")
+        members[member := f"graphs/{len(graphs)}.pt2"] = data
+        graphs.append(graph | {"member": member})
+    return graphs, members, traces
 
 
 def _mark_changed_weights(graphs: Sequence[dict[str, Any]], traces: Mapping[int, Retraced], table: WeightTable) -> None:

@@ -1,32 +1,28 @@
 """A model's exported graphs, each with its part of the manifest."""
 
 import io
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.export import Dim, ExportedProgram
-from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from torch_backend._observe.log import logger
-from torch_backend._saved.domain import evaluate
 from torch_backend._saved.retrace import python_text
+from torch_backend._saved.small_sizes import by_argument, corner_of, declared_dims, small_sizes, widen_ranges
 from torch_backend._saved.trees import LeafPath, describe_results, leaves_by_path
 from torch_backend._saved.weight_table import WeightTable
 from torch_backend._symbolic.layout import stride_order
 from torch_backend.errors import RestrideError
 
-_MOST_GRAPHS = 8  # Enough for every way in which three dynamic sizes can be 1.
-
 
 def export_graphs(
     module: torch.nn.Module, names: Sequence[str], args: Any, kwargs: Any, dynamic_shapes: Any, table: WeightTable
 ) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """torch.export takes a dynamic size to be at least 2. So each set of sizes that may be 1 gets a graph too."""
+    """torch.export takes a dynamic size to be at least 2. So each set of sizes that may be 0 or 1 gets a graph too."""
     leaves = leaves_by_path(dict(zip(names[: len(args)], args, strict=True)) | kwargs)
     structure = pytree.tree_structure((args, kwargs))
 
@@ -38,33 +34,19 @@ def export_graphs(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
     # Dense copies. Export would also take one tensor that is given twice for one input.
     general, data = exported(pytree.tree_map_only(torch.Tensor, torch.clone, [*leaves.values()]), dynamic_shapes)
-    yield general | {"ones": []}, data
-    may_be_one = [name for name, symbol in general["symbols"].items() if (symbol["range"][0] or 0) <= 1]
-    corners = (ones for count in range(len(may_be_one)) for ones in itertools.combinations(may_be_one, count + 1))
-    for ones in itertools.islice(corners, _MOST_GRAPHS - 1):
-        hints = {name: 1 if name in ones else symbol["hint"] for name, symbol in general["symbols"].items()}
-        values, dims = zip(*(_corner(*pair, hints) for pair in zip(leaves.values(), general["inputs"], strict=True)))
+    widen_ranges(general, declared_dims(module, structure, dynamic_shapes))
+    yield general | {"ones": [], "zeros": []}, data
+    for fixed in small_sizes(general["symbols"]):
+        hints = {name: symbol["hint"] for name, symbol in general["symbols"].items()} | fixed
         try:
-            graph, data = exported(values, _by_argument(module, structure, dims))
-        except Exception as error:  # The model itself refuses these sizes.
+            corner = [corner_of(*pair, hints, fixed) for pair in zip(leaves.values(), general["inputs"], strict=True)]
+            values, dims = zip(*corner, strict=True)
+            graph, data = exported(values, by_argument(module, structure, dims))
+        except Exception as error:  # A call with these sizes will be refused.
             logger.info("restride: no graph is saved for the sizes %s: %s", hints, error)
         else:
-            yield graph | {"ones": list(ones)}, data
-
-
-def _corner(example: Any, described: Mapping[str, Any], hints: Mapping[str, int]) -> tuple[Any, Any]:
-    """An example for these sizes, and which of them stay dynamic."""
-    sizes = [evaluate(size, hints) for size in described.get("sizes", ())]
-    dims = {n: Dim.AUTO for n, size in enumerate(sizes) if size > 1 and isinstance(described["sizes"][n], str)}
-    if "dtype" not in described:
-        return sizes[0] if sizes else example, dims.get(0)
-    return torch.empty_permuted(sizes, described["order"], dtype=example.dtype, device="cpu"), dims
-
-
-def _by_argument(module: torch.nn.Module, structure: Any, dims: Sequence[Any]) -> Any:
-    """`dims` nested as torch.export wants them. It reads a registered class as the list of its fields."""
-    numbered = _combine_args(module, *pytree.tree_unflatten(range(len(dims)), structure))
-    return _tree_map_with_path(lambda _, n: dims[n], numbered)
+            ones, zeros = ([name for name in fixed if fixed[name] == value] for value in (1, 0))
+            yield graph | {"ones": ones, "zeros": zeros}, data
 
 
 def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: WeightTable) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`torch_backend.load`."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ from torch_backend._capture.overlap import Watch, guarded
 from torch_backend._ir.names import resolve
 from torch_backend._runtime.conform import as_traced
 from torch_backend._saved import archive
-from torch_backend._saved.domain import Given, dense_like, symbols_for
+from torch_backend._saved.domain import Given, choose_graph, dense_like
 from torch_backend._saved.repertoire import Repertoire, best_target
 from torch_backend._saved.trees import assembler, leaves_by_path, path_text
 from torch_backend._saved.weight_table import read_weights
@@ -69,7 +68,7 @@ class SavedModel:
 
     def _prepare(self, *given: Any) -> Callable[[list[Any]], Any]:
         """The function for inputs of these shapes."""
-        number, symbols = self._choose(given)
+        number, symbols = choose_graph(self._graphs, given)
         graph, run = self._graphs[number], self._code.compiled(number, symbols)
         weights = [self._weights[n] for n in graph["weights"]]
         first, assemble = [*symbols.values(), *weights], assembler(graph["results"])
@@ -94,12 +93,3 @@ class SavedModel:
         watch = Watch([], [(n, n in changed) for n, _, _ in tensors]) if changed else None
         checked = guarded(in_saved_layout, eager, watch)
         return lambda inputs: assemble(checked(*inputs))
-
-    def _choose(self, given: Sequence[Any]) -> tuple[int, dict[str, int]]:
-        symbols = symbols_for(self._graphs[0], given, conditions=False)  # Those take each size to be at least 2.
-        ones = {name for name, value in symbols.items() if value == 1}
-        for number, graph in enumerate(self._graphs):
-            if number and set(graph["ones"]) == ones:
-                with contextlib.suppress(RestrideError):  # Its own export may have found further conditions.
-                    return number, symbols_for(graph, given)
-        return 0, symbols_for(self._graphs[0], given)

@@ -46,6 +46,7 @@ class Retraced:
     conditions: tuple[str, ...]
     weights: dict[int, int]
     changed: frozenset[int]
+    has_empty_inputs: bool
 
 
 def read_graph(data: bytes) -> fx.GraphModule:
@@ -80,7 +81,8 @@ def retrace(data: bytes, graph: Described, weights: Sequence[Described], hints: 
         raise Rejected("it changes a buffer that shares memory with another")
     conditions = [f"{name} == {x}" if isinstance(x, int) else f"{name} >= 2" for name, x in symbols.items()]
     conditions += [python_text(guard.expr.xreplace(names)) for guard in env.guards]
-    return Retraced(module, tuple(dict.fromkeys(conditions)), dict(enumerate(graph["weights"], len(symbols))), changed)
+    numbers = dict(enumerate(graph["weights"], len(symbols)))
+    return Retraced(module, tuple(dict.fromkeys(conditions)), numbers, changed, bool(graph.get("zeros")))
 
 
 def compile_variants(
@@ -91,8 +93,11 @@ def compile_variants(
     def frozen(trace: Retraced) -> frozenset[int]:
         return frozenset(n for n, each in trace.weights.items() if options.freezing and not weights[each]["changes"])
 
+    def options_for(trace: Retraced) -> Options:
+        return replace(options, strict=False) if trace.has_empty_inputs else options  # There is nothing to fuse.
+
     with building_for(target), _plain_inference():
-        made = [generate_graph(trace.module, options, frozen(trace)) for trace in traces]
+        made = [generate_graph(trace.module, options_for(trace), frozen(trace)) for trace in traces]
     sources = [*dict.fromkeys(code.source for each in made for code in each.codes.values())]
     progress.doing(f"building {len(sources)} kernels for {target}")
     built = compile_sources(cpu.recipe(cpu_target(target)), sources) if sources else []
