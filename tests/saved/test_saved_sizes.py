@@ -110,3 +110,10 @@ def test_the_number_of_graphs_is_bounded_and_covers_common_cases():
 def test_results_keep_their_order(tmp_path):
     result = shipped(tmp_path, lambda x: {"z": x + 1, 3: {"y": x + 2, "b": x + 3}, "a": x}, randn(2))(randn(2))
     assert [*result] == ["z", 3, "a"] and [*result[3]] == ["y", "b"]
+
+
+def test_a_negative_zero_is_another_number(tmp_path):
+    loaded = shipped(tmp_path, lambda x, y: x / y, (randn(2), 0.0))
+    assert loaded(torch.ones(2), 0.0).tolist() == [torch.inf] * 2
+    with pytest.raises(RestrideError, match="y is -0.0"):
+        loaded(torch.ones(2), -0.0)

@@ -41,6 +41,11 @@ def _meet(spans: Iterable[tuple[int, int, bool]]) -> bool:
     return False
 
 
+def overlap(tensors: Iterable[tuple[torch.Tensor, bool]]) -> bool:
+    """Whether a tensor that changes may share memory with another. Each comes with whether it changes."""
+    return _meet((x.data_ptr(), _reach(x), changes) for x, changes in tensors)
+
+
 def entangled(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
     """Whether AOTAutograd might trace a mutated input as a view of memory that it shares with another.
 

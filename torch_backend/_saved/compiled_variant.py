@@ -5,6 +5,26 @@ from dataclasses import dataclass
 
 from torch_backend._ir.executable import Executable
 from torch_backend._saved.domain import evaluate
+from torch_backend._saved.returned_views import ReturnedView
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a graph does to its arguments, which are its weights and then its inputs.
+
+    `views` are by output. The last outputs take the places of the `assigned` weights.
+    The strides of the `layout_bound` decide whether the graph changes or returns them, or a copy.
+    """
+
+    changed: frozenset[int]
+    views: Mapping[int, ReturnedView]
+    assigned: tuple[int, ...]
+    layout_bound: frozenset[int]
+
+    @property
+    def unsettled(self) -> set[int]:
+        """The arguments that may differ in the next call."""
+        return {*self.changed, *self.assigned, *(view.base for view in self.views.values())}
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,6 +33,7 @@ class CompiledVariant:
 
     conditions: tuple[str, ...]
     executable: Executable
+    effects: Effects
 
     def serves(self, symbols: Mapping[str, int]) -> bool:
         return all(evaluate(condition, symbols) for condition in self.conditions)

@@ -21,6 +21,12 @@ class Given(NamedTuple):
     shape: tuple[int, ...]
 
 
+class GivenFloat(str):
+    """A float by its spelling, since -0.0 equals 0.0 and a NaN equals nothing."""
+
+    __repr__ = str.__str__
+
+
 def evaluate(expression: str | int, symbols: Mapping[str, Any]) -> Any:
     if isinstance(expression, int):
         return expression

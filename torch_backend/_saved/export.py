@@ -1,5 +1,6 @@
 """`torch_backend.save`."""
 
+import gc
 import inspect
 import itertools
 import os
@@ -53,6 +54,7 @@ def save(
         settings = {"freezing": chosen.freezing, "winograd": chosen.winograd}
         manifest = {"arguments": names, "graphs": graphs, "weights": table.described, "options": settings}
         archive.write(file, manifest | {"builder": builder(), "targets": targets}, {**members, **table.members})
+    gc.collect()  # Tracing leaves cycles that refer to the model, and would keep it after the caller drops it.
 
 
 def _targets(targets: Sequence[str] | None) -> list[str]:
@@ -107,12 +109,15 @@ def _traced(
 
 
 def _mark_changed_weights(graphs: Sequence[dict[str, Any]], traces: Mapping[int, Retraced], table: WeightTable) -> None:
-    """And the changed inputs. A graph that could not be traced may change anything."""
+    """And the changed inputs. The caller may change a weight that is returned, and an untraced graph anything."""
     blocks = set()
     for number, graph in enumerate(graphs):
-        count = len(graph["weights"])
-        changed = traces[number].changed if number in traces else range(count + len(graph["inputs"]))
+        count, trace = len(graph["weights"]), traces.get(number)
+        changed = trace.effects.changed if trace else range(count + len(graph["inputs"]))
+        unsettled = trace.effects.unsettled if trace else changed
+        layout_bound = trace.effects.layout_bound if trace else changed
         graph["changed_inputs"] = sorted(n - count for n in changed if n >= count)
-        blocks |= {table.described[graph["weights"][n]]["block"] for n in changed if n < count}
+        graph["layout_bound_inputs"] = sorted(n - count for n in layout_bound if n >= count)
+        blocks |= {table.described[graph["weights"][n]]["block"] for n in unsettled if n < count}
     for weight in table.described:
         weight["changes"] = weight["block"] in blocks

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from torch_backend._observe.log import logger
+from torch_backend._saved.model_export import export_model
 from torch_backend._saved.retrace import python_text
 from torch_backend._saved.small_sizes import by_argument, corner_of, declared_dims, small_sizes, widen_ranges
 from torch_backend._saved.trees import LeafPath, describe_results, leaves_by_path
@@ -27,8 +28,11 @@ def export_graphs(
     structure = pytree.tree_structure((args, kwargs))
 
     def exported(values: Sequence[Any], shapes: Any) -> tuple[dict[str, Any], bytes]:
-        program = torch.export.export(module, *pytree.tree_unflatten(values, structure), dynamic_shapes=shapes)
-        return _described(program, dict(zip(leaves, values, strict=True)), table), _without_weights(program)
+        example = pytree.tree_unflatten(values, structure)
+        capture = export_model(module, example, shapes)
+        graph = _described(capture.program, dict(zip(leaves, values, strict=True)), table)
+        graph["assigned"] = [graph["weights"].index(table.number(x, "assigned state")) for x in capture.assigned]
+        return graph, _without_weights(capture.program)
 
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)

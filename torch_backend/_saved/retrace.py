@@ -1,10 +1,7 @@
 """From a saved graph to compiled variants. `save` does this ahead of time, and `load` if a file has none that fit."""
 
-import contextlib
 import functools
-import io
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -22,16 +18,19 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch_backend._capture.autograd import DECOMPOSITIONS, traced_facts, tracing_as_eager_runs
 from torch_backend._capture.bundle import HeldCode, bundling
 from torch_backend._capture.retarget import retarget
-from torch_backend._compile import generate_graph
-from torch_backend._ir.names import register_our_ops
+from torch_backend._compile import Generated, generate_graph
 from torch_backend._lower.table import aten
 from torch_backend._observe import progress
 from torch_backend._ops.whole import MODES
 from torch_backend._options import Options
 from torch_backend._runtime import cpu
 from torch_backend._runtime.build import compile_sources
-from torch_backend._saved.compiled_variant import CompiledVariant
-from torch_backend._saved.domain import dense_like, evaluate
+from torch_backend._saved.compiled_variant import CompiledVariant, Effects
+from torch_backend._saved.domain import LEAST_TRACED, dense_like, evaluate
+from torch_backend._saved.find_aliases import drop_views, find_aliases
+from torch_backend._saved.returned_views import UNKNOWN, ReturnedView
+from torch_backend._saved.saved_graph import SavedGraph, read_graph
+from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._target import building_for, cpu_target
 from torch_backend.errors import Rejected
 
@@ -40,21 +39,13 @@ Described = Mapping[str, Any]  # A part of the manifest.
 
 @dataclass(frozen=True)
 class Retraced:
-    """A functional ATen graph. `weights` are numbers by position, and `changed` counts from the first weight."""
+    """A functional ATen graph. `weights` are numbers by position. The other positions count from the first weight."""
 
     module: fx.GraphModule
     conditions: tuple[str, ...]
     weights: dict[int, int]
-    changed: frozenset[int]
+    effects: Effects
     has_empty_inputs: bool
-
-
-def read_graph(data: bytes) -> fx.GraphModule:
-    """It takes the weights, and then the inputs."""
-    register_our_ops()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Torch warns of its own read-only buffers.
-        return torch.export.load(io.BytesIO(data)).graph_module
 
 
 def python_text(expression: sympy.Basic) -> str:
@@ -63,26 +54,47 @@ def python_text(expression: sympy.Basic) -> str:
 
 def retrace(data: bytes, graph: Described, weights: Sequence[Described], hints: Mapping[str, int]) -> Retraced:
     """Trace for the symbols' values in `hints`. As in Dynamo, a 0 or a 1 is a constant, and the rest stay symbolic."""
-    module, env = _as_dynamo_would_trace(read_graph(data), len(hints)), ShapeEnv()
+    with plain_inference():
+        return _retrace(read_graph(data, graph), graph, weights, hints)
+
+
+def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], hints: Mapping[str, int]) -> Retraced:
+    module, env = _as_dynamo_would_trace(saved.module, len(hints)), ShapeEnv()
     mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
     symbols = {name: _symbol(env, name, hints[name], each["range"]) for name, each in graph["symbols"].items()}
     names = {x.node._expr: sympy.Symbol(name, integer=True) for name, x in symbols.items() if not isinstance(x, int)}
     for condition in graph["conditions"]:
         torch._check(evaluate(condition, symbols))
-    with mode:
-        inputs = [*symbols.values(), *(_fake(weights[n], weights[n]["shape"]) for n in graph["weights"])]
-        inputs += [_fake(each, [evaluate(size, symbols) for size in each.get("sizes", ())]) for each in graph["inputs"]]
-    module, facts = _functional(module, inputs, mode)
+
+    def fakes() -> list[Any]:
+        with mode:
+            inputs = [*symbols.values(), *(_fake(weights[n], weights[n]["shape"]) for n in graph["weights"])]
+            return inputs + [_fake(x, [evaluate(n, symbols) for n in x.get("sizes", ())]) for x in graph["inputs"]]
+
+    def text(size: Any) -> int | str:
+        if isinstance(size, int):
+            return size
+        expression = size.node.expr
+        return python_text(expression.xreplace(names)) if expression.free_symbols <= names.keys() else UNKNOWN
+
+    functional, facts = _functional(module, inputs := fakes(), mode)
     if len(facts.input_info) != len(inputs) or facts.num_mutated_inp_runtime_indices or facts.tokens:
         raise Rejected("it changes the shape of an input, or has side effects")
     changed = frozenset(n - len(symbols) for n, info in enumerate(facts.input_info) if info.mutates_data)
     blocks = [weights[number]["block"] for number in graph["weights"]]
     if any(blocks.count(blocks[n]) > 1 for n in changed if n < len(blocks)):
         raise Rejected("it changes a buffer that shares memory with another")
+    views: dict[int, ReturnedView] = {}
+    layout_bound: frozenset[int] = frozenset()
+    if changed or any(info.output_type.name in ("alias_of_input", "is_input") for info in facts.output_info):
+        with mode:
+            views, layout_bound = find_aliases(module, fakes(), len(symbols), changed, text)
+        drop_views(functional, views)
     conditions = [f"{name} == {x}" if isinstance(x, int) else f"{name} >= 2" for name, x in symbols.items()]
     conditions += [python_text(guard.expr.xreplace(names)) for guard in env.guards]
     numbers = dict(enumerate(graph["weights"], len(symbols)))
-    return Retraced(module, tuple(dict.fromkeys(conditions)), numbers, changed, bool(graph.get("zeros")))
+    effects = Effects(changed, views, saved.assigned, layout_bound)
+    return Retraced(functional, (*dict.fromkeys(conditions),), numbers, effects, bool(graph.get("zeros")))
 
 
 def compile_variants(
@@ -90,25 +102,23 @@ def compile_variants(
 ) -> list[CompiledVariant]:
     """They share one build, which holds their kernels and no others."""
 
-    def frozen(trace: Retraced) -> frozenset[int]:
-        return frozenset(n for n, each in trace.weights.items() if options.freezing and not weights[each]["changes"])
+    def generated(trace: Retraced) -> Generated:
+        numbers = [*trace.weights.values()]  # An older file marks neither returned nor assigned weights as changing.
+        unsettled = {weights[numbers[n]]["block"] for n in trace.effects.unsettled if n < len(numbers)}
+        settled = [
+            n for n, x in trace.weights.items() if not (weights[x]["changes"] or weights[x]["block"] in unsettled)
+        ]
+        lenient = replace(options, strict=False) if trace.has_empty_inputs else options  # There is nothing to fuse.
+        return generate_graph(trace.module, lenient, frozenset(settled if options.freezing else ()))
 
-    def options_for(trace: Retraced) -> Options:
-        return replace(options, strict=False) if trace.has_empty_inputs else options  # There is nothing to fuse.
-
-    with building_for(target), _plain_inference():
-        made = [generate_graph(trace.module, options_for(trace), frozen(trace)) for trace in traces]
+    with building_for(target), plain_inference():
+        made = [*map(generated, traces)]
     sources = [*dict.fromkeys(code.source for each in made for code in each.codes.values())]
     progress.doing(f"building {len(sources)} kernels for {target}")
     built = compile_sources(cpu.recipe(cpu_target(target)), sources) if sources else []
     code = {source.name: binary for batch, binary in built for source in batch}
-    return [CompiledVariant(t.conditions, replace(each.executable, code=code)) for t, each in zip(traces, made)]
-
-
-@contextlib.contextmanager
-def _plain_inference() -> Iterator[None]:
-    with compile_lock, torch.no_grad(), torch._C._DisableAutocast():
-        yield
+    executables = [replace(each.executable, code=code) for each in made]
+    return [CompiledVariant(t.conditions, each, t.effects) for t, each in zip(traces, executables, strict=True)]
 
 
 def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode) -> tuple[fx.GraphModule, Any]:
@@ -120,7 +130,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorM
 
     backend = aot_autograd(fw_compiler=take, decompositions=DECOMPOSITIONS, keep_inference_input_mutations=True)
     context = torch._guards.tracing(torch._guards.TracingContext(mode))
-    with _plain_inference(), context, tracing_as_eager_runs(), bundling(None):
+    with context, tracing_as_eager_runs(), bundling(None):
         module = retarget(module)
         for part in _parts(module):
             for node in part.graph.nodes:
@@ -133,7 +143,7 @@ def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorM
 
 
 def _symbol(env: ShapeEnv, name: str, hint: int, ends: Sequence[int | None]) -> Any:
-    if hint < 2:
+    if hint < LEAST_TRACED:
         return hint
     symbol = env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
     size: Any = env.create_symintnode(symbol, hint=hint, source=ConstantSource(name))

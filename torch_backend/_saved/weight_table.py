@@ -22,7 +22,8 @@ class WeightTable:
     def __init__(self) -> None:
         self.described: list[dict[str, Any]] = []
         self.members: dict[str, torch.Tensor] = {}
-        self._numbers: dict[tuple[Any, ...], int] = {}
+        self._numbers: dict[int, int] = {}  # By identity: one of two tensors in the same place may be assigned to.
+        self._seen: dict[int, torch.Tensor] = {}  # Keeps those identities in use.
         self._blocks: dict[int, str] = {}
 
     def number(self, weight: Any, name: str) -> int:
@@ -32,10 +33,11 @@ class WeightTable:
         block = self._blocks.setdefault(storage._cdata, f"weights/{len(self._blocks)}")
         self.members.setdefault(block, torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
         place = block, str(x.dtype).removeprefix("torch."), tuple(x.shape), x.stride(), x.storage_offset()
-        if self._numbers.setdefault(place, len(self.described)) == len(self.described):
+        self._seen[id(weight)] = weight
+        if self._numbers.setdefault(id(weight), len(self.described)) == len(self.described):
             fields = dict(zip(("block", "dtype", "shape", "strides", "offset"), place, strict=True))
             self.described.append({"name": name, **fields, "changes": False})
-        return self._numbers[place]
+        return self._numbers[id(weight)]
 
 
 def read_weights(reader: Reader, described: Sequence[Mapping[str, Any]]) -> list[torch.Tensor]:

@@ -1,0 +1,104 @@
+"""One saved graph, for inputs of one set of sizes: their layouts, their overlaps, and the model's state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from torch_backend._capture.overlap import overlap
+from torch_backend._runtime.conform import as_traced
+from torch_backend._runtime.script import Run
+from torch_backend._saved.compiled_variant import Effects
+from torch_backend._saved.domain import dense_like, evaluate
+from torch_backend._saved.loaded_weights import LoadedWeights
+from torch_backend._saved.returned_views import moved_view
+from torch_backend._saved.trees import assembler
+
+_CPU = torch.device("cpu")
+
+
+class GraphCall:
+    """Positions are among the graph's arguments: its weights, and then its inputs. `eager` gives the `SavedGraph`."""
+
+    def __init__(
+        self,
+        graph: Mapping[str, Any],
+        symbols: Mapping[str, int],
+        weights: LoadedWeights,
+        compiled: tuple[Run, Effects] | None,
+        eager: Callable[[], Any],
+    ) -> None:
+        self._symbols, self._weights, self._eager = [*symbols.values()], weights, eager
+        self._numbers, self._assemble = graph["weights"], assembler(graph["results"])
+        count = len(self._numbers)
+        self._layouts = {n: _layout(x, symbols) for n, x in enumerate(graph["inputs"], count) if "dtype" in x}
+        self._run = compiled[0] if compiled else None
+        self._effects = compiled[1] if compiled else _assumed_effects(graph)
+        self._views = [(n, x.base, x.maker(symbols)) for n, x in self._effects.views.items() if x.is_known]
+        exposed = {*self._effects.assigned, *(view.base for view in self._effects.views.values())}
+        weights.share(weights.tensors[self._numbers[n]] for n in exposed if n < count)
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        outputs, assigned = self._run_any_layout([*map(self._weights.tensors.__getitem__, self._numbers), *inputs])
+        for n, x in zip(assigned, outputs[len(outputs) - len(assigned) :], strict=True):
+            self._weights.assign(self._numbers[n], x)
+        return self._assemble(outputs)
+
+    def _run_any_layout(self, given: list[Any]) -> tuple[list[Any], Sequence[int]]:
+        """The outputs, and the positions of the weights that the last of them replace."""
+        layouts, shared, changed = self._layouts, self._weights.shared, self._effects.changed
+        if shared:  # These are like inputs: they may overlap others, and an assigned one may have any strides.
+            layouts = layouts | {n: self._weights.layouts[x] for n, x in enumerate(self._numbers) if x in shared}
+        if not changed.isdisjoint(layouts) and overlap((given[n], n in changed) for n in layouts):
+            return self._run_eager(given)  # Kernels take what they change to lie apart from the rest.
+        laid_out, copied = [*given], []
+        for n, layout in layouts.items():
+            laid_out[n] = as_traced(given[n], *layout, _CPU, "An input")
+            if laid_out[n] is not given[n]:
+                copied.append(n)
+        if not self._effects.layout_bound.isdisjoint(copied):
+            return self._run_eager(given)
+        outputs, assigned = self._run_saved_layout(laid_out)
+        for n in copied:
+            if n in changed:
+                given[n].copy_(laid_out[n])
+            outputs = [moved_view(x, laid_out[n], given[n]) if _is_alias(x, laid_out[n]) else x for x in outputs]
+        return outputs, assigned
+
+    def _run_saved_layout(self, arguments: list[Any]) -> tuple[list[Any], Sequence[int]]:
+        # A tracer would not see kernels, and would take their results for empty tensors.
+        if self._run is None or torch._C._is_tracing() or _is_making_a_graph():
+            return self._run_eager(arguments)
+        outputs = [*self._run([*self._symbols, *arguments])]
+        if self._effects.changed:
+            increment_version([arguments[n] for n in self._effects.changed])
+        for n, base, make in self._views:
+            outputs[n] = make(arguments[base])
+        return outputs, self._effects.assigned
+
+    def _run_eager(self, arguments: list[Any]) -> tuple[list[Any], Sequence[int]]:
+        module, assigned = self._eager()
+        outputs = [*module.forward(*arguments)]
+        self._weights.share([*outputs, *(arguments[n] for n in assigned)])
+        return outputs, assigned
+
+
+def _layout(described: Mapping[str, Any], symbols: Mapping[str, int]) -> tuple[Any, Any, torch.dtype]:
+    shape = tuple(evaluate(size, symbols) for size in described["sizes"])
+    return shape, tuple(dense_like(shape, described["order"])), getattr(torch, described["dtype"])
+
+
+def _assumed_effects(graph: Mapping[str, Any]) -> Effects:
+    """For a graph without kernels. It may change any weight, and running it shows what it returns and assigns."""
+    count = len(graph["weights"])
+    changed = frozenset((*range(count), *(count + n for n in graph["changed_inputs"])))
+    return Effects(changed, {}, (), frozenset(count + n for n in graph.get("layout_bound_inputs", ())))
+
+
+def _is_making_a_graph() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def _is_alias(x: Any, y: torch.Tensor) -> bool:
+    return isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
