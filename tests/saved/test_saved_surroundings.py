@@ -1,9 +1,11 @@
 """A loaded model means the same whatever the state of the process that builds and runs it."""
 
+import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import format_1_early
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,39 @@ def no_cached_graphs(monkeypatch, tmp_path):
     """Each test traces for itself, and still finds the kernels that another built."""
     make_key = repertoire.make_key
     monkeypatch.setattr(repertoire, "make_key", lambda *parts: make_key(*parts, str(tmp_path)))
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def takes_the_default_dtype(n):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        inner = torch.arange(4) / 3
+    made = torch.full((2,), 0.1), torch.linspace(0, 1, 7), torch.eye(2), torch.hann_window(5), torch.arange(0, 1, 0.3)
+    promoted = n / 7, n * 0.1, n.sqrt(), 1.1**-n, n**0.3, n.clamp(max=2.1), torch.special.i0e(n), n.logsumexp(0)
+    chosen = torch.where(n > 2, 0.1, 0.2), torch.where(n > 2, n, 0.2), torch.where(n > 2, 0.1, n), (n > 2) * 0.1
+    others = n > 16777216.5, n.div(0.7, rounding_mode="floor"), n * 0.1j, torch.fft.rfft(n), torch.atan2(n, n + 1)
+    return inner, made, promoted, chosen, others, torch.cond(n.sum() > 0, lambda: n / 3, lambda: n / 9, ())
+
+
+@pytest.mark.parametrize("way", ["saved", "rebuilt", "eager"])
+@pytest.mark.parametrize("dtypes", [(torch.float64, torch.float32), (torch.float32, torch.float64)], ids=["64", "32"])
+def test_the_default_dtype_is_the_savers(tmp_path, monkeypatch, way, dtypes):
+    n = torch.tensor([1, 2, 5, 16777217])
+    with default_dtype(dtypes[0]):
+        loaded = shipped(tmp_path, takes_the_default_dtype, n, targets=None if way == "saved" else [])
+        expected = takes_the_default_dtype(n)
+    if way == "eager":
+        without_kernels(monkeypatch, tmp_path)
+    with default_dtype(dtypes[1]):
+        assert_values(loaded(n), expected, 1e-12 if dtypes[0] == torch.float64 else 1e-5)
+        assert torch.get_default_dtype() == dtypes[1]
 
 
 @pytest.mark.parametrize(
@@ -102,3 +137,24 @@ def test_a_dropped_model_is_freed_without_the_collector(tmp_path, monkeypatch, a
         assert [ref() is None for ref in memory] == [True] * len(memory)
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch may not read the archive")
+@pytest.mark.parametrize("way", ["rebuilt", "eager"])
+def test_a_file_without_the_optional_fields_is_as_safe(tmp_path, monkeypatch, always_generate, way):
+    if way == "eager":
+        without_kernels(monkeypatch, tmp_path)
+    with default_dtype(torch.float64):
+        model, x, parts = format_1_early.Model(), randn(8, 16), {"a": randn(2), "b": randn(2)}
+
+    def play(fn):
+        first, second = fn(x, parts), fn(x, parts)
+        fn(x[:1], parts).mul_(3)
+        return first, second, fn(x, parts), fn(second[2].expand(2, 16), parts)
+
+    loaded = torch_backend.load(format_1_early.PATH)
+    with default_dtype(torch.float64):
+        expected = play(model)
+    assert_values(play(loaded), expected, 1e-11)
+    with pytest.raises(RestrideError, match="dimension 0 of x is 0, and the file has no graph"):
+        loaded(x[:0], parts)

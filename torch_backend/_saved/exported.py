@@ -75,6 +75,7 @@ def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: 
             inputs[-1] |= {"dtype": str(example.dtype).removeprefix("torch."), "order": stride_order(example.stride())}
     results = describe_results(program.call_spec.out_spec)
     described = {"inputs": inputs, "weights": weights, "results": results, "ops": _custom_ops(program)}
+    described["default_dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")
     return described | _symbols_and_conditions(program, symbolic)
 
 

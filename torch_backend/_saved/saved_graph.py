@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_backend._ir.names import register_our_ops
 from torch_backend._lower.table import aten
+from torch_backend._saved.default_dtype import pin_dtypes
 from torch_backend._saved.tracing_state import plain_inference
 from torch_backend.errors import RestrideError
 
@@ -31,7 +32,11 @@ def read_graph(data: bytes, described: Mapping[str, Any]) -> SavedGraph:
         if module.graph.find_nodes(op="call_function", target=aten._has_compatible_shallow_copy_type.default):
             raise RestrideError("restride: torch.export drops an assignment to a tensor's `.data`: use `copy_`")
         assigned = _return_assignments(module.graph, described)
-        module.recompile()
+        default = getattr(torch, described["default_dtype"]) if "default_dtype" in described else None
+        for part in module.modules():
+            if isinstance(part, fx.GraphModule):
+                pin_dtypes(part.graph, default)
+                part.recompile()
     return SavedGraph(module, assigned)
 
 
