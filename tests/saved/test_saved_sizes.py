@@ -107,6 +107,29 @@ def test_the_number_of_graphs_is_bounded_and_covers_common_cases():
     assert len(sets(200)) == 31
 
 
+def test_a_dict_in_another_order_is_refused_only_if_the_model_reads_the_order(tmp_path):
+    a, b, c = randn(2), randn(2), randn(2)
+    example, other = {"a": a, "b": b, "c": c}, {"a": a, "c": c, "b": b}
+    loaded = shipped(tmp_path, lambda d: d["a"] - d["b"] * d["c"], (example,))
+    assert_values(loaded(other), a - b * c)
+    for fn in (lambda d: torch.cat([*d.values()]), lambda d: [*d.values()][1] * 2, lambda d: dict(d.items())):
+        loaded = shipped(tmp_path, fn, (example,))
+        assert_values(loaded(example), fn(example))
+        with pytest.raises(RestrideError, match=r"the order is \(d\['a'\], d\['c'\], d\['b'\]\)"):
+            loaded(other)
+
+
+def test_keywords_in_another_order_are_refused_only_if_the_model_reads_the_order(tmp_path):
+    example = {"x": randn(2), "a": randn(2), "b": randn(2)}
+    x, a, b = example.values()
+    loaded = shipped(tmp_path, lambda x, **rest: x + rest["a"] - rest["b"], (), example_kwargs=example)
+    assert_values(loaded(b=b, a=a, x=x), x + a - b)
+    loaded = shipped(tmp_path, lambda x, **rest: torch.cat([x, *rest.values()]), (), example_kwargs=example)
+    assert_values(loaded(a=a, x=x, b=b), torch.cat([x, a, b]))
+    with pytest.raises(RestrideError, match=r"the order is \(b, a\)"):
+        loaded(x, b=b, a=a)
+
+
 def test_results_keep_their_order(tmp_path):
     result = shipped(tmp_path, lambda x: {"z": x + 1, 3: {"y": x + 2, "b": x + 3}, "a": x}, randn(2))(randn(2))
     assert [*result] == ["z", 3, "a"] and [*result[3]] == ["y", "b"]

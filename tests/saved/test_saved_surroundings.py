@@ -158,3 +158,5 @@ def test_a_file_without_the_optional_fields_is_as_safe(tmp_path, monkeypatch, al
     assert_values(play(loaded), expected, 1e-11)
     with pytest.raises(RestrideError, match="dimension 0 of x is 0, and the file has no graph"):
         loaded(x[:0], parts)
+    with pytest.raises(RestrideError, match="the order is"):
+        loaded(x, dict(reversed(parts.items())))

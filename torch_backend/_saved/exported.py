@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from torch_backend._observe.log import logger
+from torch_backend._saved.key_order import ordered_groups
 from torch_backend._saved.model_export import export_model
 from torch_backend._saved.retrace import python_text
 from torch_backend._saved.small_sizes import by_argument, corner_of, declared_dims, small_sizes, widen_ranges
@@ -32,6 +33,7 @@ def export_graphs(
         capture = export_model(module, example, shapes)
         graph = _described(capture.program, dict(zip(leaves, values, strict=True)), table)
         graph["assigned"] = [graph["weights"].index(table.number(x, "assigned state")) for x in capture.assigned]
+        graph["ordered"] = ordered_groups(module, example, shapes, capture.program, [*leaves])
         return graph, _without_weights(capture.program)
 
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):

@@ -14,7 +14,7 @@ from torch_backend._saved.domain import Given, GivenFloat, choose_graph
 from torch_backend._saved.graph_call import GraphCall
 from torch_backend._saved.loaded_weights import LoadedWeights
 from torch_backend._saved.repertoire import Repertoire, best_target
-from torch_backend._saved.trees import LeafPath, leaves_by_path, path_text
+from torch_backend._saved.trees import LeafPath, leaves_by_path, path_text, sibling_groups
 from torch_backend._saved.weight_table import read_weights
 from torch_backend._target import target_for
 from torch_backend.errors import RestrideError
@@ -45,6 +45,9 @@ class SavedModel:
     def __init__(self, manifest: Mapping[str, Any], weights: LoadedWeights, code: Repertoire) -> None:
         self._names, self._weights, self._code = manifest["arguments"], weights, code
         self._paths = [tuple(each["path"]) for each in manifest["graphs"][0]["inputs"]]
+        # A file that does not say which orders its model reads may read any, and may take keywords as `**kwargs`.
+        unknown = sibling_groups(self._paths, {path[0] for path in self._paths} - {*self._names})
+        self._ordered = [graph.get("ordered", unknown) for graph in manifest["graphs"]]
         prepare = functools.partial(_prepare, manifest["graphs"], weights, code)
         self._prepared = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(prepare)
 
@@ -62,7 +65,10 @@ class SavedModel:
             raise RestrideError(f"restride: too many arguments; the model was saved for ({', '.join(self._names)})")
         leaves = self._leaves(arguments)
         inputs = [leaves[path] for path in self._paths]
-        _, call = self._prepared(*map(_given, inputs))
+        number, call = self._prepared(*map(_given, inputs))
+        if [*leaves] != self._paths:
+            for group in self._ordered[number]:
+                _check_order([self._paths[n] for n in group], leaves)
         with torch.no_grad(), torch._C._DisableAutocast():
             return call(inputs)
 
@@ -97,3 +103,10 @@ def _wants_gradient(x: torch.Tensor) -> bool:
     if x.requires_grad and torch.is_grad_enabled():
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def _check_order(group: Sequence[LeafPath], leaves: Mapping[LeafPath, Any]) -> None:
+    members = set(group)
+    if (found := [path for path in leaves if path in members]) != group:
+        given, saved = (", ".join(map(path_text, paths)) for paths in (found, group))
+        raise RestrideError(f"restride: the order is ({given}), but the model may read it, and was saved for ({saved})")

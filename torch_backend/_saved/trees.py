@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,14 @@ def leaves_by_path(arguments: Mapping[str, Any]) -> dict[LeafPath, Any]:
             elif type(leaf) not in (type(None), bool, int, float, str):
                 raise RestrideError(f"restride: a saved model cannot take a {type(leaf).__name__} as {path_text(path)}")
     return found
+
+
+def sibling_groups(paths: Sequence[LeafPath], loose: Collection[str]) -> list[list[int]]:
+    """Positions of leaves whose order a model can see: those of one argument, and those of the `loose` keywords."""
+    groups: dict[str | None, list[int]] = {}
+    for n, path in enumerate(paths):
+        groups.setdefault(None if path[0] in loose else path[0], []).append(n)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def path_text(path: Sequence[Any]) -> str:
