@@ -184,6 +184,45 @@ def test_saving_leaves_the_model_and_the_example_as_they_were(tmp_path):
     assert [loaded(torch.ones(2), {})[0].item() for _ in range(2)] == [2, 16]
 
 
+def counts(self, x):
+    self.state = (self.state or 0) + 1
+    return x * self.state
+
+
+def warms_up(self, x):
+    self.state = 1 if self.state is None else self.state + 1
+    return x * 2 if self.state > 1000 else x
+
+
+def starts_from_none(self, x):
+    change, self.state = x if self.state is None else x - self.state, x
+    return change
+
+
+def grows(self, x):
+    self.a = torch.cat([self.a, x])
+    return self.a.sum()
+
+
+def replaces_one_of_two_names(self, x):
+    self.a = self.a + self.b * x
+    return self.a * 1
+
+
+@pytest.mark.parametrize("forward", [counts, warms_up, starts_from_none, grows, replaces_one_of_two_names])
+def test_state_that_a_file_cannot_hold_is_refused(tmp_path, forward):
+    model = module(forward, state=None, a=(tied := randn(4)), b=tied)
+    with pytest.raises(RestrideError, match=r"results depend on self\.(state|a), which it changes"):
+        shipped(tmp_path, model, randn(4))
+    assert model.state is None and model.a is tied
+
+
+def test_a_size_at_which_such_state_matters_is_refused(tmp_path):
+    model = module(lambda self, x: counts(self, x) if x.shape[0] == 1 else -x, state=None)
+    with pytest.raises(RestrideError, match="dimension 0 of x is 1"):
+        shipped(tmp_path, model, randn(4), ({0: Dim("n")},))(randn(1))
+
+
 def test_an_assignment_to_data_is_refused(tmp_path):
     def forward(self, x):
         self.a.data = x * 2

@@ -16,6 +16,7 @@ from torch_backend._saved.model_export import export_model
 from torch_backend._saved.retrace import python_text
 from torch_backend._saved.small_sizes import by_argument, corner_of, declared_dims, small_sizes, widen_ranges
 from torch_backend._saved.trees import LeafPath, describe_results, leaves_by_path
+from torch_backend._saved.unsaved_state import require_no_effect
 from torch_backend._saved.weight_table import WeightTable
 from torch_backend._symbolic.layout import stride_order
 from torch_backend.errors import RestrideError
@@ -27,6 +28,7 @@ def export_graphs(
     """torch.export takes a dynamic size to be at least 2. So each set of sizes that may be 0 or 1 gets a graph too."""
     leaves = leaves_by_path(dict(zip(names[: len(args)], args, strict=True)) | kwargs)
     structure = pytree.tree_structure((args, kwargs))
+    unsaved: set[str] = set()  # Of all graphs so far, since one may read what another leaves.
 
     def exported(values: Sequence[Any], shapes: Any) -> tuple[dict[str, Any], bytes]:
         example = pytree.tree_unflatten(values, structure)
@@ -34,6 +36,9 @@ def export_graphs(
         graph = _described(capture.program, dict(zip(leaves, values, strict=True)), table)
         graph["assigned"] = [graph["weights"].index(table.number(x, "assigned state")) for x in capture.assigned]
         graph["ordered"] = ordered_groups(module, example, shapes, capture.program, [*leaves])
+        unsaved.update(capture.unsaved)
+        if unsaved:
+            require_no_effect(module, (args, kwargs), example, unsaved)
         return graph, _without_weights(capture.program)
 
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):

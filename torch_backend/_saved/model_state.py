@@ -70,6 +70,13 @@ class Snapshot:
         holders = (each for each in self._holders if id(each.container) == container and key in each.contents)
         return next((holder.contents[key] for holder in holders), MISSING)
 
+    def put(self, slot: Slot, value: Any) -> None:
+        container = next(each.container for each in self._holders if id(each.container) == slot.key[0])
+        if isinstance(container, types.CellType):
+            container.cell_contents = value
+        else:
+            container[slot.key[1]] = value
+
     def restore(self, only: frozenset[str] | None = None) -> None:
         """All slots, or `only` those of these names."""
         for holder in self._holders:
