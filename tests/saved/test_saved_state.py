@@ -142,6 +142,21 @@ def test_an_lstm_keeps_its_state_in_a_tuple(check):
     check(module(forward, rnn=nn.LSTM(4, 4), state=(zeros(1, 4), zeros(1, 4))), randn(4), thrice)
 
 
+def test_state_is_kept_in_the_callers_dicts_and_lists(check):
+    def step(x, state):
+        state["h"], state["c"], state["last"] = state["h"] + x, state["c"] * x, state.pop("once")
+        state["past"].append(state["past"].pop(0) * 2)
+        return state["h"] * 2
+
+    def play(fn):
+        state = {"past": (past := [randn(4), randn(4)]), "c": randn(4), "once": randn(4), "h": randn(4)}
+        y = fn(randn(4), state=state)
+        assert [*state] == ["past", "c", "h", "last"] and state["past"] is past
+        return y, state
+
+    check(step, (randn(4), {"h": randn(4), "c": randn(4), "past": [randn(4), randn(4)], "once": randn(4)}), play)
+
+
 def test_a_function_keeps_the_state_of_a_model_that_it_calls(check):
     model = nn.Sequential(nn.BatchNorm1d(4, momentum=0.5), module(swap, a=randn(3, 4), b=randn(3, 4)))
 

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from torch_backend._observe.log import logger
+from torch_backend._saved.argument_edits import Edit
 from torch_backend._saved.key_order import ordered_groups
 from torch_backend._saved.model_export import export_model
 from torch_backend._saved.retrace import python_text
@@ -35,6 +36,9 @@ def export_graphs(
         capture = export_model(module, example, shapes)
         graph = _described(capture.program, dict(zip(leaves, values, strict=True)), table)
         graph["assigned"] = [graph["weights"].index(table.number(x, "assigned state")) for x in capture.assigned]
+        if capture.edits:
+            graph["results"], items = graph["results"]["items"]
+            graph["edits"] = [_edit(*pair, names) for pair in zip(capture.edits, items["items"], strict=True)]
         graph["ordered"] = ordered_groups(module, example, shapes, capture.program, [*leaves])
         unsaved.update(capture.unsaved)
         if unsaved:
@@ -58,6 +62,12 @@ def export_graphs(
         else:
             ones, zeros = ([name for name in fixed if fixed[name] == value] for value in (1, 0))
             yield graph | {"ones": ones, "zeros": zeros}, data
+
+
+def _edit(edit: Edit, items: Any, names: Sequence[str]) -> dict[str, Any]:
+    argument, *keys = edit.path
+    name = names[argument] if isinstance(argument, int) else argument
+    return {"path": [name, *keys], "removed": edit.removed, "items": items}
 
 
 def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: WeightTable) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 from torch_backend._capture.overlap import overlap
 from torch_backend._runtime.conform import as_traced
 from torch_backend._runtime.script import Run
+from torch_backend._saved.argument_edits import apply_edits
 from torch_backend._saved.compiled_variant import Effects
 from torch_backend._saved.domain import dense_like, evaluate
 from torch_backend._saved.loaded_weights import LoadedWeights
@@ -31,6 +32,8 @@ class GraphCall:
     ) -> None:
         self._symbols, self._weights, self._eager = [*symbols.values()], weights, eager
         self._numbers, self._assemble = graph["weights"], assembler(graph["results"])
+        self._edits = graph.get("edits", ())
+        self._edited_items = [assembler(edit["items"]) for edit in self._edits]
         count = len(self._numbers)
         self._layouts = {n: _layout(x, symbols) for n, x in enumerate(graph["inputs"], count) if "dtype" in x}
         self._run = compiled[0] if compiled else None
@@ -39,10 +42,13 @@ class GraphCall:
         exposed = {*self._effects.assigned, *(view.base for view in self._effects.views.values())}
         weights.share(weights.tensors[self._numbers[n]] for n in exposed if n < count)
 
-    def __call__(self, inputs: Sequence[Any]) -> Any:
+    def __call__(self, inputs: Sequence[Any], arguments: Mapping[str, Any]) -> Any:
+        """`inputs` are the leaves of the caller's `arguments`."""
         outputs, assigned = self._run_any_layout([*map(self._weights.tensors.__getitem__, self._numbers), *inputs])
         for n, x in zip(assigned, outputs[len(outputs) - len(assigned) :], strict=True):
             self._weights.assign(self._numbers[n], x)
+        if self._edits:
+            apply_edits(arguments, self._edits, [assemble(outputs) for assemble in self._edited_items])
         return self._assemble(outputs)
 
     def _run_any_layout(self, given: list[Any]) -> tuple[list[Any], Sequence[int]]:

@@ -70,7 +70,7 @@ class SavedModel:
             for group in self._ordered[number]:
                 _check_order([self._paths[n] for n in group], leaves)
         with torch.no_grad(), torch._C._DisableAutocast():
-            return call(inputs)
+            return call(inputs, arguments)
 
     def _leaves(self, arguments: Mapping[str, Any]) -> dict[LeafPath, Any]:
         leaves = leaves_by_path(arguments)

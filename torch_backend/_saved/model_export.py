@@ -17,16 +17,21 @@ from torch.export import ExportedProgram, _trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from torch_backend._saved.argument_edits import Edit, WatchedArguments
 from torch_backend._saved.model_state import Slot, Snapshot, restored
 from torch_backend._saved.saved_graph import same_type
 
 
 class ModelExport(NamedTuple):
-    """Its last calls of `copy_` stand for assignments to the `assigned`. `unsaved` names other state that changed."""
+    """Its last calls of `copy_` stand for assignments to the `assigned`. `unsaved` names other state that changed.
+
+    If there are `edits`, the program returns the model's result and then a list of their items.
+    """
 
     program: ExportedProgram
     assigned: list[torch.Tensor]
     unsaved: list[str]
+    edits: list[Edit]
 
 
 def export_model(
@@ -50,7 +55,7 @@ def export_model(
             stack.enter_context(model.register_forward_hook(recorder.after))
         program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
     assigned = [real.value_in(slot) if isinstance(slot.old, FakeTensor) else slot.old for slot in recorder.assigned]
-    return ModelExport(program, assigned, recorder.unsaved)
+    return ModelExport(program, assigned, recorder.unsaved, recorder.edits)
 
 
 def _contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
@@ -64,6 +69,7 @@ class _ChangeRecorder:
         self._rearrange, self._depth = rearrange, 0
         self.assigned: list[Slot] = []
         self.unsaved: list[str] = []
+        self.edits: list[Edit] = []
 
     def before(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self._depth += 1  # The model may call itself.
@@ -72,6 +78,7 @@ class _ChangeRecorder:
         self._snapshot = Snapshot(model)
         if self._rearrange:
             args, kwargs = self._rearrange(args, kwargs)
+        self._arguments = WatchedArguments(dict(enumerate(args)) | kwargs)
         return args, kwargs
 
     def after(self, model: torch.nn.Module, args: Any, result: Any) -> Any:
@@ -79,6 +86,8 @@ class _ChangeRecorder:
         if self._depth:
             return None
         self._record_assignments()
+        self.edits = [*self._arguments.edits()]
+        return (result, [edit.items for edit in self.edits]) if self.edits else None
 
     def _record_assignments(self) -> None:
         changes = [part for slot in self._snapshot.changes() for part in _parts(slot) if not _is_traced_weight(part)]
