@@ -9,7 +9,7 @@ from support import DEVICE, assert_values, sharing, tensors_in
 from torch import nn
 
 import torch_backend
-from torch_backend._saved import repertoire
+from torch_backend._saved import variant_cache
 
 MARKS = [
     pytest.mark.skipif(DEVICE != "cpu", reason="saved models run on the CPU"),
@@ -35,8 +35,8 @@ def shipped(folder, model, args, shapes=None, **settings):
 
 def without_kernels(monkeypatch, folder):
     """Models that are loaded from now on run their graphs in eager."""
-    monkeypatch.setattr(repertoire, "builder", lambda: "a later restride")
-    monkeypatch.setattr(repertoire, "warn", lambda message: None)
+    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
+    monkeypatch.setattr(variant_cache, "warn", lambda message: None)
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(folder / "cache"))
     monkeypatch.setenv("CXX", "no-such-compiler")
 

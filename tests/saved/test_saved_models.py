@@ -17,7 +17,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import torch_backend
-from torch_backend._saved import archive, repertoire
+from torch_backend._saved import archive, variant_cache
 from torch_backend._target import cpu_target_names, family_of_targets
 from torch_backend.errors import FallbackError, ModelFileError, RestrideError
 
@@ -87,18 +87,18 @@ def test_format_1_opens():
 
 
 def test_another_restride_builds_again_and_caches_that(saved, monkeypatch, no_compiler):
-    monkeypatch.setattr(repertoire, "builder", lambda: "a later restride")
-    monkeypatch.setattr(repertoire, "link", lambda x, link=repertoire.link, **k: links.append(x) or link(x, **k))
+    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
+    monkeypatch.setattr(variant_cache, "link", lambda x, link=variant_cache.link, **k: links.append(x) or link(x, **k))
     links, x = [], randn(3, 3, 8, 8)
     agrees(torch_backend.load(saved), small(), x)
-    assert len([*repertoire.Cache().folder.glob("*.graph")]) == 1
+    assert len([*variant_cache.Cache().folder.glob("*.graph")]) == 1
     monkeypatch.setenv("PATH", "")
     agrees(torch_backend.load(saved), small(), x)
     assert len(links) == 2
 
 
 def test_with_no_kernels_and_no_compiler_it_runs_in_eager_with_one_warning(saved, monkeypatch, no_compiler):
-    monkeypatch.setattr(repertoire, "builder", lambda: "a later restride")
+    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
     no_compiler()
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -115,7 +115,7 @@ def test_one_file_serves_several_instruction_sets(round_trip, tmp_path, monkeypa
     for name in cpu_target_names():
         monkeypatch.setenv("RESTRIDE_TARGET", name)
         with archive.reading(tmp_path / "model") as reader:
-            assert repertoire.best_target(reader.manifest) == name
+            assert variant_cache.best_target(reader.manifest) == name
         agrees(torch_backend.load(tmp_path / "model"), model, x)
     with pytest.raises(ValueError, match="cannot build for the target 'sse9'"):
         round_trip(model, x, targets=["sse9"])

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_backend
-from torch_backend._saved import repertoire
+from torch_backend._saved import variant_cache
 from torch_backend.errors import RestrideError
 
 pytestmark = MARKS
@@ -26,8 +26,8 @@ pytestmark = MARKS
 @pytest.fixture(autouse=True)
 def no_cached_graphs(monkeypatch, tmp_path):
     """Each test traces for itself, and still finds the kernels that another built."""
-    make_key = repertoire.make_key
-    monkeypatch.setattr(repertoire, "make_key", lambda *parts: make_key(*parts, str(tmp_path)))
+    make_key = variant_cache.make_key
+    monkeypatch.setattr(variant_cache, "make_key", lambda *parts: make_key(*parts, str(tmp_path)))
 
 
 @contextlib.contextmanager

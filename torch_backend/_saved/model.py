@@ -13,8 +13,8 @@ from torch_backend._saved import archive
 from torch_backend._saved.domain import Given, GivenFloat, choose_graph
 from torch_backend._saved.graph_call import GraphCall
 from torch_backend._saved.loaded_weights import LoadedWeights
-from torch_backend._saved.repertoire import Repertoire, best_target
 from torch_backend._saved.trees import LeafPath, leaves_by_path, path_text, sibling_groups
+from torch_backend._saved.variant_cache import VariantCache, best_target
 from torch_backend._saved.weight_table import read_weights
 from torch_backend._target import target_for
 from torch_backend.errors import RestrideError
@@ -36,13 +36,13 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
             resolve(f"torch:ops.{op}")
         except AttributeError:
             raise RestrideError(f"restride: {path} calls the custom op {op}: import its library first") from None
-    return SavedModel(manifest, weights, Repertoire(os.fspath(path), manifest, graphs, build, weights))
+    return SavedModel(manifest, weights, VariantCache(os.fspath(path), manifest, graphs, build, weights))
 
 
 class SavedModel:
     """Nothing that it holds refers back to it, so dropping it frees its memory at once."""
 
-    def __init__(self, manifest: Mapping[str, Any], weights: LoadedWeights, code: Repertoire) -> None:
+    def __init__(self, manifest: Mapping[str, Any], weights: LoadedWeights, code: VariantCache) -> None:
         self._names, self._weights, self._code = manifest["arguments"], weights, code
         self._paths = [tuple(each["path"]) for each in manifest["graphs"][0]["inputs"]]
         # A file that does not say which orders its model reads may read any, and may take keywords as `**kwargs`.
@@ -85,7 +85,7 @@ class SavedModel:
 
 
 def _prepare(
-    graphs: Sequence[Mapping[str, Any]], weights: LoadedWeights, code: Repertoire, *given: Any
+    graphs: Sequence[Mapping[str, Any]], weights: LoadedWeights, code: VariantCache, *given: Any
 ) -> tuple[int, GraphCall]:
     """The number of the graph for inputs of these shapes, and the function that runs it."""
     number, symbols = choose_graph(graphs, given)

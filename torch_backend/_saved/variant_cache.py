@@ -37,7 +37,7 @@ def best_target(manifest: Mapping[str, Any]) -> str | None:
     return next((name for name in reversed(usable) if name in manifest["targets"]), None)
 
 
-class Repertoire:
+class VariantCache:
     """Graphs go by their numbers. `graphs` and `build` are the file's members."""
 
     def __init__(
