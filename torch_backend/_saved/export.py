@@ -1,5 +1,6 @@
 """`torch_backend.save`."""
 
+import gc
 import inspect
 import itertools
 import os
@@ -42,13 +43,10 @@ def save(
     args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
     module, kwargs, table = _as_module(model), dict(example_kwargs or {}), WeightTable()
     names = _positional_names(module, len(args), kwargs)
-    with archive.replacing(path) as file, progress.shown("exporting"), torch.inference_mode(False), torch.no_grad():
-        graphs, members, traces = [], {}, {}
-        for number, (graph, data) in enumerate(export_graphs(module, names, args, kwargs, dynamic_shapes, table)):
-            members[member := f"graphs/{number}.pt2"] = data
-            graphs.append(graph := graph | {"member": member})
-            if trace := _traced(data, graph, table, chosen):
-                traces[number] = trace
+    with archive.replacing(path) as file, progress.shown("exporting"):
+        with torch.inference_mode(False), torch.no_grad():
+            exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
+        graphs, members, traces = _traced(exported, table, chosen)
         _mark_changed_weights(graphs, traces, table)
         for target in targets:
             variants = compile_variants([*traces.values()], table.described, chosen, target)
@@ -56,6 +54,7 @@ def save(
         settings = {"freezing": chosen.freezing, "winograd": chosen.winograd}
         manifest = {"arguments": names, "graphs": graphs, "weights": table.described, "options": settings}
         archive.write(file, manifest | {"builder": builder(), "targets": targets}, {**members, **table.members})
+    gc.collect()  # Tracing leaves cycles that refer to the model, and would keep it after the caller drops it.
 
 
 def _targets(targets: Sequence[str] | None) -> list[str]:
@@ -87,23 +86,38 @@ def _positional_names(module: torch.nn.Module, count: int, kwargs: Mapping[str, 
     return [*names[:count], *itertools.takewhile(kwargs.__contains__, names[count:])]
 
 
-def _traced(data: bytes, graph: Mapping[str, Any], table: WeightTable, options: Options) -> Retraced | None:
-    try:
-        return retrace(data, graph, table.described, {name: each["hint"] for name, each in graph["symbols"].items()})
-    except Rejected as refusal:
-        if options.strict:
-            raise FallbackError(f"restride: strict is set, and the model would run in eager: {refusal}") from refusal
-        warn(f"the saved model will run in eager: {refusal}")
-        return None
+def _traced(
+    exported: Sequence[tuple[dict[str, Any], bytes]], table: WeightTable, options: Options
+) -> tuple[list[dict[str, Any]], dict[str, bytes], dict[int, Retraced]]:
+    """The graphs to save, their members of the file, and by number the traces of those that can be compiled."""
+    graphs: list[dict[str, Any]] = []
+    members, traces = {}, {}
+    for graph, data in exported:
+        hints = {name: symbol["hint"] for name, symbol in graph["symbols"].items()}
+        try:
+            traces[len(graphs)] = retrace(data, graph, table.described, hints)
+        except Rejected as refusal:
+            if graph["zeros"] and 0 in traces:  # With an untraced graph no weight is frozen: too costly for a 0.
+                continue
+            if options.strict:
+                message = f"restride: strict is set, and the model would run in eager: {refusal}"
+                raise FallbackError(message) from refusal
+            warn(f"the saved model will run in eager: {refusal}")
+        members[member := f"graphs/{len(graphs)}.pt2"] = data
+        graphs.append(graph | {"member": member})
+    return graphs, members, traces
 
 
 def _mark_changed_weights(graphs: Sequence[dict[str, Any]], traces: Mapping[int, Retraced], table: WeightTable) -> None:
-    """And the changed inputs. A graph that could not be traced may change anything."""
+    """And the changed inputs. The caller may change a weight that is returned, and an untraced graph anything."""
     blocks = set()
     for number, graph in enumerate(graphs):
-        count = len(graph["weights"])
-        changed = traces[number].changed if number in traces else range(count + len(graph["inputs"]))
+        count, trace = len(graph["weights"]), traces.get(number)
+        changed = trace.effects.changed if trace else range(count + len(graph["inputs"]))
+        unsettled = trace.effects.unsettled if trace else changed
+        layout_bound = trace.effects.layout_bound if trace else changed
         graph["changed_inputs"] = sorted(n - count for n in changed if n >= count)
-        blocks |= {table.described[graph["weights"][n]]["block"] for n in changed if n < count}
+        graph["layout_bound_inputs"] = sorted(n - count for n in layout_bound if n >= count)
+        blocks |= {table.described[graph["weights"][n]]["block"] for n in unsettled if n < count}
     for weight in table.described:
         weight["changes"] = weight["block"] in blocks
