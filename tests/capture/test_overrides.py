@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, agrees_with_eager, assert_values, compile_recorded
 
+import torch_backend
 from torch_backend._capture import capture
+from torch_backend.errors import RestrideError
 
 pytestmark = [
     pytest.mark.skipif(DEVICE != "cpu", reason="the kernels are the CPU's"),
@@ -117,3 +119,16 @@ def test_the_cache_holds_nothing_that_a_changed_torch_made(change, fn):
                 assert_values(torch.compile(fn, backend="restride")(x), fn(x))
         compiled.append(compile_graph.called)
     assert compiled[0] and not compiled[-1]
+
+
+def test_a_saved_model_runs_the_users_kernel(tmp_path):
+    def fn(x):
+        return x.erf() * 2
+
+    torch_backend.save(fn, (x := torch.randn(9),), tmp_path / "model")
+    loaded = torch_backend.load(tmp_path / "model")
+    for context in (contextlib.nullcontext(), replaced("erf", torch.tanh), contextlib.nullcontext()):
+        with context:
+            assert_values(loaded(x), fn(x))
+    with replaced("erf", torch.tanh), pytest.raises(RestrideError, match="aten.erf"):
+        torch_backend.save(fn, (x,), tmp_path / "model")

@@ -10,7 +10,7 @@ from torch_backend._capture.fallback import DUAL, OVERLAP, OVERRIDDEN, LazyModul
 from torch_backend._capture.modes import has_tangents
 from torch_backend._capture.overlap import Watch, guarded
 from torch_backend._ir.executable import Executable
-from torch_backend._ops.overrides import watcher
+from torch_backend._ops.overrides import overrides, watcher
 from torch_backend._runtime.link import link
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Captured:
         """`compiled` is the body as a function, and `source` is Dynamo's graph."""
         compiled = guarded(self.links.linked(compiled), announced(source, source, OVERLAP), self.watch)
         dual, overridden = announced(source, source, DUAL), announced(source, source, OVERRIDDEN)
-        overrides_changed = watcher()
+        overrides_changed = watcher(overrides())
 
         def run(*args: Any) -> Any:
             if has_tangents(args):

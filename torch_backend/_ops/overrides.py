@@ -55,10 +55,9 @@ def may_reach(op: Any, replaced: Collection[Override]) -> bool:
     return op.overloadpacket in packets or not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
 
 
-def watcher() -> Callable[[], bool]:
-    """A function that tells whether the overrides differ from the present ones. It is quick until they do."""
-    registrations, known = torch.library._impls, overrides()
-    count, differ = len(registrations), False
+def watcher(known: frozenset[Override]) -> Callable[[], bool]:
+    """A function that tells whether the overrides differ from the `known` ones. It is quick until they do."""
+    registrations, count, differ = torch.library._impls, -1, False
     present = {f"{each.op.namespace}/{each.op.name().partition('::')[2]}/{each.key}" for each in known}
 
     def have_changed() -> bool:

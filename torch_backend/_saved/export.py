@@ -11,6 +11,7 @@ import torch
 
 from torch_backend._ir import pickling
 from torch_backend._observe import progress
+from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
 from torch_backend._runtime.identity import builder
 from torch_backend._saved import archive
@@ -40,6 +41,8 @@ def save(
         raise ValueError("restride: a saved model cannot have the option 'verify'")
     if torch._C._is_any_autocast_enabled():
         raise RestrideError("restride: autocast around save would not be saved: put it inside the model's forward")
+    if replaced := overrides():
+        raise RestrideError(f"restride: {next(iter(replaced)).op} has a kernel or rule that a file would not hold")
     args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
     module, kwargs, table = _as_module(model), dict(example_kwargs or {}), WeightTable()
     names = _positional_names(module, len(args), kwargs)

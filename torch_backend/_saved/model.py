@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from torch_backend._ir.names import resolve
+from torch_backend._ops.overrides import watcher
 from torch_backend._saved import archive
 from torch_backend._saved.domain import Given, GivenFloat, choose_graph
 from torch_backend._saved.graph_call import GraphCall
@@ -48,6 +49,7 @@ class SavedModel:
         # A file that does not say which orders its model reads may read any, and may take keywords as `**kwargs`.
         unknown = sibling_groups(self._paths, {path[0] for path in self._paths} - {*self._names})
         self._ordered = [graph.get("ordered", unknown) for graph in manifest["graphs"]]
+        self._has_overrides = watcher(frozenset())
         prepare = functools.partial(_prepare, manifest["graphs"], weights, code)
         self._prepared = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(prepare)
 
@@ -65,7 +67,7 @@ class SavedModel:
             raise RestrideError(f"restride: too many arguments; the model was saved for ({', '.join(self._names)})")
         leaves = self._leaves(arguments)
         inputs = [leaves[path] for path in self._paths]
-        number, call = self._prepared(*map(_given, inputs))
+        number, call = self._prepared(self._has_overrides(), *map(_given, inputs))
         if [*leaves] != self._paths:
             for group in self._ordered[number]:
                 _check_order([self._paths[n] for n in group], leaves)
@@ -85,12 +87,13 @@ class SavedModel:
 
 
 def _prepare(
-    graphs: Sequence[Mapping[str, Any]], weights: LoadedWeights, code: VariantCache, *given: Any
+    graphs: Sequence[Mapping[str, Any]], weights: LoadedWeights, code: VariantCache, in_eager: bool, *given: Any
 ) -> tuple[int, GraphCall]:
     """The number of the graph for inputs of these shapes, and the function that runs it."""
     number, symbols = choose_graph(graphs, given)
+    compiled = None if in_eager else code.compiled(number, symbols)
     eager = functools.partial(code.eager, number)
-    return number, GraphCall(graphs[number], symbols, weights, code.compiled(number, symbols), eager)
+    return number, GraphCall(graphs[number], symbols, weights, compiled, eager)
 
 
 def _given(x: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_backend._capture.warm.patches import torch_functions
 from torch_backend._ir import pickling
 from torch_backend._observe import progress
 from torch_backend._options import Options
@@ -87,8 +88,9 @@ class VariantCache:
         graph, weights, settings = manifest["graphs"][number], manifest["weights"], manifest["options"]
         cache, target = Cache("graph"), target_for(torch.device("cpu"))
         meaning = hashlib.sha256(self._graphs[number]).hexdigest(), graph, weights, settings, torch.get_default_dtype()
+        functions = [*torch_functions()]
         for slot in itertools.count():
-            key = make_key(builder(), processor(), repr((target, os.environ.get("CXX"), meaning, slot)))
+            key = make_key(builder(), processor(), repr((target, os.environ.get("CXX"), meaning, slot)), *functions)
             if not (data := cache.fetch(key)):
                 break
             if (variant := pickle.loads(data)).serves(symbols):

@@ -20,7 +20,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MODULES = """
     torch torch.functional torch.nn.functional torch._C._nn torch._VF torch.linalg torch.special torch.fft torch._refs
-    torch._refs.nn.functional torch._prims torch._decomp.decompositions torch._meta_registrations torch.utils.checkpoint
+    torch._refs.nn.functional torch._prims torch._decomp.decompositions torch._meta_registrations
 """.split()
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _NEVER_TRACED = ("__repr__", "__str__", "__format__")
