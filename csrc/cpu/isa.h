@@ -9,5 +9,6 @@
 #include "neon.h"
 #else
 #define RS_BYTES 16
+#define RS_HIDE(v) ({ volatile auto copy = v; v = copy; })
 #endif
 #include "portable.h"

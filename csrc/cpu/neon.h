@@ -1,6 +1,7 @@
 // NEON on little-endian aarch64. The overrides are inline assembly, since arm_neon.h is slow to compile.
 #pragma once
 #define RS_BYTES 16
+#define RS_HIDE(v) asm("" : "+w"(v))
 #include "shuffle.h"
 
 namespace restride::isa {

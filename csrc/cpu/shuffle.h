@@ -39,17 +39,28 @@ template <int Mask, class V> RS_INLINE V swapped(V v) { return swapped<Mask>(v, 
 template <class V> RS_INLINE V reversed(V v) { return swapped<lanes_of<V> - 1>(v); }
 template <class H> RS_INLINE Pair<H> reversed(Pair<H> v) { return {reversed(v.hi), reversed(v.lo)}; }
 
+// GCC 12.2 folds a piece of `(I32)F32{x, x, ...}` into a statement whose use of x it then overlooks. It moves that out of
+// the loop that loads x, and crashes. So a piece is taken only from a constant, or from a vector of unknown origin.
+template <class V> RS_INLINE V opaque(V v) {
+#if !defined(__clang__) && __GNUC__ < 13
+  if (!__builtin_constant_p(v)) RS_HIDE(v);
+#endif
+  return v;
+}
+
 // `piece` is the Part-th run of `Count` lanes, and `joined` concatenates two half registers.
 #if defined(__clang__) || __GNUC__ >= 12
 template <int From, class V, int... I> RS_INLINE auto lanes_from(V a, V b, Seq<I...>) {
   return __builtin_shufflevector(a, b, (From + I)...);
 }
 template <int Part, int Count, class V> RS_INLINE auto piece(V v) {
+  if constexpr (Count < lanes_of<V>) v = opaque(v);
   return lanes_from<Part * Count>(v, v, CountTo<Count>{});
 }
 template <class V, class H> RS_INLINE V joined(H lo, H hi) { return lanes_from<0>(lo, hi, CountTo<lanes_of<V>>{}); }
 #else
 template <int Part, int Count, class V> RS_INLINE auto piece(V v) {
+  if constexpr (Count < lanes_of<V>) v = opaque(v);
   return read<Raw<decltype(lane(v, 0)), Count>>((char*)&v + Part * Count * sizeof v[0]);
 }
 template <class V, class H> RS_INLINE V joined(H lo, H hi) { return bits_as<V>(Pair<H>{lo, hi}); }

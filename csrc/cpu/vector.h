@@ -1,5 +1,6 @@
 // Vectors of W elements, where W fills a register with 32-bit lanes.
-// The instruction set's file defines RS_BYTES, the register's size, before it includes this.
+// The instruction set's file defines RS_BYTES, the register's size, before it includes this. It also defines
+// RS_HIDE(v), after which the compiler no longer knows how the vector v was made.
 // Narrow types are held widened, 64-bit types in two registers, and booleans as lanes of 0 or -1.
 #pragma once
 

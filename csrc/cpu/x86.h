@@ -1,5 +1,6 @@
 // The overrides that AVX2 and AVX-512 share. They are inline assembly, since immintrin.h is slow to compile.
 #pragma once
+#define RS_HIDE(v) asm("" : "+v"(v))
 #include "shuffle.h"
 
 namespace restride::isa {

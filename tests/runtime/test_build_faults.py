@@ -5,11 +5,14 @@ import shlex
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from build_support import GENERIC, add_to_100, folder, kernel, script  # noqa: F401
+from support import agrees_with_eager
 
-from torch_backend._runtime import cpu, toolchain
+from torch_backend._runtime import cpu, ninja, toolchain
 from torch_backend._runtime.cache import Cache
 from torch_backend.errors import BuildError
 
@@ -146,6 +149,21 @@ def test_odd_paths_are_inert(monkeypatch, tmp_path):
     assert add_to_100(1) == [101]
     assert Cache().usage()[0] == 1
     assert sorted(os.listdir(odd)) == ["c xx", "ca\nche"]
+
+
+@pytest.mark.parametrize(
+    "dtype, result, width",
+    [(torch.float32, torch.float32, 28), (torch.float64, torch.float64, 14), (torch.bfloat16, torch.float64, 32)],
+)
+def test_part_of_a_broadcast_value_does_not_crash_the_optimizer(dtype, result, width, cpu_target):
+    """GCC 12.2 crashed where a loop stored or widened part of a vector that held one loaded value in every lane."""
+
+    def fn(x):
+        return x[:, None, :, None].expand(-1, 26, -1, width).to(result).contiguous()
+
+    with mock.patch.object(ninja, "compile_texts", wraps=ninja.compile_texts) as builds:
+        agrees_with_eager(fn, torch.randn(384, 2).to(dtype))
+    assert builds.called and not any("-O1" in call.args[0] for call in builds.call_args_list)
 
 
 def test_a_crash_of_the_optimizer_is_built_around(monkeypatch, tmp_path):
