@@ -50,6 +50,10 @@ def _effect(instruction: Instruction) -> Statement:
     return Compute((), (instruction,), block())
 
 
+def _after(values: tuple[Any, ...], code: Statement) -> Statement:
+    return Compute(values, (), code) if values else code
+
+
 class _Selection:
     """A streamed buffer is `ragged` if a run of its stores may start within a line, and so needs plain ones too."""
 
@@ -67,7 +71,10 @@ class _Selection:
                 case Allocate(space=Space.REGISTERS):
                     return (self._tile if values.loop else self._accumulator)(statement, values)
                 case Assign(stores):
-                    return self._assign(stores, values)
+                    values.note_neighbours(stores)
+                    values.note_words(stores)
+                    with values.sharing(stores) as first:
+                        return _after(first, self._assign(stores, values))
                 case Prefetch():
                     return self._prefetch(statement, values)
                 case Microkernel(form, operands):
@@ -85,11 +92,12 @@ class _Selection:
         running = {node for s in totals for node in {*walk([updated(s)])} - {*walk([s.value])}}
         movable = (x for x in unconditional(stores) if isinstance(x, Apply | Load | Check | Lookup | Pick | Div))
         fixed = [x for x in movable if x.axes.isdisjoint(moving) and x not in running]
-        hoisted = tuple(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed)
+        with values.sharing(fixed) as first:
+            hoisted = (*first, *(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed))
         lengths = [each.length for each in (loop, *inner) if axes_of(each.length, each.start).isdisjoint(moving)]
         macro, aligned = "RS_VECTORS(", []
-        if not inner and self._needs_aligning(loop, first := _store_groups(stores, loop.axis)[0][0]):
-            macro, aligned = "RS_ALIGNED_VECTORS(", [values.pointer(first.buffer, _first_index(loop, first))]
+        if not inner and self._needs_aligning(loop, store := _store_groups(stores, loop.axis)[0][0]):
+            macro, aligned = "RS_ALIGNED_VECTORS(", [values.pointer(store.buffer, _first_index(loop, store))]
         values.enter(loop)
         body = self.statement(loop.body, values)
         return VectorLoop(macro, loop.axis, (loop.start, loop.stop, *aligned), _unproven(lengths), hoisted, body)
@@ -97,8 +105,10 @@ class _Selection:
     def _packed(self, loop: For, values: VectorValues) -> Statement:
         (store,) = stores_in(loop)
         nodes, kind = packed_nodes(store.value, loop.axis), NAMES[store.buffer.dtype]
-        packed = {x: call(f"repeated<{kind}>", values.value(x)) for x in nodes if loop.axis not in x.axes}
-        hoisted = tuple(packed.values())
+        fixed = [x for x in nodes if loop.axis not in x.axes]
+        with values.sharing(fixed) as first:
+            packed = {x: call(f"repeated<{kind}>", values.value(x)) for x in fixed}
+        hoisted = (*first, *packed.values())
         for x in (x for x in nodes if x not in packed):
             if isinstance(x, Load):
                 pointer = in_place(f"({kind} const*){{}}", values.pointer(x.buffer, x.index))
@@ -178,16 +188,16 @@ class _Selection:
         return Compute((tile,), (), self.statement(readers, values))
 
     def _prefetch(self, fetch: Prefetch, values: VectorValues) -> Statement:
-        place = values.address(fetch.buffer, fetch.index)[0]
+        with values.sharing([fetch]) as first:
+            place = values.address(fetch.buffer, fetch.index)[0]
         if fetch.buffer in self.ragged:  # Only its plain stores need the line.
-            return _effect(in_place("if (!is_aligned({0})) prefetch({0})", place))
-        function = "prefetch_near" if fetch.level == 1 else "prefetch"
-        return block() if fetch.buffer in self.streamed else _effect(in_place(f"{function}({{}})", place))
+            return _after(first, _effect(in_place("if (!is_aligned({0})) prefetch({0})", place)))
+        if fetch.buffer in self.streamed:
+            return block()
+        return _after(first, _effect(in_place("prefetch_near({})" if fetch.level == 1 else "prefetch({})", place)))
 
     def _assign(self, stores: Sequence[Store], values: VectorValues) -> Statement:
         axis = values.loop.axis if values.loop else None
-        values.note_neighbours(stores)
-        values.note_words(stores)
         if stores[0].accumulates and axis and stride_along(stores[0].index, axis) != 1:
             return self._lane_by_lane(stores[0], values)
         plain = [Store(s.buffer, s.index, updated(s), None) for s in stores if s.buffer not in self.accumulators]

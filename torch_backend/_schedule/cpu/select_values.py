@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from torch_backend._ir.dtypes import NAMES, wide
-from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Expr, Failure, Iota, Load
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Expr, Failure, Iota, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import For
 from torch_backend._ir.machine import Checked, Choice, Instruction, call, in_place
 from torch_backend._schedule.accesses import SHORT, unconditional
 from torch_backend._schedule.cpu.rounding import has_short_nans, is_rounded, is_small_quotient
 from torch_backend._schedule.cpu.rows import neighbours
+from torch_backend._schedule.cpu.shared_values import ALWAYS, shared_values
 from torch_backend._symbolic.index import (
     Axis,
     Div,
@@ -80,6 +81,22 @@ class VectorValues:
             self.on, self.masked = Instruction("active({}) & {}", (self.on, mask), "const I32"), True
         yield
         self.known, self.loop, self.on, self.masked = saved
+
+    @contextmanager
+    def sharing(self, roots: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+        """For selecting `roots` and nothing else. It gives what must be computed before them."""
+        shared = shared_values(roots, self.known)
+        guards = [guard for guard in shared.values() if guard != ALWAYS]
+        first = [self._holds(guard) if self._varies(guard) else self.scalar(guard) for guard in guards]
+        partial = []
+        for x, guard in reversed(shared.items()):
+            if guard != ALWAYS and x not in self.known:
+                self.known[x] = self._cases(guard, x, const(0, x.dtype))
+                partial.append(x)
+            first.append(self.value(x))
+        yield tuple(first)
+        for x in partial:
+            del self.known[x]
 
     def enter(self, loop: For) -> None:
         self.loop, self.on = loop, ON
@@ -214,7 +231,7 @@ class VectorValues:
             case Load():
                 return self._load(x)
             case Cases():
-                return self._cases(x)
+                return self._cases(x.condition, x.then, x.otherwise)
             case Check():
                 failed = in_place("lane_bits(~{}) & lane_bits({})", self.value(x.ok), self.on)
                 with self.scope():
@@ -274,15 +291,15 @@ class VectorValues:
                     return call("load", pointer, call(window, lanes, scale, lookup.within, self.on), self.on)
         return call("gather", pointer, self.offsets(lanes), scale, self.on)
 
-    def _cases(self, x: Cases) -> Node:
+    def _cases(self, condition: Ix, then: Expr, otherwise: Expr) -> Node:
         def side(value: Expr, mask: Node | None = None) -> Node:
             with self.scope(mask if value.reads else None):
                 return self.value(value)
 
-        if not self._varies(x.condition):
-            return Choice(self.scalar(x.condition), side(x.then), side(x.otherwise), f"Vec<{NAMES[x.dtype]}>")
-        mask = self._holds(x.condition)
-        return call("v_where", mask, side(x.then, mask), side(x.otherwise, in_place("~{}", mask)))
+        if not self._varies(condition):
+            return Choice(self.scalar(condition), side(then), side(otherwise), f"Vec<{NAMES[then.dtype]}>")
+        mask = self._holds(condition)
+        return call("v_where", mask, side(then, mask), side(otherwise, in_place("~{}", mask)))
 
 
 def _is_widened_int32(x: Expr) -> bool:

@@ -18,6 +18,7 @@ class CpuTuning:
     most_cuts: int = 24  # Of one nest. Past that, the remaining cases use masks.
     least_cuts: int = 4  # However large the nest, since a pad needs as many.
     most_cut_nodes: int = 1200  # Over all the regions of a nest.
+    most_copied_values: int = 128  # Among the cases of a statement. Past that, what they share is computed first.
     most_interleaved_nodes: int = 800  # Over all the unrolled copies of a short axis.
     most_cat_parts: int = 4  # Computed side by side. Each is one more stream of stores.
     most_cat_nodes: int = 400  # In a kernel whose parts are put side by side.
