@@ -17,7 +17,7 @@ from torch_backend._symbolic.node import find
 class Summary:
     """A view with all that it may inline: operations and bytes read for one element, and its large inputs.
 
-    `taps` counts its own repeated and looked-up reads.
+    `taps` counts its own repeated and looked-up reads. `chain` counts the nodes of its longest run of views.
     """
 
     strides: Shape
@@ -27,6 +27,7 @@ class Summary:
     reduces: bool = False
     after_reduction: bool = False
     taps: int = 0
+    chain: int = 0
 
 
 def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: Mapping[View, Summary]) -> Summary:
@@ -48,7 +49,9 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
     follows = any(known[read.view].reduces or known[read.view].after_reduction for read in reads)
     reduces = bool(find(Reduce, view.element))
     taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
-    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows, taps)
+    before = max((known[source].chain for source in inputs if not known[source].reduces), default=0)
+    chain = before + len(find(Expr, view.element))
+    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows, taps, chain)
 
 
 def _own_ops(element: Expr) -> int:

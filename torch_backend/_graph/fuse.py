@@ -170,6 +170,8 @@ class _Fusion:
         summary = self.summaries[view]
         if not all(self._fits(view, group) for group in readers):
             return False
+        if summary.chain > FUSION.long_chain and len(readers) > FUSION.most_chain_copies:
+            return False  # Else a loop that reads its state at each step would repeat all earlier steps each time.
         if summary.reduces or isinstance(view, Multiplied):
             return len(readers) == 1
         if view in self.ends:
