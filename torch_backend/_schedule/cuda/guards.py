@@ -20,13 +20,11 @@ Conjunction = frozenset[Expr]
 def guarded(roots: Sequence[Any], outer: Conjunction = frozenset()) -> list[Any]:
     """Each node gets one guard, so the result is no larger than `roots`. Loads of local buffers need none."""
     done: dict[Any, Any] = {}
-    for node, guard in reversed(_guards(roots, outer).items()):
+    guards, tests = _guards(roots, outer)
+    for node, guard in reversed(guards.items()):
         new = [done.get(child, child) for child in _operands(node)]
         if isinstance(node, Cases):
-            test = Holds(new[0])
-            if _turns_on_data(node):  # One guard for each node could make two loads wait for each other.
-                new += guarded([node.then], guard | {test}) + guarded([node.otherwise], guard | {negated(test)})
-            done[node] = where(test, *new[1:])
+            done[node] = where(tests[node], *new)
         elif isinstance(node, Load) and node.buffer.length is None:
             done[node] = Fetch(node.buffer, new[1], _while_live(guard, node), 1)
         elif isinstance(node, Check):
@@ -37,11 +35,16 @@ def guarded(roots: Sequence[Any], outer: Conjunction = frozenset()) -> list[Any]
 
 
 def hoistable_loads(roots: Sequence[Any]) -> dict[Load, Expr]:
-    """For each load whose place and cases do not depend on data, its value where it is used, and 0 elsewhere."""
-    guards = _guards(roots, frozenset())
-    dependent = find(Load, *filter(_turns_on_data, guards))
+    """For each load whose place and few cases depend on no data, its value where it is used, and 0 elsewhere."""
+    guards = _guards(roots, frozenset())[0]
+    dependent = set(find(Load, *filter(_turns_on_data, guards)))
     loads = [load for load in find(Load, *roots) if load not in dependent and not find(Load, load.index)]
-    return {load: _as_cases(every(*guards[load]), load, const(0, load.dtype)) for load in loads}
+    tests = {load: every(*guards[load]) for load in loads}
+    lengths: dict[Expr, int] = {}
+    for test in walk(tests.values(), lambda node: node.args if isinstance(node, Logic) else ()):
+        lengths[test] = sum(lengths[arg] for arg in test.args) if isinstance(test, Logic) else 1
+    short = {load: test for load, test in tests.items() if lengths[test] <= TUNING.most_hoisted_tests}
+    return {load: _as_cases(test, load, const(0, load.dtype)) for load, test in short.items()}
 
 
 def as_tile_fill(store: Store) -> Store | None:
@@ -64,23 +67,26 @@ def _as_cases(guard: Expr, then: Expr, otherwise: Expr) -> Expr:
     return then
 
 
-def _guards(roots: Sequence[Any], outer: Conjunction) -> dict[Any, Conjunction]:
-    """For each node, the union of the cases that use it. Users come before their operands."""
+def _guards(roots: Sequence[Any], outer: Conjunction) -> tuple[dict[Any, Conjunction], dict[Cases, Expr]]:
+    """For each node, the union of the cases that use it, with users before their operands. Then the test of each case.
+
+    A test's loads are guarded apart from the rest. One guard for each could make two loads wait for each other.
+    """
     uses: dict[Any, set[Conjunction]] = {root: {outer} for root in roots}
-    guards = {}
+    guards, tests = {}, {}
     for node in reversed(list(walk(roots, _operands))):
         guard = guards[node] = _union(uses.pop(node))
         needs = [(child, guard) for child in _operands(node)]
-        if isinstance(node, Cases) and len(needs) > 1:
-            test = Holds(node.condition)
-            needs[1:] = (node.then, guard | {test}), (node.otherwise, guard | {negated(test)})
+        if isinstance(node, Cases):
+            test = tests[node] = Holds(guarded([node.condition], guard)[0] if node.condition.reads else node.condition)
+            needs = [(node.then, guard | {test}), (node.otherwise, guard | {negated(test)})]
         for child, conjunction in needs:
             uses.setdefault(child, set()).add(conjunction)
-    return guards
+    return guards, tests
 
 
 def _operands(node: Any) -> Sequence[Any]:
-    return (node.condition,) if _turns_on_data(node) else node.children
+    return (node.then, node.otherwise) if isinstance(node, Cases) else node.children
 
 
 def _turns_on_data(node: Node) -> bool:

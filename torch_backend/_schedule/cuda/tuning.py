@@ -22,6 +22,7 @@ class CudaTuning:
 
     branch_saving: int = 32  # Instructions that a branch must skip to beat predication.
     load_cost: int = 4  # Instructions that a load counts as in that saving.
+    most_hoisted_tests: int = 32  # In the guard of a load that is staged, since each becomes a case again.
     branch_depth: int = 3  # Nested branches, each of which doubles the code.
     branch_candidates: int = 4  # Conditions tried at each depth, which bounds the time to schedule.
 
