@@ -12,15 +12,21 @@ from torch_backend._ir.loops import Assign, If, Statement
 from torch_backend._schedule.accesses import cost, is_pure
 from torch_backend._schedule.cuda.thread_code import FALSE, TRUE, Fetch, Holds, Live, Logic, every, negated, some
 from torch_backend._schedule.cuda.tuning import TUNING
-from torch_backend._symbolic.node import Node, axes_of, find, replace, walk
+from torch_backend._symbolic.index import Index, Lookup
+from torch_backend._symbolic.node import Node, axes_of, find, replace, rewrite, walk
 
 Conjunction = frozenset[Expr]
+GuardedLookups = dict[Lookup, dict[Conjunction, Lookup]]  # The copies of each, by the guard that they hold under.
 
 
-def guarded(roots: Sequence[Any], outer: Conjunction = frozenset()) -> list[Any]:
-    """Each node gets one guard, so the result is no larger than `roots`. Loads of local buffers need none."""
+def guarded(roots: Sequence[Any]) -> list[Any]:
+    """Each node outside a test gets one guard, so the result is about as large. Loads of local buffers need none."""
+    return _guarded(roots, frozenset(), {})
+
+
+def _guarded(roots: Sequence[Any], outer: Conjunction, lookups: GuardedLookups) -> list[Any]:
     done: dict[Any, Any] = {}
-    guards, tests = _guards(roots, outer)
+    guards, tests = _guards(roots, outer, lookups)
     for node, guard in reversed(guards.items()):
         new = [done.get(child, child) for child in _operands(node)]
         if isinstance(node, Cases):
@@ -36,7 +42,7 @@ def guarded(roots: Sequence[Any], outer: Conjunction = frozenset()) -> list[Any]
 
 def hoistable_loads(roots: Sequence[Any]) -> dict[Load, Expr]:
     """For each load whose place and few cases depend on no data, its value where it is used, and 0 elsewhere."""
-    guards = _guards(roots, frozenset())[0]
+    guards = _guards(roots, frozenset(), {})[0]
     dependent = set(find(Load, *filter(_turns_on_data, guards)))
     loads = [load for load in find(Load, *roots) if load not in dependent and not find(Load, load.index)]
     tests = {load: every(*guards[load]) for load in loads}
@@ -67,22 +73,38 @@ def _as_cases(guard: Expr, then: Expr, otherwise: Expr) -> Expr:
     return then
 
 
-def _guards(roots: Sequence[Any], outer: Conjunction) -> tuple[dict[Any, Conjunction], dict[Cases, Expr]]:
-    """For each node, the union of the cases that use it, with users before their operands. Then the test of each case.
-
-    A test's loads are guarded apart from the rest. One guard for each could make two loads wait for each other.
-    """
+def _guards(roots: Sequence[Any], outer: Conjunction, lookups: GuardedLookups) -> tuple[dict[Any, Conjunction], dict[Cases, Expr]]:
+    """For each node, the union of the cases that use it, with users before their operands. Then the test of each case."""
     uses: dict[Any, set[Conjunction]] = {root: {outer} for root in roots}
     guards, tests = {}, {}
     for node in reversed(list(walk(roots, _operands))):
         guard = guards[node] = _union(uses.pop(node))
         needs = [(child, guard) for child in _operands(node)]
         if isinstance(node, Cases):
-            test = tests[node] = Holds(guarded([node.condition], guard)[0] if node.condition.reads else node.condition)
+            test = tests[node] = _test(node.condition, guard, lookups)
             needs = [(node.then, guard | {test}), (node.otherwise, guard | {negated(test)})]
         for child, conjunction in needs:
             uses.setdefault(child, set()).add(conjunction)
     return guards, tests
+
+
+def _test(condition: Index, guard: Conjunction, lookups: GuardedLookups) -> Expr:
+    """Its loads are guarded apart from the rest, since one guard for each could make two loads wait for each other.
+
+    A lookup that an enclosing case has made is used again. Else nested lookups would multiply their copies.
+    """
+
+    def guarded_lookup(node: Node) -> Node | None:
+        if not isinstance(node, Lookup):
+            return None if node.reads else node
+        copies = lookups.setdefault(node, {})
+        for enclosing, copy in copies.items():
+            if enclosing <= guard:
+                return copy
+        (copies[guard],) = _guarded([node], guard, lookups)
+        return copies[guard]
+
+    return Holds(rewrite(condition, guarded_lookup))
 
 
 def _operands(node: Any) -> Sequence[Any]:
