@@ -159,6 +159,8 @@ class _Fusion:
             return False
         if any(use.depth > FUSION.most_depth or read.depth > FUSION.most_index_depth for read, use in uses.items()):
             return False
+        if any(use.gathers > FUSION.most_gathers for use in uses.values()):
+            return False
         if isinstance(view, Multiplied):
             return group.can_multiply(view)
         if not summary.reduces:

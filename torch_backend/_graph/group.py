@@ -1,7 +1,7 @@
 """A kernel while fusion is still adding to it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, pace, unconditional
 from torch_backend._schedule.remove_divisions import split_axes
 from torch_backend._schedule.row_passes import row_axes
-from torch_backend._symbolic.index import Axis, dot, hint, product
+from torch_backend._symbolic.index import Axis, Lookup, dot, hint, product
 from torch_backend._symbolic.layout import is_dense, linear_form, points
 from torch_backend._symbolic.node import axes_of, find, rewrite, walk
 from torch_backend._symbolic.ranges import nonnegative
@@ -28,6 +28,7 @@ class Use:
     guarded: bool  # Only under a case, so that its indices may be out of range elsewhere.
     depth: int
     places: set[Place]
+    gathers: int = 0  # Between a store and this read: the views that take their indices from memory.
 
 
 @dataclass(eq=False)
@@ -63,7 +64,9 @@ class FusionGroup:
         use = self.uses[read.view][read]
         if isinstance(value, Dot) and Place.OUTSIDE in use.places:
             self.products.append(value)
-        return self._note(value, use)
+        assert isinstance(read.view, Computed)
+        is_gather = any(lookup.value.reads for lookup in find(Lookup, read.view.element))
+        return self._note(value, replace(use, gathers=use.gathers + 1) if is_gather else use)
 
     def _note(self, root: Any, parent: Use) -> list[View]:
         first, always = [], set() if parent.guarded else set(unconditional([root]))
@@ -74,6 +77,7 @@ class FusionGroup:
             use.places.add(place)
             use.guarded &= read not in always
             use.depth = max(use.depth, parent.depth + root.depth - read.depth)
+            use.gathers = max(use.gathers, parent.gathers)
         self.size += sum(1 for _ in walk([root], lambda node: () if isinstance(node, Read) else node.children))
         return first
 

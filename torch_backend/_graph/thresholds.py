@@ -16,9 +16,10 @@ class FusionTuning:
     most_resampled_taps: int = 2  # Of a view that is computed inside a resize, where each becomes a gather.
     after_reduction: int = 24  # Ops to compute elsewhere what follows a reduction: another pass over its input.
     most_repeated_bytes: int = 8  # Read again for one element. Else each layer would add up all earlier residuals.
-    most_nodes: int = 600  # In a kernel. This limit and the next eight keep compile time linear in the graph's size.
+    most_nodes: int = 600  # In a kernel. This limit and the next nine keep compile time linear in the graph's size.
     most_depth: int = 100  # Levels of an expression.
     most_index_depth: int = 24  # Levels of an index.
+    most_gathers: int = 2  # Of gathers of a view, past which it is stored. Each multiplies the cases of the next.
     most_repeated_ops: int = 256  # Copied into a kernel that reads one view at several indices.
     long_chain: int = 100  # Nodes in a run of views, each computed from the last. A mask or a position code has fewer.
     most_chain_copies: int = 4  # Kernels that may each compute the end of a long chain.
