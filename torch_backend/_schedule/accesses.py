@@ -52,9 +52,16 @@ def pace(index: Ix, axis: Axis) -> float:
     """About how many elements `index` moves for a step of `axis`. Only speed may depend on it."""
     if isinstance(index, int) or axis not in index.axes:
         return 0
+    if isinstance(index, Axis):
+        return 1
+    known = index.__dict__.setdefault("paces", {})  # Reshapes share their parts, so the paths to one multiply.
+    if axis not in known:
+        known[axis] = _find_pace(index, axis)
+    return known[axis]
+
+
+def _find_pace(index: Ix, axis: Axis) -> float:
     match index:
-        case Axis():
-            return 1
         case Div():
             return pace(index.dividend, axis) / max(hint(index.divisor), 1)
         case Pick():
