@@ -13,10 +13,12 @@ import torch
 from torch_backend._ir.expr import Expr, Reduce, apply, identity
 from torch_backend._symbolic.index import Extent, Ix, hint, product
 from torch_backend._symbolic.layout import Shape, indices_over, only_axes
+from torch_backend._symbolic.node import substitute
 
 Indices = tuple[Ix, ...]
 Reader = Callable[[Indices], Expr]
 _UNROLLED = 4  # A reduction of this few terms is plain arithmetic, which fuses with anything.
+_MOST_LINKS = 32  # Views of views that a read passes through, one call inside another.
 
 
 @dataclass(eq=False)
@@ -73,6 +75,10 @@ class Reindexed(View):
     def __getitem__(self, indices: Sequence[Ix]) -> Expr:
         assert len(indices) == self.rank
         return self.source[self.index(tuple(0 if n == 1 else i for i, n in zip(indices, self.shape, strict=True)))]
+
+    @functools.cached_property
+    def links(self) -> int:
+        return 1 + self.source.links if isinstance(self.source, Reindexed) else 1
 
 
 @dataclass(eq=False, repr=False)
@@ -153,6 +159,21 @@ class Read(Expr):
 def computed(shape: Sequence[Extent], dtype: torch.dtype, at: Callable[[Indices], Expr]) -> View:
     """A view whose elements are `at(index)`, rounded or wrapped to `dtype`."""
     return Computed(tuple(shape), dtype, lambda i: at(i).to(dtype))
+
+
+def shortened(view: View) -> View:
+    """A long chain of views of one tensor as a single link, with the indices of all the links composed."""
+    if not isinstance(view, Reindexed) or view.links <= _MOST_LINKS:
+        return view
+    own = view.own_indices
+    read = view[own]
+    assert isinstance(read, Read)
+
+    def index(i: Indices) -> list[Ix]:
+        given = {axis: k for axis, k in zip(own, i, strict=True) if axis != 0}
+        return [substitute(k, given) for k in read.indices]
+
+    return read.view.reindexed(view.shape, index)
 
 
 def in_memory(x: View, shape: Sequence[Extent] | None = None) -> View:

@@ -14,7 +14,7 @@ from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
 from torch_backend._ir.graph import Graph, GraphSignature, Opaque, Operand, leaves
 from torch_backend._ir.program import Define, Ref
-from torch_backend._ir.view import Assembled, Computed, HostScalar, Stored, View
+from torch_backend._ir.view import Assembled, Computed, HostScalar, Stored, View, shortened
 from torch_backend._lower.builder import Builder, base_of, copy_of
 from torch_backend._lower.complexes import Complexes, is_complex, real_example, touches_complex
 from torch_backend._lower.formulas.complex_pairs import Complex, complex_view
@@ -336,7 +336,7 @@ class _Translator:
         assert view.dtype == example.dtype and view.rank == example.dim(), f"the rule for {node.target} gave {view}"
         shape = builder.sizes.shape(example.shape)
         if shares:
-            view = view.reindexed(shape, lambda i: i)
+            view = shortened(view.reindexed(shape, lambda i: i))
             assert base_of(view) in builder.examples, f"the rule for {node.target} did not give a view"
         elif view in builder.examples or not isinstance(view, Computed | Assembled) or view.shape != shape:
             view = Computed(shape, view.dtype, view.__getitem__)

@@ -51,10 +51,14 @@ class Site:
 
 
 def _only_kernels_read(node: fx.Node) -> bool:
-    return all(
-        _only_kernels_read(user) if is_view(user) or user.target is operator.getitem else rule_for(user.target)
-        for user in node.users
-    )
+    users = list(node.users)
+    while users:
+        user = users.pop()
+        if is_view(user) or user.target is operator.getitem:
+            users += user.users
+        elif not rule_for(user.target):
+            return False
+    return True
 
 
 def plus(x: View, bias: View) -> View:
