@@ -73,8 +73,10 @@ def _as_cases(guard: Expr, then: Expr, otherwise: Expr) -> Expr:
     return then
 
 
-def _guards(roots: Sequence[Any], outer: Conjunction, lookups: GuardedLookups) -> tuple[dict[Any, Conjunction], dict[Cases, Expr]]:
-    """For each node, the union of the cases that use it, with users before their operands. Then the test of each case."""
+def _guards(
+    roots: Sequence[Any], outer: Conjunction, lookups: GuardedLookups
+) -> tuple[dict[Any, Conjunction], dict[Cases, Expr]]:
+    """For each node, the union of the cases that use it, with users before their operands. Also each case's test."""
     uses: dict[Any, set[Conjunction]] = {root: {outer} for root in roots}
     guards, tests = {}, {}
     for node in reversed(list(walk(roots, _operands))):
