@@ -1,4 +1,4 @@
-"""How compile time and memory grow with the size of a graph: `python -m benchmarks.scaling`.
+"""How compile time and memory grow with the size of a graph: `python -m benchmarks.scaling [GRAPH ...]`.
 
 Each row runs in a fresh process with an empty cache. Times are CPU seconds, so a busy machine changes them little.
 """
@@ -6,6 +6,7 @@ Each row runs in a fresh process with an empty cache. Times are CPU seconds, so 
 import multiprocessing
 import os
 import resource
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-Workload = tuple[Callable[..., Any], tuple[torch.Tensor, ...]]
+from benchmarks.workloads.chains import CHAINS, Workload
 
 
 def many_ops(count: int) -> Workload:
@@ -42,10 +43,13 @@ def pads_and_rolls(count: int) -> Workload:
     return fn, (torch.randn(20, 30),)
 
 
-SIZES = {many_ops: (500, 5000), wide_cat: (100, 1000), pads_and_rolls: (10, 100, 1000)}
+GRAPHS: dict[str, Callable[[int], Workload]] = {make.__name__: make for make in (many_ops, wide_cat, pads_and_rolls)}
+GRAPHS |= CHAINS
+SIZES = {"many_ops": (500, 5000), "wide_cat": (100, 1000), "pads_and_rolls": (10, 100, 1000)}
+SIZES |= dict.fromkeys(CHAINS, (64, 256))
 
 
-def _measure(make: Callable[[int], Workload], count: int) -> str:
+def _measure(name: str, count: int) -> str:
     from torch_backend._capture import capture
 
     compile_graph, spent = capture.compile_graph, []
@@ -58,7 +62,7 @@ def _measure(make: Callable[[int], Workload], count: int) -> str:
 
     with tempfile.TemporaryDirectory() as os.environ["RESTRIDE_CACHE_DIR"]:
         torch.compile(lambda x: x + 1, backend="restride")(torch.ones(3))  # Imports are not part of the growth.
-        (fn, args), start = make(count), resource.getrusage(resource.RUSAGE_SELF)
+        (fn, args), start = GRAPHS[name](count), resource.getrusage(resource.RUSAGE_SELF)
         with mock.patch.object(capture, "compile_graph", timed):
             result = torch.compile(fn, backend="restride", options={"strict": True})(*args)
     end = resource.getrusage(resource.RUSAGE_SELF)
@@ -66,15 +70,15 @@ def _measure(make: Callable[[int], Workload], count: int) -> str:
     (((user, system, child_user, child_system, _), launches),) = spent
     tracing = end.ru_utime + end.ru_stime - start.ru_utime - start.ru_stime - user - system
     times = f"{tracing:>11.2f}{user + system:>12.2f}{child_user + child_system:>8.2f}"
-    return f"{make.__name__:<16}{count:>6}{launches:>10}{times}{(end.ru_maxrss - start.ru_maxrss) / 1024:>10.0f}"
+    return f"{name:<20}{count:>6}{launches:>10}{times}{(end.ru_maxrss - start.ru_maxrss) / 1024:>10.0f}"
 
 
 def main() -> None:
-    print(f"{'graph':<16}{'size':>6}{'launches':>10}{'tracing s':>11}{'restride s':>12}{'C++ s':>8}{'more MB':>10}")
+    print(f"{'graph':<20}{'size':>6}{'launches':>10}{'tracing s':>11}{'restride s':>12}{'C++ s':>8}{'more MB':>10}")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for make, counts in SIZES.items():
-            for count in counts:
-                print(pool.apply(_measure, (make, count)), flush=True)
+        for name in sys.argv[1:] or GRAPHS:
+            for count in SIZES[name]:
+                print(pool.apply(_measure, (name, count)), flush=True)
 
 
 if __name__ == "__main__":
