@@ -56,6 +56,12 @@ def test_tactics_meant_for_longer_loops(seeds, monkeypatch):
         check_static(batch)
 
 
+def test_cases_that_share_their_values(seeds, monkeypatch):
+    monkeypatch.setitem(vars(TUNING), "most_copied_values", 0)
+    for batch in batches(seeds(80_000, 5, 300), 5):
+        check_static(batch)
+
+
 def test_symbolic(seeds):
     chosen = seeds(20_000, 6, 300)
     assert sum(check_symbolic(seed, large=seed % 6 == 0) for seed in chosen) > len(chosen)
