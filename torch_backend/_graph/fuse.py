@@ -159,6 +159,8 @@ class _Fusion:
             return False
         if any(use.depth > FUSION.most_depth or read.depth > FUSION.most_index_depth for read, use in uses.items()):
             return False
+        if any(use.gathers > FUSION.most_gathers for use in uses.values()):
+            return False
         if isinstance(view, Multiplied):
             return group.can_multiply(view)
         if not summary.reduces:
@@ -170,6 +172,8 @@ class _Fusion:
         summary = self.summaries[view]
         if not all(self._fits(view, group) for group in readers):
             return False
+        if summary.chain > FUSION.long_chain and len(readers) > FUSION.most_chain_copies:
+            return False  # Else a loop that reads its state at each step would repeat all earlier steps each time.
         if summary.reduces or isinstance(view, Multiplied):
             return len(readers) == 1
         if view in self.ends:
