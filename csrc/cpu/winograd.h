@@ -1,5 +1,6 @@
 // Winograd's F(4, 3): a patch of 6 x 6 pixels gives 4 x 4 outputs of a 3 x 3 convolution, from 36 products for each channel.
 // The transforms mix a whole patch. So one in which that would spread an outlier, an inf or a NaN is computed directly.
+// They also round. So is one whose products with the weights are exact, as those of whole numbers are.
 #pragma once
 #include "reduce.h"
 #include "tile.h"
@@ -10,6 +11,8 @@ namespace restride {
 constexpr f32 NEAR = 0.625f, FAR = 1.5f, NEAR2 = NEAR * NEAR, FAR2 = FAR * FAR;
 constexpr f32 OUTLIER = 32;  // Times larger than a pixel that an output reads, from which one that it does not is too large.
 constexpr i64 DEEPEST = 64;  // Channels in one sum. The transforms magnify its rounding, so there are at least two sums.
+// A value's spare bits are the zeros that end its significand. A product is exact if its factors have this many together.
+constexpr int PRECISION = 24;
 
 RS_INLINE F32 plus_times(F32 a, f32 factor, F32 b) { return isa::add_product(a, splat<f32>(factor), b), a; }
 
@@ -28,25 +31,53 @@ RS_INLINE void collect_line(F32 (&m)[6]) {
 }
 
 // The pixels of `rows` x `columns` outputs, each with `channels` values that zeros pad to `pitch`.
-// `spectra` has 36 planes, each with `pitch` values for every patch, and `direct` has a flag for every patch.
+// `spectra` has 36 planes, each with `pitch` values for every patch, and `spare` has each patch's spare bits.
+// A patch with an outlier counts as having all of them, so that it is computed directly with any weights.
 struct Patches {
   const f32* pixels;
   i64 line, pitch, channels, rows, columns;
   f32* spectra;
   i64 plane;
-  u8* direct;
+  u8* spare;
 };
 
-// Each output's window holds one of the patch's four middle pixels, so the least of those bounds every window from below.
-RS_INLINE bool has_outlier(const Patches& at, const f32* corner, i64 height, i64 width, F32 largest) {
+RS_INLINE int spare_bits(i32 bits) { return __builtin_ctz(bits | 1 << (PRECISION - 1)); }
+
+// Those that all of a pixel's channels have. Real values have none, which the first vector nearly always shows.
+RS_INLINE int spare_bits_of_pixel(const f32* pixel, i64 channels) {
+  I32 seen{};
+  for (i64 c = 0; c < channels; c += W) {
+    seen |= (I32)read<F32>(pixel + c);
+    if (lane_bits((seen & 1) != 0)) return 0;
+  }
+  return spare_bits(across_lanes<by_or>(seen)[0]);
+}
+
+// The most that all the weights of one output channel have. A channel of zeros is exact either way.
+RS_OUTLINE inline int spare_bits_of_weights(const f32* weights, i64 depth, i64 width) {
+  int most = 0;
+  for (i64 c = 0; c < width; c += W) {
+    I32 seen{};
+    for (i64 k = 0; k < depth && lane_bits((seen & 1) == 0); k++) seen |= (I32)v_abs(read<F32>(weights + k * width + c));
+    for (int i = 0; i < W; i++)
+      if (seen[i]) most = larger(most, spare_bits(seen[i]));
+  }
+  return most;
+}
+
+// Each output's window holds one of the patch's four middle pixels. So the least of those bounds every window from below,
+// and no window has more spare bits than they do.
+RS_INLINE int spare_bits_of_patch(const Patches& at, const f32* corner, i64 height, i64 width, F32 largest) {
   const i64 ys[] = {smaller(2, height), smaller(3, height)}, xs[] = {smaller(2, width), smaller(3, width)};
   const F32 bound = across_lanes<by_larger>(largest) * (1 / OUTLIER);
+  int most = 0;
   RS_UNROLL for (int n = 0; n < 4; n++) {
     const f32* pixel = corner + ys[n / 2] * at.line + xs[n % 2] * at.pitch;
     for (i64 c = 0; !lane_bits(v_abs(read<F32>(pixel + c)) >= bound);)
-      if ((c += W) >= at.channels) return true;
+      if ((c += W) >= at.channels) return PRECISION;
+    most = larger(most, spare_bits_of_pixel(pixel, at.channels));
   }
-  return false;
+  return lane_bits(largest != 0) ? most : 0;  // A patch of zeros is exact either way.
 }
 
 RS_OUTLINE inline void spread(const Patches& given) {
@@ -73,7 +104,7 @@ RS_OUTLINE inline void spread(const Patches& given) {
           RS_UNROLL for (int i = 0; i < 6; i++) write(at.spectra + (i * 6 + j) * at.plane + patch * at.pitch + c, d[i]);
         }
       }
-      at.direct[patch] = has_outlier(at, corner, height, width, largest);
+      at.spare[patch] = spare_bits_of_patch(at, corner, height, width, largest);
     }
 }
 
@@ -96,13 +127,32 @@ RS_OUTLINE inline bool collect(f32* sums, i64 sums_line, const f32* products, i6
   return !lane_bits(check - check != 0);
 }
 
+// `count` outputs of row `y` from column `x` on, without the transforms. A tile's spare rows spill into the places after them.
+template <int R, int Widths>
+RS_OUTLINE void convolve_directly(const Patches& at, f32* line, const f32* weights, i64 width, i64 y, i64 x, i64 count) {
+  for (int tap = 0; tap < 9; tap++)
+    multiply<R, Widths, true>(line + x * width, width, tap, at.pixels + (y + tap / 3) * at.line + (x + tap % 3) * at.pitch, at.pitch, 1,
+                              weights + tap * at.channels * width, width, count, width, at.channels, {weights});
+}
+
 // `width` output channels of patches that have been spread. `transformed` is [36, channels, width] and is followed by the
 // next such block, and `weights` is [9, channels, width]. A line of `sums` has room for one patch to spare,
 // and each plane of `products` for whole tiles.
 template <int R, int Widths>
 RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* products, i64 plane, const f32* transformed,
                          const f32* weights, i64 width) {
-  const i64 patches = (at.rows + 3) / 4 * ((at.columns + 3) / 4), size = at.channels * width;
+  const i64 patches = (at.rows + 3) / 4 * ((at.columns + 3) / 4);
+  int fewest = PRECISION, any = 0;
+  for (i64 patch = 0; patch < patches; patch++) fewest = smaller(fewest, at.spare[patch]), any |= at.spare[patch] % PRECISION;
+  const int needed = PRECISION - (any ? spare_bits_of_weights(weights, 9 * at.channels, width) : 0);
+  if (fewest >= needed) {  // No patch uses the transforms. The last tile of a row overlaps the others, to stay within its line.
+    const i64 whole = at.columns / R * R, last = larger(at.columns - R, 0);
+    for (i64 y = 0; y < at.rows; y++) {
+      if (whole) convolve_directly<R, Widths>(at, sums + y * sums_line, weights, width, y, 0, whole);
+      if (whole < at.columns) convolve_directly<R, Widths>(at, sums + y * sums_line, weights, width, y, last, at.columns - last);
+    }
+    return;
+  }
   const i64 slab = smaller((at.channels + 1) / 2, DEEPEST);
   for (int point = 0; point < 36; point++)
     for (i64 c = 0, depth; c < at.channels; c += depth, transformed += depth * width) {
@@ -113,11 +163,9 @@ RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* produ
   for (i64 y = 0, patch = 0; y < at.rows; y += 4)
     for (i64 x = 0; x < at.columns; x += 4, patch++) {
       f32* corner = sums + y * sums_line + x * width;
-      if (!at.direct[patch] && collect(corner, sums_line, products + patch * width, plane, width)) continue;
-      for (i64 i = 0; i < smaller(at.rows - y, 4); i++)  // A tile's spare rows spill into the next patch's place.
-        for (int tap = 0; tap < 9; tap++)
-          multiply<R, Widths, true>(corner + i * sums_line, width, tap, at.pixels + (y + i + tap / 3) * at.line + (x + tap % 3) * at.pitch,
-                                    at.pitch, 1, weights + tap * size, width, smaller(at.columns - x, 4), width, at.channels, {weights});
+      if (at.spare[patch] < needed && collect(corner, sums_line, products + patch * width, plane, width)) continue;
+      for (i64 row = y; row < smaller(y + 4, at.rows); row++)
+        convolve_directly<R, Widths>(at, sums + row * sums_line, weights, width, row, x, smaller(at.columns - x, 4));
     }
 }
 

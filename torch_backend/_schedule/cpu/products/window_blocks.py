@@ -149,7 +149,7 @@ def winograd(kernel: Kernel, target: CpuTarget) -> Plan:
         (count + TUNING.most_tile_rows) * width + LINE_BYTES // 4,
     )
     spectra, products = scratch.new("spectra", 36 * plane), scratch.new("products", 36 * products_plane)
-    direct = scratch.new("direct", count, torch.uint8)
+    spare_bits = scratch.new("spare_bits", count, torch.uint8)
     patches = (
         Load(at.buffer, 0),
         at.line,
@@ -159,7 +159,7 @@ def winograd(kernel: Kernel, target: CpuTarget) -> Plan:
         columns.count,
         Load(spectra, 0),
         plane,
-        Load(direct, 0),
+        Load(spare_bits, 0),
     )
     record = "{{" + ", ".join(["{}"] * len(patches)) + "}}"
     spread = scratch.held(
