@@ -46,7 +46,8 @@ def test_a_loop_of_any_length(dynamic):
 
 def test_a_branch_inside_a_loop():
     def fn(x):
-        return torch.while_loop(lambda i, u: i < 4, lambda i, u: (i + 1, branch(u, i % 2 == 0)), (torch.tensor(0), x))
+        start = torch.tensor(0, device=x.device)
+        return torch.while_loop(lambda i, u: i < 4, lambda i, u: (i + 1, branch(u, i % 2 == 0)), (start, x))
 
     assert len(agrees_with_eager(fn, torch.randn(4, 9)).graphs[0].bodies) == 4
 

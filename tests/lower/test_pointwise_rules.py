@@ -115,6 +115,9 @@ def test_a_fill_that_overflows_raises_as_in_eager():
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_an_integer_range_with_a_fractional_start_runs_in_eager(dtype):
-    record = agrees_with_eager(lambda x: x + torch.arange(-1.9, 6, 2, dtype=dtype), torch.randn(3, 1), fused=False)
+    def fn(x):
+        return x + torch.arange(-1.9, 6, 2, dtype=dtype, device=x.device)
+
+    record = agrees_with_eager(fn, torch.randn(3, 1), fused=False)
     assert record.kernels
     assert ["fractional" in reason for _, reason in record.fallbacks] == [True]
