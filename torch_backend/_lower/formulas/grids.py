@@ -15,7 +15,7 @@ from torch_backend._symbolic.index import Extent, Ix, Lookup
 from torch_backend._symbolic.ranges import minimum, nonnegative
 
 LINEAR, NEAREST, CUBIC = range(3)
-_ZEROS, _BORDER, _REFLECTION = range(3)
+ZEROS, _BORDER, _REFLECTION = range(3)
 _FARTHEST = 2**30
 
 
@@ -59,7 +59,7 @@ class GridSide:
     def _padded(self, x: Expr) -> tuple[Expr, Expr]:
         last = self._number(self.extent - 1)
         slope: Expr = const(1, self.dtype)
-        if self.padding == _ZEROS:
+        if self.padding == ZEROS:
             return x, slope
         if self.padding == _REFLECTION:
             low, period = 0 if self.align_corners else -0.5, self._number(2 * (self.extent - self.align_corners))
@@ -80,7 +80,7 @@ class GridSide:
             weights = [far(t + 1), near(t), near(1 - t), far(2 - t)]
             slopes = [far_slope(t + 1), near_slope(t), -near_slope(1 - t), -far_slope(2 - t)]
         inside = (position >= 0) & (position <= self._number(self.extent - 1))
-        if self.padding != _ZEROS and (self.mode != LINEAR or k == 0):
+        if self.padding != ZEROS and (self.mode != LINEAR or k == 0):
             inside = const(True, torch.bool)
         safe = where(inside, position, 0)
         if nonnegative(2**24 - self.extent):

@@ -11,12 +11,14 @@ from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Const, Expr, cases, const, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.formulas.elementwise import fma, require_floats
-from torch_backend._lower.formulas.grids import CUBIC, NEAREST, GridSide, Tap
+from torch_backend._lower.formulas.grids import CUBIC, LINEAR, NEAREST, ZEROS, GridSide, Tap
 from torch_backend._lower.formulas.places import accumulated, filled
 from torch_backend._lower.rules.creation import linspace
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Extent
 from torch_backend.errors import Rejected
+
+_AS_CUDNN = LINEAR, ZEROS, True  # The one mode, padding and `align_corners` for which `grid_sample` calls cuDNN.
 
 
 @lowers(aten.affine_grid_generator.default)
@@ -90,6 +92,16 @@ def _inside(taps: Sequence[Tap]) -> Expr:
 def grid_sample(out: Spec, x: View, grid: View, *how: Any) -> View:
     sampler = _Sampler(out, x, grid, *how)
     return computed(out.shape, out.dtype, lambda i: sampler.blended(i, lambda taps: [tap.weight for tap in taps]))
+
+
+@lowers(aten.cudnn_grid_sampler.default)
+def cudnn_grid_sample(out: Spec, x: View, grid: View) -> View:
+    return grid_sample(out, x, grid, *_AS_CUDNN)
+
+
+@lowers(aten.cudnn_grid_sampler_backward.default)
+def cudnn_grid_sample_backward(outs: Any, x: View, grid: View, grad: View) -> tuple[View | None, View]:
+    return grid_sample_backward(outs, grad, x, grid, *_AS_CUDNN)
 
 
 @lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
