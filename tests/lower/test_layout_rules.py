@@ -88,3 +88,21 @@ def test_reshape_divides_only_within_the_dimensions_that_change():
     heads = reshaped(x, (batch, length, 4, width // 4))
     b, t, h, d = i = indices_over(heads.shape, "i")
     assert heads[i] is x[b, t, h * (width // 4) + d]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_gradients_have_eagers_strides(order):
+    """Those of a roll or a rotation follow the gradient that reaches them, and that of `glu` is contiguous."""
+    functions = [lambda x: F.glu(x, 1), lambda x: x.roll(1, 2), lambda x: x.roll((0, 2), (1, 3))]
+    functions += [lambda x: x.rot90(1, (2, 3))]
+    uses = [lambda y: y.flatten(), lambda y: y.permute(0, 2, 3, 1).flatten()]
+    pairs = [(function, use) for function in functions for use in uses]
+
+    def loss(xs):
+        return torch.cat([use(function(x)) for (function, use), x in zip(pairs, xs)]).square().sum()
+
+    x = torch.empty_permuted((2, 4, 6, 8), order).normal_()
+    xs = [x.clone().requires_grad_() for _ in pairs]
+    ours, eagers = (torch.autograd.grad(fn(xs), xs) for fn in (torch.compile(loss, backend="restride"), loss))
+    torch.testing.assert_close(ours, eagers)
+    assert [grad.stride() for grad in ours] == [grad.stride() for grad in eagers]

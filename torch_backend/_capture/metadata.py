@@ -46,6 +46,8 @@ def follow_eager(mode: FakeTensorMode) -> None:
         try:
             traced = dispatch(op, types, args, kwargs or {})
             with mode:
+                if op is torch.ops.aten.glu_backward.default and isinstance(traced, Tensor):
+                    return traced.new_empty(traced.shape)  # Always contiguous. A miniature has no halves to show that.
                 return _as_in_eager(op, named(op, args, kwargs or {}), traced) if _is_probed(op) else traced
         finally:
             busy = False

@@ -124,15 +124,18 @@ def _wraps_once(shape: Sequence[int], widths: Sequence[int]) -> bool:
 
 
 def _roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    amounts, axes = _numbers(shifts), _numbers(() if dims is None else dims)
+    return _Roll.apply(input, amounts, axes) if input.requires_grad else _rolled(input, amounts, axes)
+
+
+def _rolled(x: Tensor, amounts: list[Any], axes: list[Any]) -> Tensor:
     """On the CPU this is a cat of two slices, which keeps channels last unless one of them is empty."""
-    dims = () if dims is None else dims
-    amounts, axes = _numbers(shifts), _numbers(dims)
-    memory_format = suggest_memory_format(input) if input.is_cpu and axes else torch.contiguous_format
+    memory_format = suggest_memory_format(x) if x.is_cpu and axes else torch.contiguous_format
     if memory_format != torch.contiguous_format and any(
-        amount % input.shape[axis] == 0 for amount, axis in zip(amounts, axes, strict=True)
+        amount % x.shape[axis] == 0 for amount, axis in zip(amounts, axes, strict=True)
     ):
         memory_format = torch.contiguous_format
-    return _in_format(memory_format, lambda x: torch.roll(x, shifts, dims), input)
+    return torch.roll(x, amounts, axes).contiguous(memory_format=memory_format)
 
 
 def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -189,15 +192,26 @@ def _flex_attention(query: Tensor, *args: Any) -> Any:
 
 
 def _keeping_format(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """For an op whose CPU kernel keeps channels last."""
-    return _in_format(suggest_memory_format(x), op, x) if x.is_cpu else op(x)
-
-
-def _in_format(memory_format: torch.memory_format, op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`op(x)` with its result and its gradient in `memory_format`. The copies fuse, and so cost nothing."""
+    """For an op whose CPU kernel keeps channels last, in its result and its gradient. The copies fuse."""
+    if not x.is_cpu:
+        return op(x)
+    memory_format = suggest_memory_format(x)
     if x.requires_grad and memory_format != torch.contiguous_format:
         x = _GradientFormat.apply(x, memory_format)
     return op(x).contiguous(memory_format=memory_format)
+
+
+class _Roll(torch.autograd.Function):
+    """Its gradient is a roll too, whose format follows the gradient that reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, amounts: list[Any], axes: list[Any]) -> Tensor:
+        ctx.back = [-amount for amount in reversed(amounts)], axes[::-1]
+        return _rolled(x, amounts, axes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _rolled(grad, *ctx.back), None, None
 
 
 class _GradientFormat(torch.autograd.Function):
