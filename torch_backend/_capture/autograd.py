@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._inductor.fx_passes import dedupe_symint_uses
 
+from torch_backend._capture.stand_ins import corrected_stand_ins
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_mask, random_seed
 
@@ -31,6 +32,7 @@ def tracing_as_eager_runs() -> Iterator[None]:
     autocast = "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
     with (
         config.patch(backward_pass_autocast=autocast),
+        corrected_stand_ins(),
         patch.object(fx.Node, "is_impure", lambda node, *a, **k: _gives_a_size(node) or is_impure(node, *a, **k)),
         patch.object(
             dedupe_symint_uses, "dedupe_symints", lambda g: any(map(_gives_a_size, g.nodes)) or merge_sizes(g)
