@@ -1,6 +1,6 @@
 // Winograd's F(4, 3): a patch of 6 x 6 pixels gives 4 x 4 outputs of a 3 x 3 convolution, from 36 products for each channel.
 // The transforms mix a whole patch. So one in which that would spread an outlier, an inf or a NaN is computed directly.
-// They also round. So is one whose products with the weights are exact, as those of whole numbers are.
+// They also round. So a patch whose products with the weights are exact, as those of whole numbers are, is computed directly too.
 #pragma once
 #include "reduce.h"
 #include "tile.h"

@@ -124,3 +124,29 @@ def test_models_build_for_each_gpu_without_spills(unbuilt, build, tmp_path):
     for architecture in (80, 90, 100):
         log = nvcc(sources, architecture, tmp_path, "-cubin", "--resource-usage")
         assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+def test_cudnns_grid_sampler_and_its_gradients():
+    def fn(x, grid, grad):
+        return torch.cudnn_grid_sampler(x, grid), *torch.ops.aten.cudnn_grid_sampler_backward(x, grid, grad)
+
+    x, grid, grad = torch.randn(2, 3, 5, 6), torch.rand(2, 4, 7, 2) * 2.4 - 1.2, torch.randn(2, 3, 4, 7)
+    with torch.library._scoped_library("aten", "IMPL") as library:  # With a GPU, tracing runs cuDNN to find the shapes.
+        library.impl("cudnn_grid_sampler", lambda x, grid: x.new_empty(*x.shape[:2], *grid.shape[1:3]), "Meta")
+        library.impl("cudnn_grid_sampler_backward", lambda x, grid, _: (x.clone(), grid.clone()), "Meta")
+        got = emulated_as_cuda(fn, x, grid, grad)
+    result = F.grid_sample(x.requires_grad_(), grid.requires_grad_(), align_corners=True)
+    torch.testing.assert_close(got, (result, *torch.autograd.grad(result, (x, grid), grad)))
+
+
+def test_a_nan_takes_the_branch_of_eagers_scalar_formula():
+    """The CPU's kernels use that for a single element, and CUDA's for all."""
+    aten = torch.ops.aten
+
+    def fn(grad, x):
+        clamps = aten.hardtanh_backward(grad, x, 0, 6), aten.logit_backward(grad, x, 1e-3)
+        curves = aten.elu_backward(grad, 1, 1, 1, False, x), aten.hardswish_backward(grad, x)
+        return *clamps, *curves, aten.hardshrink_backward(grad, x, 0.5)
+
+    args = torch.ones(1), torch.tensor([torch.nan])
+    torch.testing.assert_close(emulated_as_cuda(fn, *args), fn(*args), equal_nan=True)

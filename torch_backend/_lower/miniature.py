@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -73,6 +74,22 @@ def traced_value(number: Any, unknown: int) -> int:
     """The value of a size in tracing, read without a guard. One that depends on data has none."""
     value = number.node.hint if isinstance(number, torch.SymInt) else number
     return unknown if value is None else int(value)
+
+
+def operand_format(node: fx.Node) -> torch.memory_format | None:
+    """The format in which an op's first operand is contiguous in tracing, if there is one."""
+    x = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+        return None
+    orders = {torch.contiguous_format: list(range(x.dim()))}
+    if x.dim() in (4, 5):
+        orders[torch.channels_last if x.dim() == 4 else torch.channels_last_3d] = [0, *range(2, x.dim()), 1]
+    sizes, strides = ([traced_value(n, 2) for n in numbers] for numbers in (x.shape, x.stride()))
+    for memory_format, order in orders.items():
+        dense = (math.prod(sizes[inner] for inner in order[n + 1 :]) for n in range(x.dim()))
+        if all(sizes[dim] == 1 or strides[dim] == stride for dim, stride in zip(order, dense, strict=True)):
+            return memory_format
+    return None
 
 
 def stand_in(scalar: Any) -> Any:

@@ -26,6 +26,7 @@ class Spec:
     shape: Shape
     dtype: torch.dtype
     device: torch.device  # Where eager's CPU and CUDA kernels differ, a rule follows this one.
+    operand_format: torch.memory_format | None = None  # Of the first operand in eager, which may choose a kernel by it.
 
 
 def lowers(*ops: Any, table: dict[Any, Rule] = RULES) -> Callable[[R], R]:

@@ -21,6 +21,7 @@ from torch_backend._lower.formulas.complex_pairs import Complex, complex_view
 from torch_backend._lower.library.forms import best_form
 from torch_backend._lower.library.freezing import Freezer
 from torch_backend._lower.library.site import Site
+from torch_backend._lower.miniature import operand_format
 from torch_backend._lower.nodes import (
     is_library,
     is_view,
@@ -262,7 +263,9 @@ class _Translator:
         def spec(example: Any) -> Any:
             if isinstance(example, list | tuple):
                 return tuple(map(spec, example))
-            return None if example is None else Spec(self.builder.sizes.shape(example.shape), example.dtype, device)
+            if example is None:
+                return None
+            return Spec(self.builder.sizes.shape(example.shape), example.dtype, device, operand_format(node))
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
         view = rule(spec(example), *args, **kwargs)

@@ -65,20 +65,24 @@ def elementwise(out: Spec, formula: Formula, *operands: "Value | None", dtype: t
     return computed(out.shape, out.dtype, at)
 
 
-def pointwise(*ops: Any, floats: bool = False) -> Callable[[F], F]:
-    """Register a formula as a rule. Tensors reach it as elements; parameters such as a slope stay as they are."""
+def pointwise(*ops: Any, floats: bool = False, takes_out: bool = False) -> Callable[[F], F]:
+    """Register a formula as a rule. Tensors reach it as elements; parameters such as a slope stay as they are.
+
+    With `takes_out` it first gets the result's `Spec`, for an op whose kernels in eager differ from each other.
+    """
 
     def register(formula: F) -> F:
         @lowers(*ops)
         def rule(out: Spec, *args: Any, **kwargs: Any) -> View:
             if floats:
                 require_floats(out)
+            operands = (out, *args) if takes_out else args
 
             def at(i: Indices) -> Expr:
                 def given(x: Any) -> Any:
                     return element(x, i, opmath(out.dtype)) if isinstance(x, View | Index) else x
 
-                return formula(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
+                return formula(*map(given, operands), **{name: given(x) for name, x in kwargs.items()})
 
             return computed(out.shape, out.dtype, at)
 

@@ -1,4 +1,8 @@
-"""Activations and their backward ops."""
+"""Activations and their backward ops.
+
+Eager's kernels compare in different ways, so a NaN does not take the same branch in all. These rules follow the vector
+loops on the CPU, whose scalar loops for the last few elements agree with CUDA instead.
+"""
 
 import math
 
@@ -23,6 +27,7 @@ from torch_backend._lower.formulas.elementwise import (
 )
 from torch_backend._lower.rules.logic import clamp
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
+from torch_backend._symbolic.index import product
 from torch_backend._symbolic.ranges import pick
 from torch_backend.errors import Rejected
 
@@ -51,8 +56,10 @@ def hardtanh(out: Spec, x: View, low: Scalar = -1, high: Scalar = 1) -> View:
     return clamp(out, x, low, high)
 
 
-@pointwise(aten.hardtanh_backward.default, floats=True)
-def hardtanh_backward(grad: Expr, x: Expr, low: Operand, high: Operand) -> Expr:
+@pointwise(aten.hardtanh_backward.default, floats=True, takes_out=True)
+def hardtanh_backward(out: Spec, grad: Expr, x: Expr, low: Operand, high: Operand) -> Expr:
+    if out.device.type == "cpu":
+        return where((x > low) & (x < high), grad, 0)
     return where((x <= low) | (x >= high), 0, grad)
 
 
@@ -82,10 +89,13 @@ def celu(x: Expr, alpha: Operand = 1) -> Expr:
     return where(x > 0, x, scaled(expm1(x / alpha), alpha))
 
 
-@pointwise(aten.elu_backward.default, floats=True)
-def elu_backward(grad: Expr, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Expr) -> Expr:
+@pointwise(aten.elu_backward.default, floats=True, takes_out=True)
+def elu_backward(
+    out: Spec, grad: Expr, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Expr
+) -> Expr:
     below = x + alpha * scale if is_result else scaled(exp(scaled(x, input_scale)), alpha * scale)
-    return where(x <= 0, scaled(grad, input_scale) * below, scaled(grad, scale))
+    negative, positive = scaled(grad, input_scale) * below, scaled(grad, scale)
+    return where(x > 0, positive, negative) if out.device.type == "cpu" else where(x <= 0, negative, positive)
 
 
 @promoting(aten.sigmoid.default)
@@ -116,9 +126,23 @@ def _normal_cdf(x: Expr) -> Expr:
     return fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
 
 
-@pointwise(aten.gelu.default, floats=True)
-def gelu(x: Expr, approximate: str = "none") -> Expr:
-    return x / (1 + _gelu_decay(x)) if approximate == "tanh" else x * _normal_cdf(x)
+def _is_gelu_of_onednn_with_avx512(out: Spec) -> bool:
+    if out.device.type != "cpu" or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if out.operand_format != torch.contiguous_format or product(out.shape) == 1 or out.dtype == torch.float64:
+        return False
+    has_type = out.dtype != torch.float16 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return has_type and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@pointwise(aten.gelu.default, floats=True, takes_out=True)
+def gelu(out: Spec, x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return x / (1 + _gelu_decay(x))
+    if _is_gelu_of_onednn_with_avx512(out):
+        # That kernel overflows before it halves, and gives NaN at infinity, as this form of x / sqrt(2) does.
+        return x * (1 + erf(fma(x, math.sqrt(0.5) - 1, x))) * 0.5
+    return x * _normal_cdf(x)
 
 
 @pointwise(aten.gelu_backward.default, floats=True)
@@ -137,7 +161,8 @@ def softplus(x: Expr, beta: Operand = 1, limit: Operand = 20) -> Expr:
 
 @pointwise(aten.softplus_backward.default, floats=True)
 def softplus_backward(grad: Expr, x: Expr, beta: Operand, limit: Operand) -> Expr:
-    return where(scaled(x, beta) > limit, grad, grad * sigmoid(scaled(x, beta)))
+    odds = exp(scaled(x, beta))
+    return where(scaled(x, beta) > limit, grad, grad * odds / (odds + 1))
 
 
 def _mish_gate(x: Expr) -> Expr:
@@ -172,7 +197,11 @@ def log_sigmoid_forward(outs: tuple[Spec, Spec], x: View) -> tuple[View, View]:
 
 @lowers(aten.log_sigmoid_backward.default)
 def log_sigmoid_backward(out: Spec, grad: View, x: View, scratch: View) -> View:
-    return elementwise(out, lambda grad, x: grad * sigmoid(-x), grad, x)
+    def formula(grad: Expr, x: Expr) -> Expr:
+        odds = exp(-abs(x))
+        return grad * (where(x < 0, 1, odds) / (1 + odds))
+
+    return elementwise(out, formula, grad, x)
 
 
 @pointwise(aten.hardsigmoid.default, floats=True)
@@ -187,17 +216,24 @@ def hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
 
 @pointwise(aten.hardswish.default, floats=True)
 def hardswish(x: Expr) -> Expr:
-    return x * hardsigmoid(x)
+    return x * clamped(x + 3, 0, 6) * (1 / 6)
 
 
-@pointwise(aten.hardswish_backward.default, floats=True)
-def hardswish_backward(grad: Expr, x: Expr) -> Expr:
-    return where(x <= -3, 0, where(x < 3, grad * fma(x, 1 / 3, 0.5), grad))
+@pointwise(aten.hardswish_backward.default, floats=True, takes_out=True)
+def hardswish_backward(out: Spec, grad: Expr, x: Expr) -> Expr:
+    curved = grad * fma(x, 1 / 3, 0.5)
+    return where(x <= -3, 0, where(x >= 3, grad, curved) if out.device.type == "cpu" else where(x < 3, curved, grad))
 
 
-@promoting(aten.hardshrink_backward.default, aten.softshrink_backward.default)
 def outside_of_gap(value: Expr, x: Expr, gap: Expr) -> Expr:
     return where(abs(x) <= gap, 0, value)
+
+
+@lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(out: Spec, grad: View, x: View, gap: Scalar) -> View:
+    if out.device.type == "cpu":
+        return elementwise(out, lambda grad, x, gap: where(abs(x) > gap, grad, 0), grad, x, gap)
+    return elementwise(out, outside_of_gap, grad, x, gap)
 
 
 @lowers(aten.hardshrink.default)

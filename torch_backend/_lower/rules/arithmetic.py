@@ -87,7 +87,7 @@ def mul(out: Spec, a: Value, b: Value) -> View:
 
 @pointwise(aten.addcmul.default)
 def addcmul(x: Expr, a: Expr, b: Expr, value: Operand = 1) -> Expr:
-    return x + scaled(a, value) * b
+    return multiply_add(scaled(a, value), b, x)  # Eager's is an FMA too, whose product does not overflow.
 
 
 @promoting(inductor_prims.fma)

@@ -16,6 +16,7 @@ from torch_backend._lower.formulas.elementwise import (
     is_nan,
     log,
     log1p,
+    opmath,
     pointwise,
     promoting,
     require_floats,
@@ -82,16 +83,30 @@ def logaddexp2(a: Expr, b: Expr) -> Expr:
     return where(is_inf(a) & a.eq(b), a, greatest(a, b) + log1p(apply("exp2", -abs(a - b))) * (1 / math.log(2)))
 
 
-@pointwise(aten.logit.default)
-def logit(x: Expr, eps: float | None = None) -> Expr:
-    p = x if eps is None or eps < 0 else where(x < eps, eps, clamped(x, None, 1 - const(eps, x.dtype)))
-    return log(p / (1 - p))
+def _logit_bounds(out: Spec, eps: float) -> tuple[Expr, Expr]:
+    """The CPU rounds them to a half type, where the upper one may be 1."""
+    dtype = out.dtype if out.device.type == "cpu" else opmath(out.dtype)
+    low = const(eps, dtype).to(opmath(dtype))
+    return low, (1 - low).to(dtype).to(opmath(dtype))
 
 
-@pointwise(aten.logit_backward.default, floats=True)
-def logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
-    low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
-    return where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)))
+@pointwise(aten.logit.default, takes_out=True)
+def logit(out: Spec, x: Expr, eps: float | None = None) -> Expr:
+    if eps is not None and eps >= 0:
+        low, high = _logit_bounds(out, eps)
+        x = where(x < low, low, clamped(x, None, high))
+    return log(x / (1 - x))
+
+
+@pointwise(aten.logit_backward.default, floats=True, takes_out=True)
+def logit_backward(out: Spec, grad: Expr, x: Expr, eps: float | None = None) -> Expr:
+    slope = grad / (x * (1 - x))
+    if eps is None or eps < 0:
+        return where((x < 0) | (x > 1), math.nan, slope)
+    low, high = _logit_bounds(out, eps)
+    if out.device.type == "cpu":  # Its vector loop counts a NaN as clamped.
+        return where((x >= low) & (x <= high), slope, 0)
+    return where((x < low) | (x > high), 0, slope)
 
 
 @lowers(aten.ldexp.Tensor)

@@ -5,14 +5,16 @@ the rows that the statistics are taken over, and in the dimensions that the weig
 """
 
 import math
+import platform
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from torch_backend._ir.expr import Expr, const, where
-from torch_backend._ir.view import View, computed
+from torch_backend._ir.expr import Expr, const, iota, where
+from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.formulas.elementwise import fma, is_inf, require_floats, sqrt
+from torch_backend._lower.formulas.positions import as_int32
 from torch_backend._lower.formulas.rowwise import RowWise, same
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Extent
@@ -21,6 +23,8 @@ from torch_backend.errors import Rejected
 
 Maybe: TypeAlias = "View | None"
 Results: TypeAlias = "tuple[View | None, ...]"
+
+_EAGER_VECTOR_BYTES = 16 if platform.machine() in ("aarch64", "arm64") else 32  # Its norms have no AVX-512 form.
 
 
 def _times(x: Expr, weight: Expr | None) -> Expr:
@@ -31,20 +35,49 @@ def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
     return _times(x, weight) if bias is None else x + bias if weight is None else fma(x, weight, bias)
 
 
+def _centered(x: Expr, mean: Expr | None) -> Expr:
+    return x if mean is None else x - mean
+
+
 def _standard(x: Expr, mean: Expr | None, rstd: Expr) -> Expr:
-    return (x if mean is None else x - mean) * rstd
+    return _centered(x, mean) * rstd
 
 
 def _rstd(rows: RowWise, squares: View, eps: float) -> View:
     return rows.per_row(lambda squares: 1 / sqrt(squares / rows.count + eps), squares)
 
 
-def _merged_rstd(rows: RowWise, mean: View, squares: View, eps: float) -> View:
-    """Eager merges the moments of parts of a row, which gives NaN rather than 0 once a mean's square overflows."""
-    spoiled = rows.per_row(
-        lambda mean, total: where(is_inf(total) & is_inf(mean * mean), math.nan, total), mean, squares
-    )
+def _merged_rstd(rows: RowWise, first: View, squares: View, eps: float) -> View:
+    """Eager merges the moments of parts of a row into empty ones, which multiplies the square of the `first` mean by 0.
+
+    So a row is NaN if that square overflows. If only the variance does, the row is normalized to 0.
+    """
+    spoiled = rows.per_row(lambda first, total: where(is_inf(first * first), math.nan, total), first, squares)
     return _rstd(rows, spoiled, eps)
+
+
+def _first_merged_mean(out: Spec, rows: RowWise, x: View, mean: View, dims: Sequence[int]) -> View:
+    """In eager's CPU kernel, that of the first vector lane, unless the moments of a remainder are there before it.
+
+    An element's position within `dims` tells its lane.
+    """
+    if out.device.type != "cpu" or x.dtype == torch.float16:  # No square of a float16 overflows in float32.
+        return mean
+    step, lanes = _EAGER_VECTOR_BYTES // x.dtype.itemsize, _EAGER_VECTOR_BYTES // rows.dtype.itemsize
+    if isinstance(rows.length, int) and rows.length % step != 0:
+        return mean if rows.length < step else rows.per_row(lambda: const(0, rows.dtype))
+
+    def in_first_lane(i: Indices) -> Expr:
+        position = flatten([i[dim] for dim in dims], [x.shape[dim] for dim in dims])
+        return where((as_int32(position) & (lanes - 1)).eq(0), x[i].to(rows.dtype), 0)
+
+    def first(total: Expr, mean: Expr) -> Expr:
+        length, of_lane = iota(rows.length), total * (lanes / rows.count)
+        if isinstance(rows.length, int):
+            return of_lane
+        return where(length < step, mean, where((length & (step - 1)).eq(0), of_lane, 0))
+
+    return rows.per_row(first, rows.sum(same, computed(x.shape, rows.dtype, in_first_lane)), mean)
 
 
 def _normalized(out: Spec, rows: RowWise, x: View, mean: Maybe, rstd: View, weight: Maybe, bias: Maybe) -> View:
@@ -58,7 +91,9 @@ def _input_gradient(out: Spec, rows: RowWise, grad: View, x: View, mean: Maybe, 
     """The gradient of the standardized value, less its parts along the two directions that standardizing removes."""
     standard, pull = rows.each(_standard, x, mean, rstd), rows.each(_times, grad, weight)
     level = mean and rows.mean(same, pull)
-    slope = rows.mean(lambda pull, standard: pull * standard, pull, standard)
+    # Eager scales the sum and not its terms, so one that overflows gives NaN rather than 0.
+    moment = rows.mean(lambda pull, x, mean: pull * _centered(x, mean), pull, x, mean)
+    slope = rows.per_row(_times, moment, rstd)
 
     def formula(pull: Expr, standard: Expr, level: Expr | None, slope: Expr, rstd: Expr) -> Expr:
         return _standard(pull - standard * slope, level, rstd)
@@ -97,7 +132,7 @@ def _check_types(x: View, *parameters: Maybe) -> None:
 def layer_norm(outs: Any, x: View, shape: Sequence[Extent], weight: Maybe, bias: Maybe, eps: float) -> Results:
     rows = _last_rows(x, shape, weight, bias)
     mean, squares = rows.moments(x)
-    rstd = _rstd(rows, squares, eps) if x.dtype.itemsize == 2 else _merged_rstd(rows, mean, squares, eps)
+    rstd = _merged_rstd(rows, _first_merged_mean(outs[0], rows, x, mean, rows.dims), squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, weight, bias)
     return result, rows.result(outs[1], mean), rows.result(outs[2], rstd)
 
@@ -158,7 +193,14 @@ def group_norm(
     groups = _Groups(x, count)
     rows, x = groups.rows, groups.split(x)
     mean, squares = rows.moments(x)
-    rstd = _merged_rstd(rows, mean, squares, eps)
+    if outs[0].operand_format in (torch.channels_last, torch.channels_last_3d):
+        first = mean  # That kernel subtracts the mean's square from the mean square, to the same effect.
+    else:
+        # Lanes matter only in groups of whole vectors. So a position may count from the map or from the sample, and
+        # either lets one loop run over the channels of all groups.
+        is_aligned = isinstance(area, int) and area % _EAGER_VECTOR_BYTES == 0
+        first = _first_merged_mean(outs[0], rows, x, mean, range(3 if is_aligned else 1, x.rank))
+    rstd = _merged_rstd(rows, first, squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, groups.parameter(weight), groups.parameter(bias))
     return groups.joined(outs[0], result), rows.result(outs[1], mean), rows.result(outs[2], rstd)
 
@@ -258,7 +300,8 @@ def batch_norm_backward(
     rows = _channel_rows(x)
     mean = rows.spread(saved_mean if training else running_mean)
     rstd = rows.per_row(same, rows.spread(saved_rstd)) if training else _running_rstd(rows, running_variance, eps)
-    sums = _affine_gradients(rows, grad, x, mean, rstd)
+    moment = rows.sum(lambda grad, x, mean: grad * (x - mean), grad, x, mean)  # Scaled afterwards, as in eager.
+    sums = rows.per_row(_times, moment, rstd), rows.sum(same, grad)
     scale = rows.per_row(_times, rstd, rows.spread(weight))
     if training:  # The weight is the same along a row, so the two sums serve the input's gradient too.
         slope = rows.per_row(lambda total, rstd: total * rstd / rows.count, sums[0], rstd)
