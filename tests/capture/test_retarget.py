@@ -125,3 +125,10 @@ def test_the_ops_pass_opcheck():
     x = image(2, 3, 5, 6)
     torch.library.opcheck(whole.interpolate, (x, [10, 9], [2.0, 1.5], "bilinear", False, False, False, False))
     torch.library.opcheck(whole.circular_pad, (x, [2, -1, 1, 3]))
+
+
+def test_a_replacement_ignores_a_patch_that_the_program_does_not_call(monkeypatch):
+    group_norm = F.group_norm
+    monkeypatch.setattr(torch, "roll", lambda x, *args: x * 0)
+    monkeypatch.setattr(F, "group_norm", lambda x, *args: x * 0)
+    traced(lambda x: group_norm(x.roll(1, 2), 2), image(2, 4, 3, 5))

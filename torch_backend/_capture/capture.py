@@ -21,6 +21,7 @@ from torch_backend._capture.captured import Captured
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
 from torch_backend._capture.floats import restart_if_floats_are_fixed
+from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.modes import amend_autograd_function
 from torch_backend._capture.overlap import entangled, watch_for
 from torch_backend._capture.partition import partition
@@ -54,6 +55,7 @@ class _Abandoned(Exception):
 
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
+    rejoin_lerps(module)
     return Capture(module, inputs, options, observe).function()
 
 

@@ -3,7 +3,8 @@
 y = F.interpolate(x, scale_factor=2.0)  =>  y = restride.interpolate(x, [2 * h, 2 * w], [2.0, 2.0], "nearest", ...)
 y = x.roll(1, 2)                        =>  y = x.roll(1, 2).contiguous(memory_format=<what eager returns>)
 
-The replacements are Python functions, which AOTAutograd traces through.
+The replacements are Python functions, which AOTAutograd traces through. They call ATen's ops, or functions bound at
+import, since a program may replace an attribute of `torch` or `F`.
 """
 
 import copy
@@ -12,14 +13,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, _check, is_autocast_enabled, is_grad_enabled, sym_int
 from torch._higher_order_ops.flex_attention import flex_attention, sdpa_dense
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true, sym_eq
+from torch.nn.functional import interpolate, multilabel_margin_loss
 from torch.utils._pytree import tree_leaves
 
+from torch_backend._capture.list_updates import in_order, is_list_update
 from torch_backend._capture.metadata import follow_eager
+from torch_backend._lower.table import aten
 from torch_backend._ops import whole
 
 Replacements = dict[Any, Callable[..., Any]]
@@ -62,12 +66,15 @@ def _is_functorch(node: Node) -> bool:
 
 
 def _replacement(node: Node, table: Replacements) -> Callable[..., Any] | None:
+    if is_list_update(node):
+        return in_order(node.target)  # type: ignore[arg-type]
     if node.op not in ("call_function", "call_method") or node.target not in table:
         return None
-    if node.target is F.linear and _has_usual_bias(node):
+    if table[node.target] is _linear and _has_usual_bias(node):
         return None
     result = node.meta.get("example_value")
-    result = result[0] if result is not None and node.target is flex_attention else result
+    if isinstance(result, tuple | list) and result and table[node.target] is not _max_pool1d:  # Not with its indices.
+        result = result[0]
     plain = isinstance(result, torch._subclasses.FakeTensor) and result.layout == torch.strided  # Not a subclass.
     return table[node.target] if plain else None
 
@@ -86,7 +93,7 @@ def _interpolate(
     """Dynamo has already checked the arguments. `dtype` is the result's, which autocast may have widened."""
     rank = input.dim() - 2
     if mode not in whole.MODES:
-        return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+        return interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     scales = None if scale_factor is None else list(map(float, _numbers(scale_factor, rank)))
     sizes = _numbers(size, rank) if scales is None else list(map(_scaled, input.shape[2:], scales))
     scales = None if recompute_scale_factor else scales
@@ -106,15 +113,16 @@ def _scaled(extent: int, scale: float) -> int:
     numerator, denominator = scale.as_integer_ratio()
     if numerator < 2**16:  # Eager's float64 product is then exact, and a symbolic extent stays an integer formula.
         return extent * numerator // denominator
-    return torch.sym_int(extent * scale)
+    return sym_int(extent * scale)
 
 
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    if mode == "circular" and _wraps_once(input.shape, widths := _numbers(pad)):
+    widths = _numbers(pad)
+    if mode == "circular" and _wraps_once(input.shape, widths):
         return whole.circular_pad(input, widths)
     if mode in ("reflect", "replicate"):
-        return _keeping_format(lambda x: torch._C._nn.pad(x, pad, mode, value), input)
-    return torch._C._nn.pad(input, pad, mode, value)
+        return _keeping_format(lambda x: aten.pad.default(x, widths, mode, value), input)
+    return aten.pad.default(input, widths, mode, value)
 
 
 def _wraps_once(shape: Sequence[int], widths: Sequence[int]) -> bool:
@@ -135,27 +143,51 @@ def _rolled(x: Tensor, amounts: list[Any], axes: list[Any]) -> Tensor:
         amount % x.shape[axis] == 0 for amount, axis in zip(amounts, axes, strict=True)
     ):
         memory_format = torch.contiguous_format
-    return torch.roll(x, amounts, axes).contiguous(memory_format=memory_format)
+    return aten.roll.default(x, amounts, axes).contiguous(memory_format=memory_format)
 
 
-def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _keeping_format(lambda x: F.group_norm(x, *args, **kwargs), input)
+def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    return _keeping_format(lambda x: aten.group_norm.default(x, num_groups, weight, bias, eps), input)
 
 
 def _channel_shuffle(input: Tensor, groups: int) -> Tensor:
-    return _keeping_format(lambda x: torch.channel_shuffle(x, groups), input)
+    return _keeping_format(lambda x: aten.channel_shuffle.default(x, groups), input)
 
 
-def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
     """With no gradient to find, the CPU has a kernel of its own for this, which tracing never takes."""
-    result = F.max_pool1d(input, *args, **kwargs)
+    window = map(_numbers, (kernel_size, () if stride is None else stride, padding, dilation))
+    result = aten.max_pool1d.default(input, *window, ceil_mode)
     return result.contiguous() if input.is_cpu and not result.requires_grad else result
 
 
 def _multilabel_margin_loss(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Tracing gives a sample without a batch dimension one."""
-    result = F.multilabel_margin_loss(input, *args, **kwargs)
+    result = multilabel_margin_loss(input, *args, **kwargs)
     return result.squeeze().clone() if input.dim() < 2 else result
+
+
+def _splitting(unsafe: Any, safe: Any) -> Callable[..., Any]:
+    """The unsafe splits return views that autograd does not know of. Tracing takes them for copies."""
+
+    def split(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_trained = input.requires_grad and is_grad_enabled()  # Autograd refuses writes to the safe op's results.
+        return tuple((unsafe if is_trained else safe)(input, *args, **kwargs))
+
+    return split
+
+
+def _dequantize(input: Tensor) -> Tensor:
+    """A float32 tensor is its own result, where tracing makes a copy."""
+    return input if input.dtype == torch.float32 else aten.dequantize.self(input)
 
 
 def _has_usual_bias(node: Node) -> bool:
@@ -168,26 +200,26 @@ def _has_usual_bias(node: Node) -> bool:
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Where eager adds the bias in place, tracing does not, and so lets it widen the product's shape or type."""
-    result = F.linear(input, weight, bias)
+    result = aten.linear.default(input, weight, bias)
     fits = sym_eq(tuple(result.shape), (*input.shape[:-1], *weight.shape[:-1]))
-    torch._check(fits, lambda: "the bias of linear is wider than its product")
-    return result if torch.is_autocast_enabled(input.device.type) else result.to(weight.dtype)
+    _check(fits, lambda: "the bias of linear is wider than its product")
+    return result if is_autocast_enabled(input.device.type) else result.to(weight.dtype)
 
 
 def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """Its own gradient cannot be traced with symbolic sizes."""
     if not theta.requires_grad or all(isinstance(extent, int) for extent in size):
-        return F.affine_grid(theta, size, align_corners)  # type: ignore[arg-type]
-    identity = torch.eye(*theta.shape[1:], dtype=theta.dtype, device=theta.device)[None]
-    points = F.affine_grid(identity, [1, *size[1:]], align_corners)[..., None, :]
+        return aten.affine_grid_generator.default(theta, size, bool(align_corners))
+    identity = aten.eye.m(*theta.shape[1:], dtype=theta.dtype, device=theta.device)[None]
+    points = aten.affine_grid_generator.default(identity, [1, *size[1:]], bool(align_corners))[..., None, :]
     rows = theta.expand(size[0], -1, -1)[(slice(None), *[None] * (len(size) - 2))]
     return ((points * rows[..., :-1]).sum(-1, dtype=theta.dtype) + rows[..., -1]).contiguous()
 
 
 def _flex_attention(query: Tensor, *args: Any) -> Any:
     """Eager's own formula, a softmax between two products, which lowering knows as attention."""
-    is_trained = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves((query, args)))
-    stays_whole = not query.is_cpu or is_trained or torch.is_autocast_enabled("cpu")
+    is_trained = is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves((query, args)))
+    stays_whole = not query.is_cpu or is_trained or is_autocast_enabled("cpu")
     return (flex_attention if stays_whole else sdpa_dense)(query, *args)
 
 
@@ -245,4 +277,10 @@ _REPLACEMENTS: Replacements = {
     torch.native_channel_shuffle: _channel_shuffle,
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
+    **dict.fromkeys((torch.dequantize, "dequantize"), _dequantize),
+    **{
+        target: _splitting(getattr(aten, f"unsafe_{name}"), getattr(aten, name))
+        for name in ("chunk", "split", "split_with_sizes")
+        for target in (getattr(torch, f"unsafe_{name}"), f"unsafe_{name}")
+    },
 }

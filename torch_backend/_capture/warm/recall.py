@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch_backend._capture.captured import Captured
 from torch_backend._capture.fallback import LazyModule
 from torch_backend._capture.floats import restart_with_constants
+from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.warm.key import environment, graph_key
 from torch_backend._capture.warm.size_guards import SizeGuards
 from torch_backend._capture.warm.store import fetch, store
@@ -45,6 +46,7 @@ def recall(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, snapshot: bool = False
 ) -> tuple[Callable[..., Any], Captured | None]:
     """The function, and its data if that has a key. A `snapshot` gets data even without one."""
+    rejoin_lerps(module)
     start, guards, key, slot = time.perf_counter(), SizeGuards(), None, 0
     later = functools.partial(recall_backward, lambda: module, options)
     try:
