@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torch_backend._lower.miniature import MOST_RANK, Miniature, named, run, stand_in, traced_value
+from torch_backend._lower.table import aten
 
 _CPU = torch.device("cpu")
 _EXTENT = 3
@@ -30,6 +31,10 @@ _ON_THE_CPU = """
     _log_softmax_backward_data binary_cross_entropy_backward log_sigmoid_forward log_sigmoid_backward
     native_layer_norm_backward
 """.split()
+# These cannot be traced with symbolic sizes, so an op with the same operands and result stands in.
+_TRACED_LIKE = dict.fromkeys(
+    (aten.hardshrink_backward.default, aten.softshrink_backward.default), aten.threshold_backward.default
+)
 
 
 def follow_eager(mode: FakeTensorMode) -> None:
@@ -44,9 +49,9 @@ def follow_eager(mode: FakeTensorMode) -> None:
             return dispatch(op, types, args, kwargs or {})
         busy = True
         try:
-            traced = dispatch(op, types, args, kwargs or {})
+            traced = dispatch(_TRACED_LIKE.get(op, op), types, args, kwargs or {})
             with mode:
-                if op is torch.ops.aten.glu_backward.default and isinstance(traced, Tensor):
+                if op is aten.glu_backward.default and isinstance(traced, Tensor):
                     return traced.new_empty(traced.shape)  # Always contiguous. A miniature has no halves to show that.
                 return _as_in_eager(op, named(op, args, kwargs or {}), traced) if _is_probed(op) else traced
         finally:
