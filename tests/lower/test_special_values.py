@@ -1,7 +1,4 @@
-"""NaN, infinities and overflow give what eager gives, forward and backward.
-
-Lengths are whole vectors, since eager's scalar loops on the CPU treat a NaN otherwise than its vector loops.
-"""
+"""NaN, infinities and overflow give what eager gives, forward and backward."""
 
 import math
 
@@ -40,6 +37,20 @@ def test_activations_and_their_gradients(dtype):
     compiled, record = compile_recorded(activations, options={"strict": True})
     assert_values(results(compiled), results(activations), max(TOLERANCE[dtype], 1e-7))  # Eager's 1 / 6 is a float32.
     assert record.kernels and not record.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dynamic"), [([(4,), (24,), (7, 11)], False), ([(4,), (64,)], True)], ids=["static", "dynamic"]
+)
+def test_gradients_at_nan_in_short_tensors_and_remainders(shapes, dynamic):
+    """Eager's scalar loop takes those, and treats a NaN otherwise than its vector loop."""
+    activations = [F.relu6, F.elu, F.hardswish, F.hardshrink, F.softshrink, lambda x: x.logit(1e-3)]
+
+    def fn(xs):
+        return [activation(x) for activation, x in zip(activations, xs)]
+
+    calls = [([torch.full(shape, math.nan, requires_grad=True) for _ in activations],) for shape in shapes]
+    agrees_on_calls(fn, calls, dynamic=dynamic)
 
 
 @only_with_the_cpus_kernels

@@ -65,10 +65,10 @@ def elementwise(out: Spec, formula: Formula, *operands: "Value | None", dtype: t
     return computed(out.shape, out.dtype, at)
 
 
-def pointwise(*ops: Any, floats: bool = False, takes_out: bool = False) -> Callable[[F], F]:
+def pointwise(*ops: Any, floats: bool = False, with_place: bool = False) -> Callable[[F], F]:
     """Register a formula as a rule. Tensors reach it as elements; parameters such as a slope stay as they are.
 
-    With `takes_out` it first gets the result's `Spec`, for an op whose kernels in eager differ from each other.
+    `with_place`, it first gets the result's `Spec` and the indices, for an op whose loops in eager differ.
     """
 
     def register(formula: F) -> F:
@@ -76,13 +76,13 @@ def pointwise(*ops: Any, floats: bool = False, takes_out: bool = False) -> Calla
         def rule(out: Spec, *args: Any, **kwargs: Any) -> View:
             if floats:
                 require_floats(out)
-            operands = (out, *args) if takes_out else args
 
             def at(i: Indices) -> Expr:
                 def given(x: Any) -> Any:
                     return element(x, i, opmath(out.dtype)) if isinstance(x, View | Index) else x
 
-                return formula(*map(given, operands), **{name: given(x) for name, x in kwargs.items()})
+                place = (out, i) if with_place else ()
+                return formula(*place, *map(given, args), **{name: given(x) for name, x in kwargs.items()})
 
             return computed(out.shape, out.dtype, at)
 

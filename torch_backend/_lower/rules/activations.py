@@ -1,7 +1,7 @@
 """Activations and their backward ops.
 
-Eager's kernels compare in different ways, so a NaN does not take the same branch in all. These rules follow the vector
-loops on the CPU, whose scalar loops for the last few elements agree with CUDA instead.
+Eager's kernels compare in different ways, so a NaN does not take the same branch in all. These rules follow the
+loop that eager uses for each element.
 """
 
 import math
@@ -10,6 +10,7 @@ import torch
 
 from torch_backend._ir.expr import Expr, Operand, cases, const, where
 from torch_backend._ir.view import Indices, View, computed
+from torch_backend._lower.formulas.eager_loops import in_vector_loop
 from torch_backend._lower.formulas.elementwise import (
     Scalar,
     clamped,
@@ -56,11 +57,11 @@ def hardtanh(out: Spec, x: View, low: Scalar = -1, high: Scalar = 1) -> View:
     return clamp(out, x, low, high)
 
 
-@pointwise(aten.hardtanh_backward.default, floats=True, takes_out=True)
-def hardtanh_backward(out: Spec, grad: Expr, x: Expr, low: Operand, high: Operand) -> Expr:
-    if out.device.type == "cpu":
-        return where((x > low) & (x < high), grad, 0)
-    return where((x <= low) | (x >= high), 0, grad)
+@pointwise(aten.hardtanh_backward.default, floats=True, with_place=True)
+def hardtanh_backward(out: Spec, i: Indices, grad: Expr, x: Expr, low: Operand, high: Operand) -> Expr:
+    return where(
+        in_vector_loop(out, i), where((x > low) & (x < high), grad, 0), where((x <= low) | (x >= high), 0, grad)
+    )
 
 
 @pointwise(aten.leaky_relu.default, aten._prelu_kernel.default, floats=True)
@@ -89,13 +90,14 @@ def celu(x: Expr, alpha: Operand = 1) -> Expr:
     return where(x > 0, x, scaled(expm1(x / alpha), alpha))
 
 
-@pointwise(aten.elu_backward.default, floats=True, takes_out=True)
+@pointwise(aten.elu_backward.default, floats=True, with_place=True)
 def elu_backward(
-    out: Spec, grad: Expr, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Expr
+    out: Spec, i: Indices, grad: Expr, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Expr
 ) -> Expr:
     below = x + alpha * scale if is_result else scaled(exp(scaled(x, input_scale)), alpha * scale)
     negative, positive = scaled(grad, input_scale) * below, scaled(grad, scale)
-    return where(x > 0, positive, negative) if out.device.type == "cpu" else where(x <= 0, negative, positive)
+    is_vector = in_vector_loop(out, i, has_avx512_form=True)
+    return where(is_vector, where(x > 0, positive, negative), where(x <= 0, negative, positive))
 
 
 @promoting(aten.sigmoid.default)
@@ -135,8 +137,8 @@ def _is_gelu_of_onednn_with_avx512(out: Spec) -> bool:
     return has_type and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-@pointwise(aten.gelu.default, floats=True, takes_out=True)
-def gelu(out: Spec, x: Expr, approximate: str = "none") -> Expr:
+@pointwise(aten.gelu.default, floats=True, with_place=True)
+def gelu(out: Spec, i: Indices, x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         return x / (1 + _gelu_decay(x))
     if _is_gelu_of_onednn_with_avx512(out):
@@ -219,27 +221,22 @@ def hardswish(x: Expr) -> Expr:
     return x * clamped(x + 3, 0, 6) * (1 / 6)
 
 
-@pointwise(aten.hardswish_backward.default, floats=True, takes_out=True)
-def hardswish_backward(out: Spec, grad: Expr, x: Expr) -> Expr:
+@pointwise(aten.hardswish_backward.default, floats=True, with_place=True)
+def hardswish_backward(out: Spec, i: Indices, grad: Expr, x: Expr) -> Expr:
     curved = grad * fma(x, 1 / 3, 0.5)
-    return where(x <= -3, 0, where(x >= 3, grad, curved) if out.device.type == "cpu" else where(x < 3, curved, grad))
+    is_vector = in_vector_loop(out, i, has_avx512_form=True)
+    return where(x <= -3, 0, where(is_vector, where(x >= 3, grad, curved), where(x < 3, curved, grad)))
 
 
-def outside_of_gap(value: Expr, x: Expr, gap: Expr) -> Expr:
-    return where(abs(x) <= gap, 0, value)
-
-
-@lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)
-def shrink_backward(out: Spec, grad: View, x: View, gap: Scalar) -> View:
-    if out.device.type == "cpu":
-        return elementwise(out, lambda grad, x, gap: where(abs(x) > gap, grad, 0), grad, x, gap)
-    return elementwise(out, outside_of_gap, grad, x, gap)
+@pointwise(aten.hardshrink_backward.default, aten.softshrink_backward.default, floats=True, with_place=True)
+def shrink_backward(out: Spec, i: Indices, grad: Expr, x: Expr, gap: Operand) -> Expr:
+    return where(in_vector_loop(out, i), where(abs(x) > gap, grad, 0), where(abs(x) <= gap, 0, grad))
 
 
 @lowers(aten.hardshrink.default)
 def hardshrink(out: Spec, x: View, gap: Scalar = 0.5) -> View:
     require_floats(x)
-    return elementwise(out, outside_of_gap, x, x, gap)
+    return elementwise(out, lambda x, gap: where(abs(x) <= gap, 0, x), x, gap)
 
 
 @pointwise(aten.softshrink.default, floats=True)

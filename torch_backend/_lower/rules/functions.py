@@ -4,7 +4,8 @@ import functools
 import math
 
 from torch_backend._ir.expr import Expr, apply, const, where
-from torch_backend._ir.view import View
+from torch_backend._ir.view import Indices, View
+from torch_backend._lower.formulas.eager_loops import in_vector_loop
 from torch_backend._lower.formulas.elementwise import (
     Formula,
     clamped,
@@ -90,23 +91,22 @@ def _logit_bounds(out: Spec, eps: float) -> tuple[Expr, Expr]:
     return low, (1 - low).to(dtype).to(opmath(dtype))
 
 
-@pointwise(aten.logit.default, takes_out=True)
-def logit(out: Spec, x: Expr, eps: float | None = None) -> Expr:
+@pointwise(aten.logit.default, with_place=True)
+def logit(out: Spec, i: Indices, x: Expr, eps: float | None = None) -> Expr:
     if eps is not None and eps >= 0:
         low, high = _logit_bounds(out, eps)
         x = where(x < low, low, clamped(x, None, high))
     return log(x / (1 - x))
 
 
-@pointwise(aten.logit_backward.default, floats=True, takes_out=True)
-def logit_backward(out: Spec, grad: Expr, x: Expr, eps: float | None = None) -> Expr:
+@pointwise(aten.logit_backward.default, floats=True, with_place=True)
+def logit_backward(out: Spec, i: Indices, grad: Expr, x: Expr, eps: float | None = None) -> Expr:
     slope = grad / (x * (1 - x))
     if eps is None or eps < 0:
         return where((x < 0) | (x > 1), math.nan, slope)
     low, high = _logit_bounds(out, eps)
-    if out.device.type == "cpu":  # Its vector loop counts a NaN as clamped.
-        return where((x >= low) & (x <= high), slope, 0)
-    return where((x < low) | (x > high), 0, slope)
+    is_vector = in_vector_loop(out, i, has_avx512_form=True)  # That loop counts a NaN as clamped.
+    return where(is_vector, where((x >= low) & (x <= high), slope, 0), where((x < low) | (x > high), 0, slope))
 
 
 @lowers(aten.ldexp.Tensor)

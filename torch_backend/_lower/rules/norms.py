@@ -5,7 +5,6 @@ the rows that the statistics are taken over, and in the dimensions that the weig
 """
 
 import math
-import platform
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ import torch
 
 from torch_backend._ir.expr import Expr, const, iota, where
 from torch_backend._ir.view import Indices, View, computed
+from torch_backend._lower.formulas.eager_loops import vector_bytes
 from torch_backend._lower.formulas.elementwise import fma, is_inf, require_floats, sqrt
 from torch_backend._lower.formulas.positions import as_int32
 from torch_backend._lower.formulas.rowwise import RowWise, same
@@ -23,8 +23,6 @@ from torch_backend.errors import Rejected
 
 Maybe: TypeAlias = "View | None"
 Results: TypeAlias = "tuple[View | None, ...]"
-
-_EAGER_VECTOR_BYTES = 16 if platform.machine() in ("aarch64", "arm64") else 32  # Its norms have no AVX-512 form.
 
 
 def _times(x: Expr, weight: Expr | None) -> Expr:
@@ -63,7 +61,7 @@ def _first_merged_mean(out: Spec, rows: RowWise, x: View, mean: View, dims: Sequ
     """
     if out.device.type != "cpu" or x.dtype == torch.float16:  # No square of a float16 overflows in float32.
         return mean
-    step, lanes = _EAGER_VECTOR_BYTES // x.dtype.itemsize, _EAGER_VECTOR_BYTES // rows.dtype.itemsize
+    step, lanes = vector_bytes() // x.dtype.itemsize, vector_bytes() // rows.dtype.itemsize
     if isinstance(rows.length, int) and rows.length % step != 0:
         return mean if rows.length < step else rows.per_row(lambda: const(0, rows.dtype))
 
@@ -198,7 +196,7 @@ def group_norm(
     else:
         # Lanes matter only in groups of whole vectors. So a position may count from the map or from the sample, and
         # either lets one loop run over the channels of all groups.
-        is_aligned = isinstance(area, int) and area % _EAGER_VECTOR_BYTES == 0
+        is_aligned = isinstance(area, int) and area % vector_bytes() == 0
         first = _first_merged_mean(outs[0], rows, x, mean, range(3 if is_aligned else 1, x.rank))
     rstd = _merged_rstd(rows, first, squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, groups.parameter(weight), groups.parameter(bias))
