@@ -65,8 +65,11 @@ def elementwise(out: Spec, formula: Formula, *operands: "Value | None", dtype: t
     return computed(out.shape, out.dtype, at)
 
 
-def pointwise(*ops: Any, floats: bool = False) -> Callable[[F], F]:
-    """Register a formula as a rule. Tensors reach it as elements; parameters such as a slope stay as they are."""
+def pointwise(*ops: Any, floats: bool = False, with_place: bool = False) -> Callable[[F], F]:
+    """Register a formula as a rule. Tensors reach it as elements; parameters such as a slope stay as they are.
+
+    `with_place`, it first gets the result's `Spec` and the indices, for an op whose loops in eager differ.
+    """
 
     def register(formula: F) -> F:
         @lowers(*ops)
@@ -78,7 +81,8 @@ def pointwise(*ops: Any, floats: bool = False) -> Callable[[F], F]:
                 def given(x: Any) -> Any:
                     return element(x, i, opmath(out.dtype)) if isinstance(x, View | Index) else x
 
-                return formula(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
+                place = (out, i) if with_place else ()
+                return formula(*place, *map(given, args), **{name: given(x) for name, x in kwargs.items()})
 
             return computed(out.shape, out.dtype, at)
 
