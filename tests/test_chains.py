@@ -1,6 +1,7 @@
 """Long chains of writes, joins and views give eager's results, and the work to compile them grows with their length."""
 
 import math
+import random
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from functorch.compile import aot_function, make_boxed_func
 from support import agrees_on_calls, agrees_with_eager
 
-from benchmarks.workloads.chains import CHAINS
+from benchmarks.workloads.chains import CHAINS, STEPS, in_sequence
 from torch_backend._compile import generate_graph
 from torch_backend._options import parse
 from torch_backend._schedule.cpu.tuning import TUNING
@@ -51,7 +52,8 @@ def calls_to_generate(graph, most=math.inf):
 def test_work_grows_linearly(chain, monkeypatch):
     """A few steps may fit in one cheap kernel. So the shorter chain is long enough to fill one."""
     steps, most_calls_a_step = 32, 150_000
-    short, longer = traced(*chain(steps)), traced(*chain(3 * steps))
+    fn, args = chain(3 * steps)
+    short, longer = traced(chain(steps)[0], args), traced(fn, args)  # The same shapes, since the work depends on them.
     for target in TARGETS:
         monkeypatch.setenv("RESTRIDE_TARGET", target)
         calls = calls_to_generate(short, steps * most_calls_a_step)
@@ -64,6 +66,16 @@ def test_values_computed_once_for_many_cases(chain, target, monkeypatch):
     monkeypatch.setitem(vars(TUNING), "most_copied_values", 0)
     fn, args = chain(10)
     agrees_with_eager(fn, *args)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_random_mixes_of_steps(target, monkeypatch, long):
+    monkeypatch.setenv("RESTRIDE_TARGET", target)
+    monkeypatch.setitem(vars(TUNING), "most_copied_values", 0)
+    steps = [step for name, step in STEPS.items() if name != "nested_lookups"]  # It needs values in [0, 1).
+    for seed in range(24 if long else 1):
+        fn, args = in_sequence(random.Random(seed).choices(steps, k=8))
+        agrees_with_eager(fn, *args, dynamic=seed % 4 == 3)
 
 
 def test_rows_filled_in_a_loop_and_read_in_slices():

@@ -1,6 +1,6 @@
 """Loops that tracing unrolls into long chains. Each makes a function and its arguments from a number of steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,25 +9,27 @@ from torch import Tensor
 
 Workload = tuple[Callable[..., Any], tuple[Tensor, ...]]
 Step = Callable[[Tensor, Tensor, int], Any]
+STEPS: dict[str, Step] = {}
 CHAINS: dict[str, Callable[[int], Workload]] = {}
 WIDTH = 20
 
 
 def chain(step: Step) -> Step:
     """`step(table, x, n)` changes the table in place, or returns the next one. Both have a few rows to spare."""
-
-    def make(count: int) -> Workload:
-        def fn(x: Tensor) -> Tensor:
-            table = x * 0.5
-            for n in range(count):
-                result = step(table, x, n)
-                table = table if result is None else result
-            return table * x
-
-        return fn, (torch.rand(count + 9, WIDTH),)
-
-    CHAINS[step.__name__] = make
+    STEPS[step.__name__] = step
+    CHAINS[step.__name__] = lambda count: in_sequence([step] * count)
     return step
+
+
+def in_sequence(steps: Sequence[Step]) -> Workload:
+    def fn(x: Tensor) -> Tensor:
+        table = x * 0.5
+        for n, step in enumerate(steps):
+            result = step(table, x, n)
+            table = table if result is None else result
+        return table * x
+
+    return fn, (torch.rand(len(steps) + 9, WIDTH),)
 
 
 def _some_rows(x: Tensor) -> Tensor:
