@@ -44,9 +44,7 @@ def test_frozen_instances_share_a_compile_but_not_their_weights(by_library):
     for model in (first, second, first):
         torch.testing.assert_close(compiled(model, x), model(x), rtol=1e-4, atol=1e-4)
     assert len(record.graphs) == 1
-    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == (3 if by_library else 2)
-    unfolded = sum("sqrt" in code.source.text for code in record.kernels)  # The depthwise one is always generated.
-    assert unfolded == (1 if by_library else 2)
+    assert sum(isinstance(call.target, FusedGraph) for call in calls(record)) == (0 if by_library else 2)
     first.load_state_dict(second.state_dict())
     torch.testing.assert_close(compiled(first, x), second(x), rtol=1e-4, atol=1e-4)
 

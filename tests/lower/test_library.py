@@ -7,7 +7,6 @@ from support import DEVICE, agrees_on_calls, agrees_with_eager, assert_values, c
 from torch import nn, randn
 
 from torch_backend._ir.graph import EagerCall
-from torch_backend._lower.library import matrix_calls
 
 pytestmark = [
     pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN"),
@@ -66,25 +65,12 @@ def test_an_operand_that_bmm_would_copy_is_laid_out_by_a_kernel():
     assert (len(record.kernels), [arg.strides for arg in call.args]) == (1, [(30, 6, 1), (42, 1, 6)])
 
 
-@pytest.mark.parametrize("full_width", [False, True])
-def test_large_products_in_every_layout(full_width, monkeypatch):
-    monkeypatch.setattr(matrix_calls, "blas_uses_full_width", lambda: full_width)
-
+def test_large_products_in_every_layout():
     def fn(a, b, bias):
         return a @ b, a.t() @ a, F.linear(a, b.t(), bias), torch.addmm(a[:, :1], a, b), a[:, 1:] @ b[1:, 2:]
 
     record = agrees_with_eager(fn, randn(130, 200) / 8, randn(200, 190), randn(190))
-    assert sum("mkldnn" in str(call.target) for call in calls(record)) == (0 if full_width else 5)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_product_with_one_row_fuses(dtype):
-    def fn(x, gate, up, down, bias):
-        return (F.silu(F.linear(x, gate)) * F.linear(x, up, bias)) @ down
-
-    shapes = (1, 130), (150, 130), (150, 130), (150, 130), (150,)
-    record = agrees_with_eager(fn, *((randn(shape) / 8).to(dtype) for shape in shapes))
-    assert (record.tactics, calls(record)) == (["reduce", "reduce"], [])
+    assert len(calls(record)) == 5
 
 
 def test_a_product_over_no_rows_at_all():

@@ -179,8 +179,6 @@ class _Translator:
             return self._mutation(node)
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             raise Rejected(f"{node.target} changes a tensor in a way that is not supported")
-        if node in self.freezer.absorbed:
-            return [self._results(node, example[0], self.values[args[0]]), None, None]
         if self.freezer.holds(node) and not is_view(node):
             return self.freezer.once(node.target, node.args, node.kwargs, example)
         is_replaced = may_reach(node.target, self.overrides)

@@ -1,11 +1,9 @@
 """The forms of a convolution."""
 
 import math
-import operator
 from typing import Any
 
 import torch
-from torch import fx
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, const
@@ -14,13 +12,10 @@ from torch_backend._lower.builder import copy_of
 from torch_backend._lower.formulas.taps import combined, provided
 from torch_backend._lower.formulas.windows import slidings, tap_of
 from torch_backend._lower.library.site import Site, plus
-from torch_backend._lower.table import aten
-from torch_backend._ops.helper_calls import pack_convolution, packed_convolution
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
 from torch_backend._target import CudaTarget, target_for
 
-_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 _TENSOR_CORE_CHANNELS = 8
 _MOST_TAPS = 9  # Of float32. Past that oneDNN, which keeps operands in registers, is faster.
 
@@ -30,12 +25,8 @@ def _channels_last(shape: Shape) -> Shape:
 
 
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
-    builder, transposed, groups = site.builder, settings[3], settings[5]
+    builder, groups = site.builder, settings[5]
     shape = builder.sizes.shape(site.example.shape)
-    frozen = all(arg is None or site.freezer.holds(arg) for arg in site.node.args[1:3])
-    if site.has_onednn and x.rank == 4 and frozen and not transposed and x.dtype == torch.float32:
-        return _packed(site, x, shape, *settings)
-
     if _suits_channels_last(site, x, weight, shape) and (
         site.node not in site.escaping or _is_depthwise(weight, groups)
     ):
@@ -110,26 +101,3 @@ def stencil(site: Site, x: View, weight: View, bias: View | None, shape: Shape, 
         return total if bias is None else total + bias[(i[1],)].to(dtype)
 
     return computed(shape, x.dtype, at)
-
-
-def _packed(site: Site, x: View, shape: Shape, *settings: Any) -> Any:
-    """With frozen weights: packed once, with the batch norm that follows folded in."""
-    stride, padding, dilation, _, _, groups = settings
-    if not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
-        return None
-    stride, padding, dilation = (tuple(pair) * (2 // len(pair)) for pair in (stride, padding, dilation))
-    freezer, norm = site.freezer, _only_user(site.node, _BATCH_NORM)
-    normalized = norm and _only_user(norm, operator.getitem)
-    statistics: tuple[Any, ...] = ()
-    if norm and normalized and normalized.args[1] == 0 and all(a is None or freezer.holds(a) for a in norm.args[1:5]):
-        statistics = (*norm.args[1:5], norm.args[6])
-        freezer.absorbed.add(norm)
-    settings, input_shape = (padding, stride, dilation, groups), [hint(extent) for extent in x.shape]
-    packed = freezer.once(pack_convolution, (settings, input_shape, *site.node.args[1:3], *statistics), {})
-    operand = site.builder.with_strides(x, _channels_last(x.shape))
-    return site.call(packed_convolution, settings, operand, packed, strides=_channels_last(shape))
-
-
-def _only_user(node: fx.Node, target: Any) -> fx.Node | None:
-    users = list(node.users)
-    return users[0] if len(users) == 1 and users[0].target is target and users[0].args[0] is node else None

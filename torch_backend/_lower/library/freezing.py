@@ -17,8 +17,6 @@ from torch_backend._lower.table import aten
 
 
 class Freezer:
-    """`absorbed` are batch norms that were folded into the convolution before them."""
-
     def __init__(
         self,
         builder: Builder,
@@ -28,7 +26,6 @@ class Freezer:
         values: Mapping[fx.Node, Any],
     ) -> None:
         self._builder, self._values = builder, values
-        self.absorbed: set[fx.Node] = set()
         changed = {node.args[0] for node in nodes if node.target is aten.copy_.default}
         self._constant = {node: None for node in weights if node not in changed and _can_be_watched(node)}
         for node in nodes if weights else ():
