@@ -1,4 +1,4 @@
-"""What kernels are compiled for: a CPU's vector width and caches, or a GPU's architecture."""
+"""What kernels are compiled for: a CPU's features and caches, or a GPU's architecture."""
 
 import contextlib
 import contextvars
@@ -9,8 +9,9 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -19,12 +20,22 @@ from torch_backend.errors import Rejected, RestrideError
 LINE_BYTES, PAGE_BYTES = 64, 4096  # The units in which a CPU caches, and within which it prefetches by itself.
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-_VECTORS = {  # Register bytes and compiler flags. The macro picks a header in csrc/cpu/isa.h.
-    "generic": (16, ()),
-    "avx2": (32, (*_AVX2_FLAGS, "-DRS_AVX2")),
-    "avx512": (64, (*_AVX512_FLAGS, "-DRS_AVX512")),
-    "neon": (16, ("-DRS_NEON",)),
+
+
+class _InstructionSet(NamedTuple):
+    vector_bytes: int
+    registers: int
+    flags: tuple[str, ...]  # The compiler's. The macro picks a header in csrc/cpu/isa.h.
+    extensions: dict[str, str]  # Each with the system's name for it. They are written in assembly, and need no flag.
+
+
+_INSTRUCTION_SETS = {
+    "generic": _InstructionSet(16, 16, (), {}),
+    "avx2": _InstructionSet(32, 16, (*_AVX2_FLAGS, "-DRS_AVX2"), {"avx_vnni": "avx_vnni"}),
+    "avx512": _InstructionSet(64, 32, (*_AVX512_FLAGS, "-DRS_AVX512"), {"vnni": "avx512_vnni", "bf16": "avx512_bf16"}),
+    "neon": _InstructionSet(16, 32, ("-DRS_NEON",), {"dot": "asimddp"}),
 }
+_SMALL_POOL = 4  # Threads. A saved model may be run on few, and so has products that are blocked for these too.
 _MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
 _building_for: contextvars.ContextVar[str | None] = contextvars.ContextVar("building_for", default=None)
@@ -33,22 +44,35 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 @dataclass(frozen=True)
 class CpuTarget:
-    name: str
-    vector_bytes: int
-    flags: tuple[str, ...]
+    """`features` are an instruction set and then some of its extensions."""
+
+    features: tuple[str, ...]
     l1_bytes: int
     l2_bytes: int
     last_cache_bytes: int
     cores: int
     lookahead_bytes: int  # How far to prefetch ahead of a straight run, or 0 to leave it to the hardware.
+    pools: tuple[int, ...] = ()  # The numbers of threads that products are blocked for, if not just the cores.
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.features)
+
+    @property
+    def vector_bytes(self) -> int:
+        return _INSTRUCTION_SETS[self.features[0]].vector_bytes
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return _INSTRUCTION_SETS[self.features[0]].flags
+
+    @property
+    def registers(self) -> int:
+        return _INSTRUCTION_SETS[self.features[0]].registers
 
     @property
     def lanes(self) -> int:
         return self.vector_bytes // 4
-
-    @property
-    def registers(self) -> int:
-        return 32 if self.name in ("avx512", "neon") else 16
 
     @property
     def table_length(self) -> int:
@@ -80,19 +104,21 @@ def target_for(device: torch.device) -> Target:
     if device.type != "cpu":
         raise Rejected(f"the {device.type} device is not supported", "move the model to the CPU or to an NVIDIA GPU")
     if name := _building_for.get():
-        return cpu_target(name)
-    name = os.environ.get("RESTRIDE_TARGET") or cpu_target_names()[-1]
+        target = cpu_target(name)
+        return replace(target, pools=(_SMALL_POOL, target.cores)) if target.cores > _SMALL_POOL else target
+    name = os.environ.get("RESTRIDE_TARGET") or widest_target(cpu_target_names()[-1])
     if name == _EMULATOR:
         return CudaTarget(emulated=True)
-    if name not in cpu_target_names():
-        known = ", ".join((*cpu_target_names(), _EMULATOR))
+    if not can_run(name):
+        known = ", ".join(dict.fromkeys((*cpu_target_names(), *map(widest_target, cpu_target_names()), _EMULATOR)))
         raise RestrideError(f"RESTRIDE_TARGET={name} cannot run on this machine; choose from {known}")
-    return cpu_target(name)
+    target, threads = cpu_target(name), torch.get_num_threads()  # Dynamo guards on the second.
+    return replace(target, pools=(threads,)) if threads < target.cores else target
 
 
 @contextlib.contextmanager
 def building_for(name: str) -> Iterator[None]:
-    """Generate code for one of `family_of_targets`, which this processor need not be able to run."""
+    """Generate code for a target that this machine `can_build`, and need not be able to run."""
     token = _building_for.set(name)
     try:
         yield
@@ -100,14 +126,35 @@ def building_for(name: str) -> Iterator[None]:
         _building_for.reset(token)
 
 
+def can_build(name: str) -> bool:
+    """Whether it names a target of this machine's architecture."""
+    base, *extensions = name.split("+")
+    return base in family_of_targets() and {*extensions} <= _INSTRUCTION_SETS[base].extensions.keys()
+
+
+def can_run(name: str, target: str | None = None) -> bool:
+    """Whether this machine has all the features of `name`, and with a `target`, whether that allows them too."""
+    base, *extensions = name.split("+")
+    limit, *allowed = (target or widest_target(cpu_target_names()[-1])).split("+")
+    if limit not in cpu_target_names() or base not in cpu_target_names()[: cpu_target_names().index(limit) + 1]:
+        return False
+    return {*extensions} <= {*widest_target(base).split("+")[1:]} and (base != limit or {*extensions} <= {*allowed})
+
+
+def widest_target(base: str) -> str:
+    """An instruction set with all the extensions that this processor has."""
+    extensions = _INSTRUCTION_SETS[base].extensions
+    return "+".join([base, *(name for name, flag in extensions.items() if flag in _cpu_flags())])
+
+
 def family_of_targets() -> tuple[str, ...]:
-    """The CPU targets of this machine's architecture, weakest first."""
+    """The instruction sets of this machine's architecture, weakest first."""
     return ("generic", "avx2", "avx512") if platform.machine() in ("x86_64", "AMD64") else cpu_target_names()
 
 
 @functools.cache
 def cpu_target_names() -> tuple[str, ...]:
-    """The CPU targets that this machine can run, weakest first."""
+    """The instruction sets that this machine can run, weakest first."""
     if platform.machine() in ("aarch64", "arm64"):  # NEON is always there, whether torch reports SVE or nothing.
         return "generic", "neon"
     wider = {"AVX2": ("avx2",), "AVX512": ("avx2", "avx512")}
@@ -121,14 +168,7 @@ def cpu_target(name: str) -> CpuTarget:
     cores = usable_cores()
     last = min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE)
     lookahead = PAGE_BYTES // 2 if cpu_info("vendor_id") == "GenuineIntel" else 0  # It is known to pay only there.
-    return CpuTarget(name, *_VECTORS[name], l1, l2, last, cores, lookahead)
-
-
-@functools.cache
-def blas_uses_full_width() -> bool:
-    """False where torch's BLAS is MKL on another maker's processor, whose widest vectors it leaves unused."""
-    foreign = cpu_info("vendor_id") not in ("GenuineIntel", None)
-    return not (foreign and torch.backends.mkl.is_available() and cpu_target_names()[-1] == "avx512")
+    return CpuTarget(tuple(name.split("+")), l1, l2, last, cores, lookahead)
 
 
 def half_product_speed(dtype: torch.dtype, target: CpuTarget) -> int:
@@ -137,7 +177,7 @@ def half_product_speed(dtype: torch.dtype, target: CpuTarget) -> int:
         ("avx512", torch.bfloat16): {"amx_bf16": 8, "avx512_bf16": 2},
         ("avx512", torch.float16): {"amx_fp16": 8},
         ("neon", torch.bfloat16): {"bf16": 2},
-    }.get((target.name, dtype), {})
+    }.get((target.features[0], dtype), {})
     return max((speed for flag, speed in speeds.items() if flag in _cpu_flags()), default=1)
 
 

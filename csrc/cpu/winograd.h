@@ -9,14 +9,14 @@ namespace restride {
 
 // The points are 0, +-NEAR, +-FAR and infinity, as in `_ops/weights.py`. The usual 1 and 2 give several times the error.
 constexpr f32 NEAR = 0.625f, FAR = 1.5f, NEAR2 = NEAR * NEAR, FAR2 = FAR * FAR;
-constexpr f32 OUTLIER = 32;  // Times larger than a pixel that an output reads, from which one that it does not is too large.
+constexpr f32 OUTLIER = 32;  // A patch is computed directly if its largest value is over so many times a centre pixel's.
 constexpr i64 DEEPEST = 64;  // Channels in one sum. The transforms magnify its rounding, so there are at least two sums.
 // A value's spare bits are the zeros that end its significand. A product is exact if its factors have this many together.
 constexpr int PRECISION = 24;
 
 RS_INLINE F32 plus_times(F32 a, f32 factor, F32 b) { return isa::add_product(a, splat<f32>(factor), b), a; }
 
-RS_INLINE void spread_line(F32 (&d)[6]) {
+RS_INLINE void transform_pixels(F32 (&d)[6]) {
   const F32 a = plus_times(d[4], -FAR2, d[2]), b = plus_times(d[3], -FAR2, d[1]);
   const F32 c = plus_times(d[4], -NEAR2, d[2]), e = plus_times(d[3], -NEAR2, d[1]);
   d[0] = plus_times(plus_times(d[4], -NEAR2 - FAR2, d[2]), NEAR2 * FAR2, d[0]);
@@ -24,7 +24,7 @@ RS_INLINE void spread_line(F32 (&d)[6]) {
   d[1] = plus_times(a, NEAR, b), d[2] = plus_times(a, -NEAR, b), d[3] = plus_times(c, FAR, e), d[4] = plus_times(c, -FAR, e);
 }
 
-RS_INLINE void collect_line(F32 (&m)[6]) {
+RS_INLINE void transform_products(F32 (&m)[6]) {
   const F32 a = m[1] + m[2], b = m[1] - m[2], c = m[3] + m[4], e = m[3] - m[4];
   m[0] = m[0] + a + c, m[1] = plus_times(NEAR * b, FAR, e), m[2] = plus_times(NEAR2 * a, FAR2, c);
   m[3] = plus_times(plus_times(m[5], FAR2 * FAR, e), NEAR2 * NEAR, b);
@@ -80,7 +80,7 @@ RS_INLINE int spare_bits_of_patch(const Patches& at, const f32* corner, i64 heig
   return lane_bits(largest != 0) ? most : 0;  // A patch of zeros is exact either way.
 }
 
-RS_OUTLINE inline void spread(const Patches& given) {
+RS_OUTLINE inline void input_transform(const Patches& given) {
   const Patches at = given;
   for (i64 y = 0, patch = 0; y < at.rows; y += 4)
     for (i64 x = 0; x < at.columns; x += 4, patch++) {
@@ -95,12 +95,12 @@ RS_OUTLINE inline void spread(const Patches& given) {
           const f32* line = corner + smaller(i, height + 1) * at.line + c;
           F32 most{};
           RS_UNROLL for (int j = 0; j < 6; j++) d[j] = read<F32>(line + across[j]), most = v_larger(v_abs(d[j]), most);
-          spread_line(d), largest = v_larger(most, largest);
+          transform_pixels(d), largest = v_larger(most, largest);
           RS_UNROLL for (int j = 0; j < 6; j++) lines[j][i] = d[j];
         }
         for (int j = 0; j < 6; j++) {
           RS_UNROLL for (int i = 0; i < 6; i++) d[i] = lines[j][i];
-          spread_line(d);
+          transform_pixels(d);
           RS_UNROLL for (int i = 0; i < 6; i++) write(at.spectra + (i * 6 + j) * at.plane + patch * at.pitch + c, d[i]);
         }
       }
@@ -109,18 +109,18 @@ RS_OUTLINE inline void spread(const Patches& given) {
 }
 
 // Gives 4 x 4 outputs of `width` channels from their 36 planes of `products`, and whether all of them are finite.
-RS_OUTLINE inline bool collect(f32* sums, i64 sums_line, const f32* products, i64 plane, i64 width) {
+RS_OUTLINE inline bool output_transform(f32* sums, i64 sums_line, const f32* products, i64 plane, i64 width) {
   F32 check{};
   for (i64 c = 0; c < width; c += W) {
     F32 lines[4][6], m[6];
     for (int i = 0; i < 6; i++) {
       RS_UNROLL for (int j = 0; j < 6; j++) m[j] = read<F32>(products + (i * 6 + j) * plane + c);
-      collect_line(m);
+      transform_products(m);
       RS_UNROLL for (int j = 0; j < 4; j++) lines[j][i] = m[j];
     }
     for (int j = 0; j < 4; j++) {
       RS_UNROLL for (int i = 0; i < 6; i++) m[i] = lines[j][i];
-      collect_line(m), check += (m[0] + m[1]) + (m[2] + m[3]);
+      transform_products(m), check += (m[0] + m[1]) + (m[2] + m[3]);
       RS_UNROLL for (int i = 0; i < 4; i++) write(sums + i * sums_line + j * width + c, m[i]);
     }
   }
@@ -131,11 +131,11 @@ RS_OUTLINE inline bool collect(f32* sums, i64 sums_line, const f32* products, i6
 template <int R, int Widths>
 RS_OUTLINE void convolve_directly(const Patches& at, f32* line, const f32* weights, i64 width, i64 y, i64 x, i64 count) {
   for (int tap = 0; tap < 9; tap++)
-    multiply<R, Widths, true>(line + x * width, width, tap, at.pixels + (y + tap / 3) * at.line + (x + tap % 3) * at.pitch, at.pitch, 1,
+    multiply<isa::add_product, false, R, Widths, 1, true>(line + x * width, width, tap, at.pixels + (y + tap / 3) * at.line + (x + tap % 3) * at.pitch, at.pitch, 1,
                               weights + tap * at.channels * width, width, count, width, at.channels, {weights});
 }
 
-// `width` output channels of patches that have been spread. `transformed` is [36, channels, width] and is followed by the
+// `width` output channels of patches that have been transformed. `transformed` is [36, channels, width] and is followed by the
 // next such block, and `weights` is [9, channels, width]. A line of `sums` has room for one patch to spare,
 // and each plane of `products` for whole tiles.
 template <int R, int Widths>
@@ -157,13 +157,13 @@ RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* produ
   for (int point = 0; point < 36; point++)
     for (i64 c = 0, depth; c < at.channels; c += depth, transformed += depth * width) {
       depth = smaller(slab, at.channels - c);
-      multiply<R, Widths, true>(products + point * plane, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
+      multiply<isa::add_product, false, R, Widths, 1, true>(products + point * plane, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
                                 patches, width, depth, {transformed + 4096, depth * width * 4});
     }
   for (i64 y = 0, patch = 0; y < at.rows; y += 4)
     for (i64 x = 0; x < at.columns; x += 4, patch++) {
       f32* corner = sums + y * sums_line + x * width;
-      if (at.spare[patch] < needed && collect(corner, sums_line, products + patch * width, plane, width)) continue;
+      if (at.spare[patch] < needed && output_transform(corner, sums_line, products + patch * width, plane, width)) continue;
       for (i64 row = y; row < smaller(y + 4, at.rows); row++)
         convolve_directly<R, Widths>(at, sums + row * sums_line, weights, width, row, x, smaller(at.columns - x, 4));
     }

@@ -18,7 +18,7 @@ from torch_backend._symbolic.layout import points
 from torch_backend._target import CpuTarget
 
 pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
-SERVER = CpuTarget("avx512", 64, (), 48 << 10, 2 << 20, 100 << 20, 64, 0)
+SERVER = CpuTarget(("avx512",), 48 << 10, 2 << 20, 100 << 20, 64, 0)
 
 
 def planned(fn, shapes, target):

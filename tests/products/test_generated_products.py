@@ -149,3 +149,16 @@ def test_an_operand_may_be_updated_by_its_own_product():
 
 def test_one_row_of_sums_over_several_slabs(cpu_target):
     generated(lambda x, w, v: (w @ x, F.conv1d(x, v)), randn(2, 1300, 64), weight(2, 1, 1300), weight(1, 1300, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_row_is_a_product_like_any_other(cpu_target, dtype):
+    def fn(x, gate, up, down, bias):
+        return (F.silu(F.linear(x, gate)) * F.linear(x, up, bias)) @ down
+
+    def vectors(v, w, bias):
+        return torch.mv(w, v), torch.addmv(bias, w, v, beta=2, alpha=-1), bias @ w, torch.dot(v, w[0])
+
+    x, gate, up, down, bias = ((randn(s) / 8).to(dtype) for s in ((1, 130), *[(150, 130)] * 3, (150,)))
+    assert generated(fn, x, gate, up, down, bias).tactics == ["product", "product"]
+    assert "product" in generated(vectors, x[0], gate, bias).tactics

@@ -15,7 +15,7 @@ from torch_backend._lower.translate import translate
 from torch_backend._schedule.cpu import schedule
 from torch_backend._target import CpuTarget
 
-AVX2 = CpuTarget("avx2", 32, (), 32 << 10, 1 << 20, 8 << 20, 2, 0)
+AVX2 = CpuTarget(("avx2",), 32 << 10, 1 << 20, 8 << 20, 2, 0)
 PROGRAMS = {
     "pad and scale": (lambda x, s: F.pad(x, (1, 1)) * s, (4, 40), (4, 1)),
     "transpose": (lambda x: x.t().contiguous(), (200, 300)),

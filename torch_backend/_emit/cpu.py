@@ -12,7 +12,7 @@ from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.loops import Allocate, Block, For, If, Kind, Statement, band, loops_in, statements
 from torch_backend._ir.machine import Checked, Choice, Compute, Instruction, VectorLoop
 from torch_backend._ir.products import products_in
-from torch_backend._ir.schedule import Schedule
+from torch_backend._ir.schedule import THREADS, Schedule
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.select_values import integer
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Sum, product
@@ -53,7 +53,7 @@ class _Code:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._known: ChainMap[Any, str] = ChainMap()
+        self._known: ChainMap[Any, str] = ChainMap({THREADS: "pool_size()"})
         self._count = 0
 
     def add(self, line: str) -> None:
@@ -144,6 +144,8 @@ class _Code:
         match x:
             case int():
                 return integer(x)
+            case float() | str():
+                return str(x)
             case _ if x in self._known:
                 return self._known[x]
             case Instruction(form, operands, declaration):

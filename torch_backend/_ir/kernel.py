@@ -31,6 +31,10 @@ class Store(Node):
         return self.buffer, self.index, self.value
 
     @property
+    def place(self) -> Load:
+        return Load(self.buffer, self.index)
+
+    @property
     def accumulates(self) -> bool:
         return self.combine is not None and self.buffer.length is None
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch_backend._ir.expr import Buffer, Expr, Load, apply, identity
 from torch_backend._ir.kernel import Kernel, Stage, Store
-from torch_backend._symbolic.index import Axis, Extent, Ix, decide
+from torch_backend._symbolic.index import Axis, Extent, Ix, decide, pick
 from torch_backend._symbolic.node import Node
 
 
@@ -160,13 +160,29 @@ class Barrier(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Microkernel(Statement):
-    """`body`, done by one call of a routine that is written for the registers. A load among `operands` is an address.
+class Record(Node):
+    """Several operands of a microkernel, which its routine takes as one value of this `type`."""
 
-    `form` is the call, with a `{}` for each operand.
+    type: str
+    fields: tuple[Any, ...]
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.fields
+
+    def rebuilt(self, children: Sequence[Any]) -> Record:
+        return Record(self.type, tuple(children))
+
+
+@dataclass(frozen=True, eq=False)
+class Microkernel(Statement):
+    """`body`, done by one call of a `routine` in `csrc/` that is written for the registers.
+
+    `parameters` are fixed when that is compiled. An operand is a number, an index, a record, or a load for its address.
     """
 
-    form: str
+    routine: str
+    parameters: tuple[Any, ...]
     operands: tuple[Any, ...]
     body: Statement
 
@@ -175,7 +191,7 @@ class Microkernel(Statement):
         return self.body, *self.operands
 
     def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Microkernel(self.form, tuple(children[1:]), children[0])
+        return Microkernel(self.routine, self.parameters, tuple(children[1:]), children[0])
 
 
 def block(*statements: Statement) -> Statement:
@@ -190,6 +206,10 @@ def assign(stores: Sequence[Store]) -> Statement:
 def when(condition: Ix, then: Statement) -> Statement:
     holds = decide(condition)
     return If(condition, then, block()) if holds is None else then if holds else block()
+
+
+def if_unequal(a: Ix, b: Ix, then: Statement) -> Statement:
+    return If(pick(a - b, a - b, b - a) - 1, then, block())
 
 
 def loop_over(axis: Axis, body: Statement) -> For:

@@ -82,8 +82,8 @@ def _lines(statement: Statement) -> Iterator[str]:
                 yield f"{store.buffer}[{values.alone(store.index)}] {sign} {values.alone(store.value)}"
         case Prefetch(buffer, index, level):
             yield f"prefetch {buffer}[{_bare(str(index))}] into L{level}"
-        case Microkernel(form, _, body):
-            yield from _under(f"microkernel {form.partition('(')[0]}", body)
+        case Microkernel(routine, parameters, _, body):
+            yield from _under(f"microkernel {routine}({', '.join(map(str, parameters))})", body)
         case Barrier():
             yield "barrier"
 

@@ -16,19 +16,23 @@ from torch_backend._symbolic.node import axes_of, substitute, walk
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Expr):
-    """The sum of `left * right` over the axes `over`, in float32 and in any order."""
+    """The sum of `left * right` over the axes `over`, in any order. Both are widened to `dtype`, the accumulator's."""
 
     over: tuple[Axis, ...]
     left: Expr
     right: Expr
-    dtype = torch.float32
+    dtype: torch.dtype
 
     @property
     def children(self) -> tuple[Any, ...]:
         return self.left, self.right, *self.over
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Dot(tuple(children[2:]), *children[:2])
+        return Dot(tuple(children[2:]), children[0], children[1], self.dtype)
+
+    @property
+    def factors(self) -> tuple[Expr, Expr]:
+        return self.left, self.right
 
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
@@ -41,7 +45,7 @@ class Dot(Expr):
 
     @property
     def meaning(self) -> Expr:
-        return Reduce("add", self.over, self.left * self.right, None)
+        return Reduce("add", self.over, self.left.to(self.dtype) * self.right.to(self.dtype), None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,12 +63,12 @@ class Attention(Dot):
         return self.left, self.right, self.visible, *self.over
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Attention(tuple(children[3:]), children[0], children[1], children[2], self.safe)
+        return Attention(tuple(children[3:]), children[0], children[1], self.dtype, children[2], self.safe)
 
     @property
     def sides(self) -> tuple[frozenset[Axis], frozenset[Axis]]:
         """Queries that share their keys and values, and the elements of a value."""
-        keys = [dot.children[self.key_side(dot)] for dot in products_in(self.left)]
+        keys = [dot.factors[self.key_side(dot)] for dot in products_in(self.left)]
         return self.axes - axes_of(self.right, *keys), self.axes - axes_of(self.left, self.visible)
 
     @property
@@ -105,7 +109,7 @@ class Window(Dot):
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         left, right, transformed, *rest = children
         pixels, taps, positions, over = (tuple(part) for part in (rest[:2], rest[2:4], rest[4:6], rest[6:]))
-        return Window(over, left, right, pixels, taps, positions, self.strides, self.dilations, transformed)
+        return Window(over, left, right, self.dtype, pixels, taps, positions, self.strides, self.dilations, transformed)
 
     def summary(self) -> dict[str, Any]:
         summary = super().summary()

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import sympy
+
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.loops import Statement, block
 from torch_backend._symbolic.index import Extent, Size, hint
+
+THREADS = Size(sympy.Symbol("threads", integer=True), 1, 1 << 20)  # How many the pool has at a launch.
 
 
 @dataclass(frozen=True)

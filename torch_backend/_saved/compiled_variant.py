@@ -29,11 +29,12 @@ class Effects:
 
 @dataclass(frozen=True, eq=False)
 class CompiledVariant:
-    """The `executable` takes the symbols' values, the weights and the inputs."""
+    """The `executable` takes the symbols' values, the weights and the inputs. It uses the target's `extensions`."""
 
     conditions: tuple[str, ...]
     executable: Executable
     effects: Effects
+    extensions: frozenset[str]
 
     def serves(self, symbols: Mapping[str, int]) -> bool:
         return all(evaluate(condition, symbols) for condition in self.conditions)

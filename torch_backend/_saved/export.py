@@ -15,10 +15,11 @@ from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
 from torch_backend._runtime.identity import builder
 from torch_backend._saved import archive
+from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.exported import export_graphs
 from torch_backend._saved.retrace import Retraced, compile_variants, retrace
 from torch_backend._saved.weight_table import WeightTable
-from torch_backend._target import family_of_targets, target_for
+from torch_backend._target import can_build, family_of_targets, target_for
 from torch_backend.errors import FallbackError, Rejected, RestrideError, warn
 
 
@@ -51,12 +52,15 @@ def save(
             exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
         graphs, members, traces = _traced(exported, table, chosen)
         _mark_changed_weights(graphs, traces, table)
+        features = {}
         for target in targets:
             variants = compile_variants([*traces.values()], table.described, chosen, target)
+            features[target] = _features_used(variants, target)
             members[f"builds/{target}"] = pickling.dumps(dict(zip(traces, variants, strict=True)))
         settings = {"freezing": chosen.freezing, "winograd": chosen.winograd}
         manifest = {"arguments": names, "graphs": graphs, "weights": table.described, "options": settings}
-        archive.write(file, manifest | {"builder": builder(), "targets": targets}, {**members, **table.members})
+        builds = {"builder": builder(), "targets": targets, "features": features}
+        archive.write(file, manifest | builds, {**members, **table.members})
     gc.collect()  # Tracing leaves cycles that refer to the model, and would keep it after the caller drops it.
 
 
@@ -64,10 +68,15 @@ def _targets(targets: Sequence[str] | None) -> list[str]:
     if targets is None:
         targets = target_for(torch.device("cpu")).name
     names = [targets] if isinstance(targets, str) else [*dict.fromkeys(targets)]
-    if unknown := [name for name in names if name not in family_of_targets()]:
+    if unknown := [name for name in names if not (isinstance(name, str) and can_build(name))]:
         known = ", ".join(family_of_targets())
         raise ValueError(f"restride: this machine cannot build for the target {unknown[0]!r}; choose from {known}")
     return names
+
+
+def _features_used(variants: Sequence[CompiledVariant], target: str) -> str:
+    base, *extensions = target.split("+")
+    return "+".join([base, *(name for name in extensions if any(name in each.extensions for each in variants))])
 
 
 def _as_module(model: Any) -> torch.nn.Module:

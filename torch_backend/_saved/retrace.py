@@ -19,6 +19,8 @@ from torch_backend._capture.autograd import DECOMPOSITIONS, traced_facts, tracin
 from torch_backend._capture.bundle import HeldCode, bundling
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Generated, generate_graph
+from torch_backend._ir.loops import Microkernel
+from torch_backend._ir.tiles import Tile
 from torch_backend._lower.table import aten
 from torch_backend._observe import progress
 from torch_backend._ops.whole import MODES
@@ -31,6 +33,7 @@ from torch_backend._saved.find_aliases import drop_views, find_aliases
 from torch_backend._saved.returned_views import UNKNOWN, ReturnedView
 from torch_backend._saved.saved_graph import SavedGraph, read_graph
 from torch_backend._saved.tracing_state import plain_inference
+from torch_backend._symbolic.node import find
 from torch_backend._target import building_for, cpu_target
 from torch_backend.errors import Rejected
 
@@ -117,8 +120,15 @@ def compile_variants(
     progress.doing(f"building {len(sources)} kernels for {target}")
     built = compile_sources(cpu.recipe(cpu_target(target)), sources) if sources else []
     code = {source.name: binary for batch, binary in built for source in batch}
-    executables = [replace(each.executable, code=code) for each in made]
-    return [CompiledVariant(t.conditions, each, t.effects) for t, each in zip(traces, executables, strict=True)]
+    return [
+        CompiledVariant(trace.conditions, replace(each.executable, code=code), trace.effects, _extensions(each))
+        for trace, each in zip(traces, made, strict=True)
+    ]
+
+
+def _extensions(made: Generated) -> frozenset[str]:
+    nests = [variant.nest for code in made.codes.values() for variant in code.schedule.variants]
+    return frozenset(x.needs for each in find(Microkernel, *nests) for x in each.parameters if isinstance(x, Tile))
 
 
 def _functional(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode) -> tuple[fx.GraphModule, Any]:

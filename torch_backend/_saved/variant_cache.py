@@ -22,7 +22,7 @@ from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run
 from torch_backend._saved.compiled_variant import CompiledVariant, Effects
 from torch_backend._saved.loaded_weights import LoadedWeights
-from torch_backend._target import cpu_target_names, target_for
+from torch_backend._target import can_run, cpu_target, target_for
 from torch_backend.errors import BuildError, Rejected, warn
 
 if TYPE_CHECKING:
@@ -32,10 +32,12 @@ _importing = threading.Lock()
 
 
 def best_target(manifest: Mapping[str, Any]) -> str | None:
-    """Of those that the file has kernels for."""
-    target, names = target_for(torch.device("cpu")).name, cpu_target_names()
-    usable = names[: names.index(target) + 1] if target in names and manifest["builder"] == builder() else ()
-    return next((name for name in reversed(usable) if name in manifest["targets"]), None)
+    """Of those that the file has kernels for. A build may use fewer features than its target allowed."""
+    if manifest["builder"] != builder():
+        return None
+    here, needs = target_for(torch.device("cpu")).name, manifest["features"]
+    usable = [name for name in manifest["targets"] if can_run(needs[name], here)]
+    return max(usable, key=lambda name: (cpu_target(name).vector_bytes, needs[name].count("+")), default=None)
 
 
 class VariantCache:
@@ -95,7 +97,7 @@ class VariantCache:
                 break
             if (variant := pickle.loads(data)).serves(symbols):
                 return variant
-        if target.name not in cpu_target_names():
+        if not can_run(target.name):
             raise Rejected(f"a saved model does not run on {target.name}")
         toolchain.cxx_command()  # Raises if there is no compiler, before the seconds of tracing.
         _import_compiler()

@@ -6,11 +6,12 @@ for r: s[0] += exp(x[r]);  for r: out[r] = exp(x[r]) / s[0]
 
 from typing import Any
 
-from torch_backend._ir.expr import Buffer, Expr, Load
+from torch_backend._ir.expr import Expr, Load
 from torch_backend._ir.kernel import Kernel, Stage, Store
+from torch_backend._ir.loops import block, loop_over
 from torch_backend._schedule.accesses import cost, pace, unconditional
-from torch_backend._symbolic.index import product
-from torch_backend._symbolic.layout import flatten, points
+from torch_backend._schedule.primitives.stage import local_copy
+from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import find, rewrite
 
 _WORTH = 3  # Instructions that storing and loading a value are taken to cost.
@@ -25,21 +26,19 @@ def with_row_caches(kernel: Kernel, capacity: int) -> Kernel:
 
 
 def _share(stage: Stage, later: list[Stage], name: str, capacity: int) -> list[Stage]:
-    inner, extents = set(stage.inner), [axis.extent for axis in stage.inner]
+    inner, loops = set(stage.inner), [loop_over(axis, block()) for axis in stage.inner]
     available = set(unconditional(stage.stores))
-    kept: dict[Expr, Load] = {}
+    kept: dict[Expr, Store] = {}
 
     def cached(node: Any) -> Load | None:
         if node not in available or not isinstance(node, Expr) or not node.axes >= inner:
             return None
         if points(stage.inner) * node.dtype.itemsize > capacity or not _is_costly(node, stage):
             return None
-        buffer = Buffer(f"{name}_{len(kept)}", node.dtype, product(extents))
-        return kept.setdefault(node, Load(buffer, flatten(stage.inner, extents)))
+        return kept.setdefault(node, local_copy(node, f"{name}_{len(kept)}", [], loops)).place
 
     later = [rewrite(other, cached) if inner and set(other.inner) == inner else other for other in later]
-    saves = tuple(Store(load.buffer, load.index, value, None) for value, load in kept.items())
-    return [Stage(stage.inner, stage.stores + saves), *later]
+    return [Stage(stage.inner, (*stage.stores, *kept.values())), *later]
 
 
 def _is_costly(value: Expr, stage: Stage) -> bool:

@@ -13,3 +13,8 @@ def minimum(a: Ix, b: Ix) -> Ix:
 
 def ceil_divide(x: Ix, divisor: Extent) -> Ix:
     return floor_divide(x + divisor - 1, divisor)
+
+
+def ceil_div(x: int, divisor: int) -> int:
+    """`ceil_divide` for sizes as traced."""
+    return -(-x // divisor)

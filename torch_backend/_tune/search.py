@@ -14,7 +14,7 @@ from torch_backend._observe.log import logger
 from torch_backend._observe.watch import unobserved
 from torch_backend._runtime.cache import Cache, make_key
 from torch_backend._runtime.identity import builder, processor
-from torch_backend._target import CpuTarget, Target, cpu_target_names
+from torch_backend._target import CpuTarget, Target, can_run
 
 Made = TypeVar("Made")
 Timed = Callable[[], float]  # Runs once, and gives the seconds that it took.
@@ -43,7 +43,7 @@ class _OutOfTime(Exception):
 
 def runs_here(target: Target) -> TypeGuard[CpuTarget]:
     """`save` also builds for other processors."""
-    return isinstance(target, CpuTarget) and target.name in cpu_target_names()
+    return isinstance(target, CpuTarget) and can_run(target.name)
 
 
 def trial_key(target: CpuTarget, *facts: object) -> str:

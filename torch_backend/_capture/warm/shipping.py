@@ -15,7 +15,7 @@ from torch_backend._capture.warm.recall import recall_backward
 from torch_backend._ir import pickling
 from torch_backend._options import Options
 from torch_backend._runtime.identity import builder
-from torch_backend._target import CpuTarget, cpu_target_names, target_for
+from torch_backend._target import CpuTarget, can_run, target_for
 from torch_backend.errors import RestrideError
 
 
@@ -58,9 +58,10 @@ def pack(module: fx.GraphModule, captured: Captured | None, options: Options) ->
 
 def _unpack(data: bytes) -> Callable[..., Any]:
     made_by, target, body = pickle.loads(data)
-    if made_by != builder() or target not in cpu_target_names():
+    if made_by != builder() or not can_run(target):
+        here = target_for(torch.device("cpu")).name
         raise RestrideError(
-            f"restride: this function was compiled for {target} by {made_by}. Here there is {cpu_target_names()[-1]} "
+            f"restride: this function was compiled for {target} by {made_by}. Here there is {here} "
             f"and {builder()}. Compile it again, or use torch_backend.save, whose files are rebuilt where need be."
         )
     captured, options, graph = pickle.loads(body)

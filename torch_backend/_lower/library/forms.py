@@ -46,6 +46,8 @@ def is_valid(node: fx.Node, args: Any) -> bool:
         return bias.rank <= a.rank and all(
             n in (1, m) for n, m in zip(bias.shape[::-1], (b.shape[-1], *a.shape[-2::-1]))
         )
+    if node.target is aten.addmv.default:
+        return args[0].shape in ((), (1,), args[1].shape[:1])
     if node.target is aten.convolution.default:
         x, weight, bias, stride, padding, dilation, transposed, _, groups = args
         channels = weight.shape[1] * groups if transposed else weight.shape[0]

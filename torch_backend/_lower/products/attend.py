@@ -17,6 +17,7 @@ from torch_backend._lower.table import aten
 from torch_backend._symbolic.index import Axis, hint
 from torch_backend._symbolic.layout import dense_strides
 from torch_backend._symbolic.node import axes_of
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend.errors import Rejected
 
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
@@ -42,7 +43,13 @@ def scaled_dot_product(
     group = heads // k.shape[1]
     rows, lanes = hint(queries * group), target.lanes
     require_faster(
-        target, q.dtype, rows, hint(keys), 2 * hint(width), hint(batch * k.shape[1]), -(-rows // lanes) * lanes / rows
+        target,
+        q.dtype,
+        rows,
+        hint(keys),
+        2 * hint(width),
+        hint(batch * k.shape[1]),
+        ceil_div(rows, lanes) * lanes / rows,
     )
     shape = (batch, heads, queries, keys)
     sums = summed(shape, [width], lambda i, e: (q[(*i[:3], *e)], k[(i[0], i[1] // group, i[3], *e)]))
@@ -55,7 +62,7 @@ def scaled_dot_product(
     def at(i: Indices) -> Expr:
         key = Axis("key", 0, keys)
         value = v[i[0], i[1] // group, key, i[3]].to(torch.float32)
-        return Attention((key,), score((*i[:3], key)), value, i[2] - key if causal else 0, True)
+        return Attention((key,), score((*i[:3], key)), value, torch.float32, i[2] - key if causal else 0, True)
 
     result = (batch, heads, queries, v.shape[3])
     return [finished(Multiplied(result, torch.float32, at, dense_strides(result, (0, 2, 1, 3))), q.dtype), None]
@@ -79,9 +86,8 @@ def written_out(site: Site, weights: View, values: View) -> View | None:
 
     def at(i: Indices) -> Expr:
         score = scores[place(i)].to(normalized.dtype).to(torch.float32)
-        return Attention(
-            (key,), score, values[(*i[:-2], key, i[-1])].to(torch.float32), 0, softmax.target is _SOFTMAXES[1]
-        )
+        value = values[(*i[:-2], key, i[-1])].to(torch.float32)
+        return Attention((key,), score, value, torch.float32, 0, softmax.target is _SOFTMAXES[1])
 
     shape = (*weights.shape[:-1], values.shape[-1])
     view = Multiplied(shape, torch.float32, at, dense_strides(shape))

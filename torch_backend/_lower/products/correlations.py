@@ -32,7 +32,7 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
         return stencil(site, x, weight, bias, shape, stride, padding, dilation)
     windows = slidings(x.rank - 2, weight.shape[2:], stride, padding, dilation)
     if transposed:
-        sums = spread_out(site, x, weight, shape, windows, groups)
+        sums = transposed_convolution(site, x, weight, shape, windows, groups)
     else:
         node: Any = site.node.args[1]
         sums = correlate(site, x, weight, shape, windows, groups, node if site.freezer.holds(node) else None)
@@ -126,12 +126,16 @@ def _windowed(padded: View, kernel: View, transformed: View | None, shape: Shape
         right = kernel[(i[1], *taps, channel)].to(torch.float32)
         read, tap, position = ((0,) * lacking + tuple(each) for each in (pixels, taps, i[2:]))
         first = transformed[i[1], channel] if transformed else None
-        return Window(only_axes([*taps, channel]), left, right, read, tap, position, strides, dilations, first)
+        return Window(
+            only_axes([*taps, channel]), left, right, torch.float32, read, tap, position, strides, dilations, first
+        )
 
     return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
 
 
-def spread_out(site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int) -> View:
+def transposed_convolution(
+    site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int
+) -> View:
     """A transposed convolution. Outputs that are a stride apart share their taps, so each such phase is a product."""
     target, inputs, per_group = cpu_of(site, x.dtype), weight.shape[0] // groups, weight.shape[1]
 

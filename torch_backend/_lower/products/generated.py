@@ -13,7 +13,13 @@ from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import scaled_dot_product
 from torch_backend._lower.products.correlations import convolution
 from torch_backend._lower.products.gradients import convolution_gradients
-from torch_backend._lower.products.matrices import added, multiplied, with_int8_weights
+from torch_backend._lower.products.matrices import (
+    added,
+    added_times_vector,
+    multiplied,
+    times_vector,
+    with_int8_weights,
+)
 from torch_backend._lower.table import aten
 from torch_backend.errors import Rejected
 
@@ -24,6 +30,9 @@ GENERATED: dict[Any, Any] = {
     aten.bmm.default: multiplied,
     aten.addmm.default: added,
     aten.baddbmm.default: added,
+    aten.mv.default: times_vector,
+    aten.dot.default: times_vector,
+    aten.addmv.default: added_times_vector,
     aten._weight_int8pack_mm.default: with_int8_weights,
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_gradients,

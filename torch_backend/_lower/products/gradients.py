@@ -12,7 +12,7 @@ from torch_backend._lower.formulas.windows import Sliding, slidings
 from torch_backend._lower.library.convolutions import convolution_backward
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
-from torch_backend._lower.products.correlations import channels_last, correlate, padded_at, spread_out
+from torch_backend._lower.products.correlations import channels_last, correlate, padded_at, transposed_convolution
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._symbolic.index import hint, product
 from torch_backend.errors import Rejected
@@ -26,7 +26,9 @@ def convolution_gradients(site: Site, grad: View, x: View, weight: View, *settin
     with contextlib.suppress(Rejected):
         if wanted[0]:
             arguments = site, grad, weight, x.shape, windows, groups
-            found[0] = finished(correlate(*arguments, None) if transposed else spread_out(*arguments), x.dtype)
+            found[0] = finished(
+                correlate(*arguments, None) if transposed else transposed_convolution(*arguments), x.dtype
+            )
     with contextlib.suppress(Rejected):
         if wanted[1]:
             small, large = (x, grad) if transposed else (grad, x)

@@ -14,23 +14,28 @@ Factors = Callable[[Indices, Indices], tuple[Expr, Expr]]
 
 
 def summed(
-    shape: Sequence[Extent], depth: Sequence[Extent], factors: Factors, order: Sequence[int] | None = None
+    shape: Sequence[Extent],
+    depth: Sequence[Extent],
+    factors: Factors,
+    order: Sequence[int] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> View:
-    """The product of `factors(index, k)`, summed in float32 over `k` in `depth`. It prefers to lie in `order`."""
+    """The product of `factors(index, k)`, summed in `dtype` over `k` in `depth`. It prefers to lie in `order`.
 
-    def widened(index: Indices, k: Indices) -> list[Expr]:
-        return [factor.to(torch.float32) for factor in factors(index, k)]
+    A sum of a few terms is plain arithmetic, and one whose factors serve no other sum is a plain reduction.
+    """
 
     def term(index: Indices, k: Indices) -> Expr:
-        left, right = widened(index, k)
-        return left * right
+        left, right = factors(index, k)
+        return left.to(dtype) * right.to(dtype)
 
-    if is_unrolled(depth):
-        return computed(shape, torch.float32, lambda index: reduction("add", depth, lambda k: term(index, k)))
     over = indices_over(depth, "k")
-    return Multiplied(
-        tuple(shape), torch.float32, lambda i: Dot(only_axes(over), *widened(i, over)), dense_strides(shape, order)
+    view = Multiplied(
+        tuple(shape), dtype, lambda i: Dot(only_axes(over), *factors(i, over), dtype), dense_strides(shape, order)
     )
+    if not is_unrolled(depth) and any(view.element.sides):  # type: ignore[attr-defined]
+        return view
+    return computed(shape, dtype, lambda index: reduction("add", depth, lambda k: term(index, k)))
 
 
 def finished(sums: View, dtype: torch.dtype, bias: View | None = None, beta: float = 1, alpha: float = 1) -> View:

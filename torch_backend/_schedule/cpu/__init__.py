@@ -32,12 +32,11 @@ def specialize(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
 def apply_tactic(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
     kernel = variant.kernel
     if products_in(kernel):
-        plan = plan_products(kernel, target)
+        yield from (replace(variant, requires=requires, **vars(x)) for requires, x in plan_products(kernel, target))
     elif len(kernel.stages) > 1:
-        plan = reduce(kernel, target)
+        yield replace(variant, **vars(reduce(kernel, target)))
     else:
-        plan = pointwise(nest_of(kernel), target, threaded=True)
-    yield replace(variant, **vars(plan))
+        yield replace(variant, **vars(pointwise(nest_of(kernel), target, threaded=True)))
 
 
 # Each pass turns a variant into one or more.

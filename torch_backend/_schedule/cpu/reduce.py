@@ -90,8 +90,8 @@ def _sorted(nest: Statement, stage: Stage) -> Statement:
     order, (axis,) = store.value, store.value.over
     starts = dict.fromkeys((*stage.inner, axis), 0)
     places = substitute(Load(store.buffer, store.index), starts), substitute(order.value, starts)
-    form = f"RS_SORT(Ties::{order.op}, {{}}, {{}}, {{}}, {{}})"
-    call = Microkernel(form, (*places, order.count, axis.extent), nested(stage.inner, body))
+    operands = f"Ties::{order.op}", *places, order.count, axis.extent
+    call = Microkernel("RS_SORT", (), operands, nested(stage.inner, body))
     return nested([loop for loop in loops if loop.axis not in stage.inner], call)
 
 

@@ -20,6 +20,7 @@ from torch_backend._ir.loops import (
     Kind,
     Microkernel,
     Prefetch,
+    Record,
     Space,
     Statement,
     block,
@@ -77,9 +78,8 @@ class _Selection:
                         return _after(first, self._assign(stores, values))
                 case Prefetch():
                     return self._prefetch(statement, values)
-                case Microkernel(form, operands):
-                    places = (values.pointer(x.buffer, x.index) if isinstance(x, Load) else x for x in operands)
-                    return _effect(in_place(form, *places))
+                case Microkernel():
+                    return _effect(_routine_call(statement, values))
                 case If(condition, then, otherwise):
                     return If(values.scalar(condition), self.statement(then, values), self.statement(otherwise, values))
             return map_children(statement, lambda child: self.statement(child, values))
@@ -249,6 +249,17 @@ class _Selection:
     def _stream(self, function: str, store: Store, loop: For, operands: Sequence[Any]) -> Instruction:
         run = (loop.axis - loop.start, loop.stop - loop.axis) if store.buffer in self.ragged else ()
         return in_place(f"{function}({', '.join(['{}'] * (len(operands) + len(run)))})", *operands, *run)
+
+
+def _routine_call(microkernel: Microkernel, values: VectorValues) -> Instruction:
+    def operand(x: Any) -> Any:
+        if isinstance(x, Record):
+            return in_place(f"{x.type}{{{{{', '.join(['{}'] * len(x.fields))}}}}}", *map(operand, x.fields))
+        return values.pointer(x.buffer, x.index) if isinstance(x, Load) else x
+
+    parameters = [str(x).lower() if isinstance(x, bool) else str(x) for x in microkernel.parameters]
+    name = f"{microkernel.routine}<{', '.join(parameters)}>" if parameters else microkernel.routine
+    return in_place(f"{name}({', '.join(['{}'] * len(microkernel.operands))})", *map(operand, microkernel.operands))
 
 
 def _unproven(lengths: Sequence[Any]) -> tuple[Any, ...]:

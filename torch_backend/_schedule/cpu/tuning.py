@@ -54,6 +54,19 @@ class CpuTuning:
 
     # Products. Costs are in cycles of a core that starts two vector multiply-adds in each.
     most_tile_rows: int = 8  # Each has a general register for its address.
+    most_tile_vectors: int = 8
+    multiply_latency: int = 4
+    load: float = 0.5  # Cycles for a vector or a broadcast word from L1.
+    load_delay: float = 1 / 6  # Fitted: by which a load, and the panel's twice over, delays the rest of a step.
+    hidden_by_a_sum: float = 1 / 16  # Fitted: of that delay, for each vector of sums.
+    tile_start: int = 30  # Cycles to enter and leave a tile,
+    tile_sum: float = 1.5  # and to clear and store each vector of its sums.
+    aliasing_pitch: int = 256  # Words. Rows that are a multiple of this apart fall in few sets of the first cache.
+    near_step: int = 64  # Words between the terms of a broadcast operand, up to which a slab of it stays in L1.
+    last_task_wait: float = 0.25  # Of a task, for which the other threads wait on average.
+    copied_vector: float = 1.5  # Cycles to load and store one,
+    transposed_vector: int = 5  # or to do that with a transpose.
+    copied_row: int = 2  # Cycles to start a row of a copy.
     deepest_slab: int = 512  # Terms summed in registers, so that a slab of the panel stays in L2 and errors stay small.
     least_near_slab: int = 128  # Terms. Cutting a sum finer to keep its panel in L1 costs more than it saves.
     held_share: float = 0.5  # Of L2, for an operand that a thread keeps while the other one streams past.
@@ -61,10 +74,16 @@ class CpuTuning:
     strided_panel: float = 0.2  # More time for tiles whose operand is spread over many pages and few cache sets.
     strided_rows: float = 0.6  # The same for the broadcast operand, of which a tile uses a part of each line.
     far_panel: float = 0.07  # More time for tiles that read their panel from L2, and so compete with the prefetches.
-    most_later: int = 2  # Of an epilogue's operands, that tiles prefetch.
+    most_epilogue_prefetches: int = 2  # Of an epilogue's operands, that tiles prefetch.
     task: int = 300  # Cycles to start one block.
+    streamed_rows: int = 48  # Up to which a block's vectors may run along the sum.
+    most_streamed_nodes: int = 40  # Of a weight's expression, which such a tile has several copies of.
+    streamed_sum: float = 2.5  # Cycles to add up the lanes of one,
+    streamed_start: int = 10  # and to start its tile.
+    streamed_ahead: int = 8 << 10  # Bytes by which its weights are prefetched.
     most_keys: int = 192  # In one step of attention's running softmax.
     most_patches: int = 48  # In a block of Winograd's, each of which reads all the transformed weights again.
+    patch_transform: int = 120  # Cycles for a vector of channels in one patch.
     depthwise_run: int = 8  # Outputs in a depthwise register tile: enough to hide the latency of a multiply-add.
 
 

@@ -7,6 +7,7 @@ Whatever widens or dequantizes a weight is done in registers.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_backend._choices import chosen
@@ -14,10 +15,10 @@ from torch_backend._ir.expr import Buffer, Expr, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Allocate, Space, Statement, assign, block, loop_over, nested
 from torch_backend._ir.view import is_unrolled
-from torch_backend._schedule.accesses import SHORT, cost, node_count, pace
+from torch_backend._schedule.accesses import cost, node_count, pace
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.blocks import Blocks, corner, even_size, whole, within
-from torch_backend._schedule.cpu.products.staging import Scratch
+from torch_backend._schedule.cpu.products.task import Task
 from torch_backend._schedule.cpu.products.terms import Products, Term, in_memory_order, main_load
 from torch_backend._schedule.cpu.products.tiling import fill_cycles, fits_l2, wall_cycles
 from torch_backend._schedule.cpu.tuning import TUNING
@@ -26,12 +27,10 @@ from torch_backend._schedule.primitives.mark import prefetch, vectorize
 from torch_backend._symbolic.index import Axis, Ix, hint
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import substitute
-from torch_backend._symbolic.ranges import ceil_divide, minimum
+from torch_backend._symbolic.ranges import ceil_div, ceil_divide, minimum
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 _WIDTH = 4  # Columns of a tile, whose lanes are summed together.
-_MOST_ROWS = 48
-_MOST_NODES = 40  # Of a weight's expression, which a tile has several copies of.
 
 
 class Streaming(NamedTuple):
@@ -41,31 +40,37 @@ class Streaming(NamedTuple):
     tile_rows: int
 
 
-def choose_streaming(products: Products, target: CpuTarget) -> tuple[float, Streaming]:
+def choose_streaming(products: Products, terms: Sequence[Term], target: CpuTarget) -> tuple[float, Streaming]:
     """With the estimated cycles, which are infinite if the weights do not run along the sum."""
     weights = int(points(products.sides[1]) >= points(products.sides[0]))
     batch, lanes = max(points(products.batch), 1), target.lanes
     few, many = products.sides[1 - weights], products.sides[weights]
     width = 8 * _WIDTH if batch * points(many) >= 64 * _WIDTH * target.cores else 2 * _WIDTH
     width = chosen("streamed columns", width, [width // 2, 4 * width])
-    height, width = even_size(few, _MOST_ROWS, 1), min(width, hint(many[-1].extent)) if many else 1
+    height, width = even_size(few, TUNING.streamed_rows, 1), min(width, hint(many[-1].extent)) if many else 1
     rows, columns = Blocks(few, height), Blocks(many, width)
-    passes = -(-rows.size // ((target.registers - _WIDTH) // _WIDTH - (target.registers > 16)))
-    numbers = Streaming(weights, height, width, -(-rows.size // passes))
+    tallest = target.registers // _WIDTH - (2 if target.registers > 16 else 1)  # The rest hold the operands.
+    passes = ceil_div(rows.size, tallest)
+    numbers = Streaming(weights, height, width, ceil_div(rows.size, passes))
     cycles = 0.0
-    for term in products.terms:
+    for term in terms:
         outer, short = _summed_axes(term, weights)
         weight, depth = term.factors[weights], whole([*outer[:-1], *short, outer[-1]])
         load = main_load(weight)
-        if len(columns.loops) > 1 or node_count(weight) > _MOST_NODES or not load or pace(load.index, outer[-1]) != 1:
+        if (
+            len(columns.loops) > 1
+            or node_count(weight) > TUNING.most_streamed_nodes
+            or not load
+            or pace(load.index, outer[-1]) != 1
+        ):
             return math.inf, numbers
         run = max(hint(merge_axes(outer, [weight])[0][-1].extent if not short else outer[-1].extent), 1)
-        vectors, sums = depth.total / run * -(-run // lanes), numbers.tile_rows * _WIDTH
+        vectors, sums = depth.total / run * ceil_div(run, lanes), numbers.tile_rows * _WIDTH
         widening = cost(weight) + (load.dtype.itemsize < 4)
-        step = max((sums + _WIDTH * widening / 2) / 2, (numbers.tile_rows + _WIDTH) * 0.75, 4)
+        step = max((sums + _WIDTH * widening / 2) / 2, (numbers.tile_rows + _WIDTH) * 0.75, TUNING.multiply_latency)
         in_l1 = 4 * (rows.size + 2 * _WIDTH) * depth.total <= target.l1_bytes
-        tile = vectors * (step * (1.1 if in_l1 else 1.25)) + 2.5 * sums + 10
-        cycles += batch * rows.total / rows.size * passes * -(-columns.total // _WIDTH) * tile
+        tile = vectors * (step * (1.1 if in_l1 else 1.25)) + TUNING.streamed_sum * sums + TUNING.streamed_start
+        cycles += batch * rows.total / rows.size * passes * ceil_div(columns.total, _WIDTH) * tile
         fills = min(1 + (target.cores - 1) / (batch * rows.number), columns.number)
         fill = fill_cycles(term.factors[1 - weights], rows, depth, lanes) * fills
         cycles += batch * depth.total * (rows.total * fill + 4 * TUNING.far_byte * columns.total * rows.number)
@@ -81,29 +86,22 @@ def _summed_axes(term: Term, weights: int) -> tuple[list[Axis], list[Axis]]:
     return [axis for axis in order if axis not in short], short
 
 
-def along_sums(products: Products, numbers: Streaming, target: CpuTarget) -> Plan:
-    weights, scratch = numbers.weights, Scratch(target)
+def along_sums(products: Products, terms: Sequence[Term], numbers: Streaming, target: CpuTarget) -> Plan:
+    weights = numbers.weights
     rows, columns = Blocks(products.sides[1 - weights], numbers.rows), Blocks(products.sides[weights], numbers.columns)
-    pitch = scratch.pitch(columns.longest)
-    held: dict[object, tuple[Load, Statement]] = {}
+    task = Task(target, [*products.batch, *rows.outer, *columns.outer], [*products.batch, *rows.outer])
     steps: list[Statement] = []
     results: dict[Expr, Expr] = {}
-    for term in products.terms:
+    for term in terms:
         outer, short = _summed_axes(term, weights)
-        order, value = (*outer[:-1], *short, outer[-1]), within(term.factors[1 - weights], rows)
-        if (value, order) not in held:
-            held[value, order] = scratch.stage("block", value, rows, whole(order))
-        sums = scratch.new("sums", (rows.longest + numbers.tile_rows) * pitch)
-        results[within(term.dot, rows, columns)] = Load(sums, rows.position * pitch + columns.position)
-        over, factors = merge_axes(outer, [held[value, order][0], within(term.factors[weights], columns)])
-        steps.append(_tiles(sums, pitch, factors, (rows, columns), over, short, numbers.tile_rows, target.lanes))
-
-    fills = scratch.held(block(*(fill for _, fill in held.values())), [*products.batch, *rows.outer])
-    stores = [within(store, rows, columns) for store in products.stores]
-    body = block(fills, *steps, scratch.epilogue(stores, results, [*rows.loops, *columns.loops]))
-    axes = [*products.batch, *rows.outer, *columns.outer]
+        depth = whole([*outer[:-1], *short, outer[-1]])
+        held = task.hold("block", within(term.factors[1 - weights], rows), rows, depth)
+        sums = results[term.dot] = task.sums("sums", rows, columns)
+        over, factors = merge_axes(outer, [held, within(term.factors[weights], columns)])
+        pitch = task.pitch(columns.longest)
+        steps.append(_tiles(sums.buffer, pitch, factors, (rows, columns), over, short, numbers.tile_rows, target.lanes))
     reason = f"{rows.total} rows are few, so vectors run along the sum"
-    return Plan("product", reason, numbers, scratch.around(axes, body), axes)
+    return task.plan("product", reason, numbers, *steps, task.epilogue(products.stores, results, rows, columns))
 
 
 def _tiles(
@@ -120,7 +118,7 @@ def _tiles(
     (staged, weight), (rows, columns) = factors, blocks
     down, across = (
         Axis("down", 0, ceil_divide(rows.longest, height)),
-        Axis("across", 0, -(-hint(columns.longest) // _WIDTH)),
+        Axis("across", 0, ceil_div(hint(columns.longest), _WIDTH)),
     )
     dots = Buffer(f"{sums.name}_dots", sums.dtype, height * _WIDTH)
 
@@ -143,12 +141,12 @@ def _tiles(
     loop = nested(over, assign([substitute(update, part) for part in parts for update in updates]))
     load = main_load(weight)
     assert load
-    passes = -(-rows.size // height)
-    soon = _upcoming(column(load, across * _WIDTH), column(load, across * _WIDTH + 1), over, down, passes, lanes)
+    passes = ceil_div(rows.size, height)
+    upcoming = _upcoming(column(load, across * _WIDTH), column(load, across * _WIDTH + 1), over, down, passes, lanes)
     zeros = [Store(dots, r * _WIDTH + c, const(0, dots.dtype), None) for r, c in cells]
     start = down * height * pitch + across * _WIDTH
     ends = [Store(sums, start + r * pitch + c, Load(dots, r * _WIDTH + c), None) for r, c in sorted(cells)]
-    loop = vectorize(prefetch(loop, over[-1], soon, level=2), over[-1], lanes)
+    loop = vectorize(prefetch(loop, over[-1], upcoming, level=2), over[-1], lanes)
     tile = Allocate(dots, Space.REGISTERS, block(assign(zeros), loop, assign(ends)))
     strip = loop_over(down, tile).between(0, ceil_divide(rows.count, height))
     return loop_over(across, strip).between(0, ceil_divide(columns.count, _WIDTH))
@@ -159,8 +157,8 @@ def _upcoming(first: Expr, second: Expr, over: tuple[Axis, ...], down: Axis, pas
     assert isinstance(first, Load) and isinstance(second, Load)
     if isinstance(first.index, int) or first.index.reads:
         return []
-    start, each = substitute(first.index, dict.fromkeys(over, 0)), -(-_WIDTH // passes)
+    start, each = substitute(first.index, dict.fromkeys(over, 0)), ceil_div(_WIDTH, passes)
     row, line = second.index - first.index, LINE_BYTES // first.dtype.itemsize
-    tiles_ahead = max(SHORT * 1024 // max(abs(hint(row)) * _WIDTH * first.dtype.itemsize, 1), 1)
+    tiles_ahead = max(TUNING.streamed_ahead // max(abs(hint(row)) * _WIDTH * first.dtype.itemsize, 1), 1)
     place = start + (tiles_ahead * _WIDTH + down * each) * row + each * (first.index - start)
     return [Load(first.buffer, place + offset) for offset in range(0, each * lanes, line)]

@@ -16,16 +16,18 @@ from torch_backend._ir.expr import Apply, Buffer, Const, Expr, Load, apply, case
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Allocate, For, Microkernel, Space, Statement, assign, block, loop_over, nested, when
 from torch_backend._ir.products import Attention, products_in
+from torch_backend._ir.tiles import WORD_BYTES
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.blocks import Blocks, corner, even_size, whole, within
-from torch_backend._schedule.cpu.products.register_tile import lies_in_place, tile_for, tiles
-from torch_backend._schedule.cpu.products.staging import Scratch
+from torch_backend._schedule.cpu.products.register_tile import Slab, lies_in_place, tiles
+from torch_backend._schedule.cpu.products.task import Task
 from torch_backend._schedule.cpu.products.terms import Products, Term
 from torch_backend._schedule.cpu.products.tiling import fill_cycles
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Ix, hint, stride_along
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import replace, substitute
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
 
 _HIDDEN, _ZERO = const(-math.inf, torch.float32), const(0, torch.float32)
@@ -38,90 +40,71 @@ class AttentionBlock(NamedTuple):
 
 
 def attention(products: Products, target: CpuTarget) -> Plan:
-    dot, scratch, lanes = products.terms[0].dot, Scratch(target), target.lanes
+    dot, lanes = products.dots[0], target.lanes
     assert isinstance(dot, Attention)
-    numbers = _numbers(products, dot, target)
-    queries, keys, values = (
-        Blocks(products.sides[0], numbers.queries),
-        Blocks(dot.over, numbers.keys),
-        whole(products.sides[1]),
-    )
-    pitch, held = scratch.pitch(queries.longest), []
+    numbers, values = _numbers(products, dot, target), whole(products.sides[1])
+    queries, keys = Blocks(products.sides[0], numbers.queries), Blocks(dot.over, numbers.keys)
+    task = Task(target, [*products.batch, *queries.outer], products.batch)
+    pitch, before, steps = task.pitch(queries.longest), [], []
 
-    def table(name: str, rows: Blocks) -> Load:
-        buffer = scratch.new(name, (rows.longest + TUNING.most_tile_rows) * pitch)
-        return Load(buffer, rows.position * pitch + queries.position)
-
-    def of_keys(value: Expr, depth: Blocks) -> tuple[Load, Statement]:
+    def of_keys(value: Expr, depth: Blocks) -> Load:
         """Keys or values. A copy that several blocks of queries read is dense, and is made once if it fits in L2."""
         placed, is_reused = within(value, keys), queries.number > 2
         if isinstance(placed, Load) and lies_in_place(placed, keys, depth):
             strides = (abs(hint(blocks.stride(placed.index) or 0)) for blocks in (keys, depth))
             if not is_reused or max(strides) <= 2 * depth.size:
-                return placed, block()
-        once = queries.number > 1 and 4 * keys.total * depth.total <= target.l2_bytes
-        side, value = (whole(dot.over), value) if once else (keys, placed)
-        slow, fast = min((side, depth), (depth, side), key=lambda order: fill_cycles(value, order[0], order[1], lanes))
-        place, fill = scratch.stage("block", value, slow, fast)
-        held.extend([fill] * once)
-        return (within(place, keys), block()) if once else (place, fill)
+                return placed
+        if queries.number > 1 and WORD_BYTES * keys.total * depth.total <= target.l2_bytes:
+            return within(task.hold("block", value, *_cheaper_layout(value, whole(dot.over), depth, lanes)), keys)
+        place, fill = task.stage("block", placed, *_cheaper_layout(placed, keys, depth, lanes))
+        steps.append(fill)
+        return place
 
-    before: list[Statement] = []
-    steps: list[Statement] = []
+    def multiply(slab: Slab, accumulate: int) -> None:
+        steps.append(tiles(slab, accumulate, slab.best_shape(target), target))
+
     sums: dict[Expr, Expr] = {}
     for inner in products_in(dot.left):
         side = dot.key_side(inner)
         term = Term.of(inner).in_order_of(side)
-        depth, sums[within(inner, queries, keys)] = whole(term.over), (scores := table("scores", keys))
-        panel, fill = scratch.stage("panel", within(term.factors[1 - side], queries), depth, queries, pads=True)
-        lying, copy = of_keys(term.factors[side], depth)
+        depth, scores = whole(term.over), task.sums("scores", keys, queries)
+        panel, fill = task.stage("panel", within(term.factors[1 - side], queries), depth, queries, pads=True)
         before.append(fill)
-        steps += [
-            copy,
-            tiles(
-                scores, (lying, panel), (keys, queries, depth), 0, tile_for(keys, queries, depth.size, target), lanes
-            ),
-        ]
+        multiply(Slab(scores, of_keys(term.factors[side], depth), panel, keys, queries, depth), accumulate=0)
+        sums[within(inner, queries, keys)] = scores
     if not sums:
-        scores = table("scores", keys)
-        before.append(scratch.padding(scores.buffer, whole(keys.inner).loops, keys.position * pitch, queries))
+        scores = task.sums("scores", keys, queries)
+        before.append(task.padding(scores.buffer, whole(keys.inner).loops, keys.position * pitch, queries))
 
     score, scale = _unscaled(replace(within(dot.left, queries, keys), sums))
     visible, loops = within(dot.visible, queries, keys), [*keys.loops, *queries.loops]
-    steps.append(scratch.compute(loops, scores, score) if score is not scores else block())
-    hidden = cases(visible, scores, _HIDDEN)
-    if hidden is not scores:
-        steps.append(when(-1 - _extreme(visible, loops, min), scratch.compute(loops, scores, hidden)))
-    results, tops, totals = (
-        table("results", values),
-        *(Load(scratch.new(n, pitch), queries.position) for n in ("tops", "totals")),
-    )
+    if score is not scores:
+        steps.append(task.compute(loops, scores, score))
+    if (hidden := cases(visible, scores, _HIDDEN)) is not scores:
+        steps.append(when(-1 - _extreme(visible, loops, min), task.compute(loops, scores, hidden)))
+    results = task.sums("results", values, queries)
+    tops, totals = (Load(task.new(name, pitch), queries.position) for name in ("tops", "totals"))
     steps.append(_running_softmax(scale, scores, tops, totals, results, (keys, queries, values), pitch))
-    lying, copy = of_keys(dot.right, values)
-    steps += [
-        copy,
-        tiles(
-            results, (lying, scores), (values, queries, keys), 1, tile_for(values, queries, keys.size, target), lanes
-        ),
-    ]
+    multiply(Slab(results, of_keys(dot.right, values), scores, values, queries, keys), accumulate=1)
 
     lane, row = Axis("lane", 0, pitch), Axis("row", 0, (values.longest + TUNING.most_tile_rows) * pitch)
     starts = [Store(x.buffer, lane, start, None) for x, start in ((tops, _HIDDEN), (totals, _ZERO))]
-    before.append(scratch.scheduled([loop_over(lane, block())], starts))
-    before.append(scratch.compute([loop_over(row, block())], Load(results.buffer, row), _ZERO))
-    inverse = scratch.compute(queries.loops, totals, 1 / dot.divisor(totals))
-    stores = [within(store, queries) for store in products.stores]
-    finish = scratch.epilogue(stores, {within(dot, queries): results * totals}, [*values.loops, *queries.loops])
+    before.append(task.scheduled([loop_over(lane, block())], starts))
+    before.append(task.compute([loop_over(row, block())], Load(results.buffer, row), _ZERO))
     running = nested(keys.outer, when(_extreme(visible, loops, max), block(*steps)))
-    body = block(scratch.held(block(*held), products.batch) if held else block(), *before, running, inverse, finish)
-    outer = [*products.batch, *queries.outer]
+    inverse = task.compute(queries.loops, totals, 1 / dot.divisor(totals))
+    finish = task.epilogue(products.stores, {dot: results * totals}, values, queries)
     reason = f"{queries.size} queries at a time go through the keys, with a running softmax"
-    return Plan("attention", reason, numbers, scratch.around(outer, body), outer)
+    return task.plan("attention", reason, numbers, *before, running, inverse, finish)
+
+
+def _cheaper_layout(value: Expr, keys: Blocks, depth: Blocks, lanes: int) -> tuple[Blocks, Blocks]:
+    return min((keys, depth), (depth, keys), key=lambda order: fill_cycles(value, order[0], order[1], lanes))
 
 
 def _numbers(products: Products, dot: Attention, target: CpuTarget) -> AttentionBlock:
     axes, vectors = products.sides[0], 4
-    while vectors > 1 and points(products.batch) * -(-points(axes) // (vectors * target.lanes)) < target.cores:
+    while vectors > 1 and points(products.batch) * ceil_div(points(axes), vectors * target.lanes) < target.cores:
         vectors //= 2
     most = TUNING.most_keys // (1 if dot.visible == 0 else 2)  # Less of a small block is hidden.
     vectors, most = chosen("queries", vectors, [2, 3, 8]), chosen("keys", most, [most // 4, most // 2, 2 * most])
@@ -170,11 +153,6 @@ def _running_softmax(
         put(values.loops, results, results * fade),
     )
     meaning = Allocate(before.buffer, Space.SCRATCH, block(*maxima, weights, *sums))
-    operands = (
-        *(corner(x, *blocks) for x in (scores, tops, totals, results)),
-        pitch,
-        keys.count,
-        queries.count,
-        values.count,
-    )
-    return Microkernel(f"running_softmax({scale!r}, {', '.join(['{}'] * len(operands))})", operands, meaning)
+    places = (corner(x, *blocks) for x in (scores, tops, totals, results))
+    operands = float(scale), *places, pitch, keys.count, queries.count, values.count
+    return Microkernel("running_softmax", (), operands, meaning)

@@ -6,11 +6,12 @@ n in 0..2, h in 0..56, w in 0..56, in blocks of 112    =>    for n: for hb in 0.
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from torch_backend._ir.loops import For, block, loop_over
+from torch_backend._ir.loops import For, band, block, loop_over
+from torch_backend._schedule.primitives.restructure import split
 from torch_backend._symbolic.index import Axis, Extent, Ix, divide_exactly, hint, product, stride_along
 from torch_backend._symbolic.layout import flatten, points
 from torch_backend._symbolic.node import axes_of, substitute
-from torch_backend._symbolic.ranges import ceil_divide, minimum
+from torch_backend._symbolic.ranges import ceil_div, ceil_divide, minimum
 
 T = TypeVar("T")
 
@@ -42,10 +43,12 @@ class Blocks:
         self.size = max(min(hint(self.count), self.total), 1)
 
     def _split(self, axis: Axis, size: int) -> None:
-        blocks, within = Axis(f"{axis.name}b", 0, ceil_divide(axis.extent, size)), Axis(f"{axis.name}i", 0, size)
-        self.outer.append(blocks)
-        self.loops.insert(0, loop_over(within, block()).between(0, minimum(size, axis.extent - size * blocks)))
-        self.indices[axis] = size * blocks + within
+        """The inner loop counts from 0, so that local buffers and the tactics that fill them see only a block."""
+        nest, blocks = split(loop_over(axis, block()), axis, size)
+        part, within = band(nest)[0][-1], Axis(f"{axis.name}i", 0, size)
+        self.outer += blocks
+        self.loops.insert(0, loop_over(within, block()).between(0, minimum(size, axis.extent - part.start)))
+        self.indices[axis] = part.start + within
 
     @property
     def counts(self) -> set[int] | None:
@@ -97,8 +100,10 @@ def even_size(axes: Sequence[Axis], most: int, unit: int) -> int:
     for axis in reversed(axes):
         extent, room = max(hint(axis.extent), 1), most // inner
         if extent > room:
-            share, step = -(-extent // -(-extent // room)), unit if inner == 1 and unit <= room else 1
-            return inner * min(-(-share // step) * step, room) if isinstance(axis.extent, int) else most
+            if not isinstance(axis.extent, int):
+                return most
+            share = ceil_div(extent, ceil_div(extent, room))
+            return inner * min(rounded_up(share, unit if inner == 1 and unit <= room else 1), room)
         inner *= extent
     return most
 

@@ -1,100 +1,139 @@
 """The shape of a register tile, and the microkernel that covers a block of sums with such tiles."""
 
 import functools
-import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_backend._choices import chosen
 from torch_backend._ir.expr import Expr, Load, const
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import Microkernel, Statement, assign, block, nested, when
-from torch_backend._schedule.cpu.products.blocks import Blocks, corner
+from torch_backend._ir.loops import For, Microkernel, Record, Statement, assign, block, nested, when
+from torch_backend._ir.tiles import FLOAT_TILE, WORD_BYTES, Tile
+from torch_backend._schedule.cpu.products.blocks import Blocks, corner, whole
 from torch_backend._schedule.cpu.tuning import TUNING
-from torch_backend._symbolic.index import Ix
+from torch_backend._symbolic.index import Axis, Extent, Ix, divide_exactly
+from torch_backend._symbolic.node import substitute
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
 
-_LATENCY = 4  # Cycles of a multiply-add.
-_MOST_VECTORS = 8
+_RIVAL_SHAPES = 2  # That are worth timing.
 
 
 class TileShape(NamedTuple):
     rows: int
     vectors: int
 
-    def cycles(self, rows: int, vectors: int, depth: int) -> float:
+    def cycles(self, rows: int, vectors: int, depth: int, tile: Tile) -> float:
         """For a block of sums."""
 
         def one(width: int) -> float:
             loads, sums = self.rows + width, self.rows * width
-            crowding = (loads + width) / 6 - sums / 16  # Fitted: loads, and the panel's above all, delay the rest.
-            return depth * (max(sums / 2, loads / 2, _LATENCY) + crowding) + 1.5 * sums + 30
+            crowding = (loads + width) * TUNING.load_delay - sums * TUNING.hidden_by_a_sum
+            step = max(sums * tile.cycles, loads * TUNING.load, TUNING.multiply_latency) + crowding
+            return depth * step + sums * TUNING.tile_sum + TUNING.tile_start
 
         full, rest = divmod(vectors, self.vectors)
-        return -(-rows // self.rows) * (full * one(self.vectors) + (one(rest) if rest else 0))
+        return ceil_div(rows, self.rows) * (full * one(self.vectors) + (one(rest) if rest else 0))
 
 
 @functools.cache
-def ranked_tiles(rows: int, vectors: int, depth: int, registers: int) -> list[tuple[float, TileShape]]:
-    """The cycles that each tile takes for a block of sums, the fewest first."""
-    heights, widths = range(1, min(rows, TUNING.most_tile_rows) + 1), range(1, min(vectors, _MOST_VECTORS) + 1)
-    shapes = [TileShape(r, v) for r in heights for v in widths if r * v + v + 1 <= registers]
-    return sorted((shape.cycles(rows, vectors, depth), shape) for shape in shapes)
+def ranked_shapes(
+    rows: int, vectors: int, depth: int, target: CpuTarget, tile: Tile = FLOAT_TILE
+) -> list[tuple[float, TileShape]]:
+    """The cycles that each shape takes for a block of sums, the fewest first."""
+    heights = range(1, min(rows, TUNING.most_tile_rows) + 1)
+    widths = range(1, min(vectors, TUNING.most_tile_vectors) + 1)
+    shapes = [TileShape(r, v) for r in heights for v in widths if tile.fits(r, v, target)]
+    return sorted((shape.cycles(rows, vectors, depth, tile), shape) for shape in shapes)
 
 
-def best_tile(rows: int, vectors: int, depth: int, registers: int) -> TileShape:
-    usual, *others = (shape for _, shape in ranked_tiles(rows, vectors, depth, registers)[:3])
+def best_shape(rows: int, vectors: int, depth: int, target: CpuTarget, tile: Tile = FLOAT_TILE) -> TileShape:
+    usual, *others = (shape for _, shape in ranked_shapes(rows, vectors, depth, target, tile)[: 1 + _RIVAL_SHAPES])
     return chosen("register tile", usual, others)
-
-
-def tile_for(rows: Blocks, columns: Blocks, depth: int, target: CpuTarget) -> TileShape:
-    """Symbolic sizes may be larger than in tracing, so theirs suits whole blocks."""
-    height, width = (x.size if x.counts or not isinstance(x.longest, int) else x.longest for x in (rows, columns))
-    return best_tile(height, -(-width // target.lanes), depth, target.registers)
 
 
 def widths_of(counts: set[int] | None, shape: TileShape, lanes: int) -> int:
     """A bit for each width of tile that blocks with `counts` of columns need."""
-    vectors = [-(-count // lanes) for count in counts] if counts else [shape.vectors, 2, 1]
+    vectors = [ceil_div(count, lanes) for count in counts] if counts else [shape.vectors, 2, 1]
     return sum({1 << width for n in vectors for width in (min(n, shape.vectors), n % shape.vectors) if width})
 
 
-def lies_in_place(value: Expr, side: Blocks, depth: Blocks, lanes: int = 0) -> bool:
+def word_stride(blocks: Blocks, load: Load) -> Extent | None:
+    """How many words `load` moves for each step through a block, if that is a whole number and always the same."""
+    stride = blocks.stride(load.index)
+    return None if stride is None else divide_exactly(stride * load.dtype.itemsize, WORD_BYTES)
+
+
+def lies_in_place(value: Expr, side: Blocks, depth: Blocks, word: Sequence[Axis] = (), lanes: int = 0) -> bool:
     """Whether tiles can read it where it is. With `lanes`, as their panel."""
-    if not isinstance(value, Load) or None in (side.stride(value.index), depth.stride(value.index)):
+    if not isinstance(value, Load) or None in (word_stride(side, value), word_stride(depth, value)):
         return False
-    return not lanes or (side.stride(value.index) == 1 and side.fills(lanes))
+    if word and whole(word).stride(value.index) != 1:
+        return False
+    return not lanes or (word_stride(side, value) == 1 and side.fills(lanes))
+
+
+class OperandPrefetch(NamedTuple):
+    """As in `csrc/cpu/tile.h`. Each step of a tile fetches up to so many cache `lines`."""
+
+    first: Load
+    bytes: Ix
+    row_bytes: Ix
+    lines: int = 1
+
+
+@dataclass(frozen=True)
+class Slab:
+    """`sums += broadcast * panel`, over a block of rows and columns, and of words of the summed axes."""
+
+    sums: Load
+    broadcast: Load
+    panel: Load
+    rows: Blocks
+    columns: Blocks
+    depth: Blocks
+    tile: Tile = FLOAT_TILE
+    word: Sequence[Axis] = ()
+
+    def best_shape(self, target: CpuTarget) -> TileShape:
+        """Symbolic sizes may be larger than in tracing, so theirs suits whole blocks."""
+        sides = self.rows, self.columns
+        height, width = (x.size if x.counts or not isinstance(x.longest, int) else x.longest for x in sides)
+        return best_shape(height, ceil_div(width, target.lanes), self.depth.size, target, self.tile)
+
+    def first(self, place: Load) -> Load:
+        return substitute(corner(place, self.rows, self.columns, self.depth), dict.fromkeys(self.word, 0))
+
+    def meaning(self, accumulate: Ix) -> Statement:
+        sums, total, block_loops = self.sums, self.tile.total, [*self.rows.loops, *self.columns.loops]
+        zero = nested(block_loops, assign([Store(sums.buffer, sums.index, const(0, sums.dtype), None)]))
+        update = assign([Store(sums.buffer, sums.index, self.broadcast.to(total) * self.panel.to(total), "add")])
+        loops: list[For | Axis] = [*self.rows.loops, *self.depth.loops, *self.word, *self.columns.loops]
+        return block(when(-accumulate, zero), nested(loops, update))
 
 
 def tiles(
-    sums: Load,
-    factors: tuple[Load, Load],
-    blocks: tuple[Blocks, Blocks, Blocks],
-    earlier: Ix,
+    slab: Slab,
+    accumulate: Ix,
     shape: TileShape,
-    lanes: int,
-    soon: tuple[Load, Ix, Ix] | None = None,
-    later: Sequence[Load] = (),
+    target: CpuTarget,
+    upcoming: OperandPrefetch | None = None,
+    epilogue: Sequence[Load] = (),
 ) -> Statement:
-    """Sum `factors`, the broadcast one and the panel, over `blocks` of rows, columns and depth.
-
-    The sums start afresh if `earlier` is 0. `soon` is what to prefetch meanwhile, as `Soon` in `tile.h`.
-    Each tile also prefetches its part of `later`, which the epilogue will touch.
-    """
-    (lying, panel), (rows, columns, depth) = factors, blocks
-    zero = nested([*rows.loops, *columns.loops], assign([Store(sums.buffer, sums.index, const(0, sums.dtype), None)]))
-    update = assign([Store(sums.buffer, sums.index, lying * panel, "add")])
-    meaning = block(when(-earlier, zero), nested([*rows.loops, *depth.loops, *columns.loops], update))
-    step = depth.stride(lying.index)
+    """The sums start afresh if `accumulate` is 0. Each tile also prefetches its part of the `epilogue`'s operands."""
+    rows, columns, depth, broadcast, panel = slab.rows, slab.columns, slab.depth, slab.broadcast, slab.panel
     assert rows.loops or shape.rows == 1, "a tile's spare rows need places of their own"
+    upcoming, step = upcoming or OperandPrefetch(slab.first(slab.sums), 0, 0), word_stride(depth, broadcast)
+    later = [(slab.first(x), (rows.stride(x.index) or 0) * x.dtype.itemsize, x.dtype.itemsize) for x in epilogue]
     operands = (
-        *(corner(sums, *blocks), rows.stride(sums.index), earlier),
-        *(corner(lying, *blocks), rows.stride(lying.index), step),
-        *(corner(panel, *blocks), depth.stride(panel.index)),
+        *(slab.first(slab.sums), rows.stride(slab.sums.index), accumulate),
+        *(slab.first(broadcast), word_stride(rows, broadcast), step),
+        *(slab.first(panel), word_stride(depth, panel)),
         *(rows.count, columns.count, depth.count),
+        Record("OperandPrefetch", upcoming[:3]),
+        *(Record("EpiloguePrefetch", fields) for fields in later),
     )
-    name = f"multiply<{shape.rows}, {bin(widths_of(columns.counts, shape, lanes))}, {str(step == 1).lower()}>"
-    regions = [(corner(x, *blocks), rows.stride(x.index) * x.dtype.itemsize, x.dtype.itemsize) for x in later]  # type: ignore[operator]
-    arguments = ["{}"] * len(operands) + ["{{{}, {}, {}}}"] + ["Later{{{}, {}, {}}}"] * len(regions)
-    fetched = itertools.chain(soon or (corner(sums, *blocks), 0, 0), *regions)
-    return Microkernel(f"{name}({', '.join(arguments)})", (*operands, *fetched), meaning)
+    is_swapped, widths = broadcast.dtype != slab.tile.types[0], widths_of(columns.counts, shape, target.lanes)
+    parameters = slab.tile, is_swapped, shape.rows, widths, upcoming.lines, step == 1
+    return Microkernel("multiply", parameters, operands, slab.meaning(accumulate))

@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_backend._ir.expr import Expr, Load
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.products import Dot, products_in
+from torch_backend._ir.tiles import FLOAT_TILE, Tile, fastest_tile
 from torch_backend._schedule.accesses import footprint, pace
 from torch_backend._schedule.order_axes import by_stride, merge_axes
 from torch_backend._schedule.remove_divisions import split_axes
-from torch_backend._symbolic.index import Axis
-from torch_backend._symbolic.node import find
+from torch_backend._symbolic.index import Axis, divide_exactly
+from torch_backend._symbolic.node import find, substitute
+from torch_backend._target import CpuTarget
 
 
 @dataclass(frozen=True)
 class Term:
-    """The factors of `dot` over its axes, once those are split and ordered."""
+    """The factors of `dot` in the types of a `tile`. The axes `over` count words, and `word` goes through one."""
 
     dot: Dot
+    tile: Tile
+    word: tuple[Axis, ...]
     over: tuple[Axis, ...]
     factors: tuple[Expr, ...]
 
     @staticmethod
-    def of(dot: Dot) -> Term:
-        return Term(dot, *split_axes(dot.over, (dot.left, dot.right)))
+    def of(dot: Dot, tile: Tile = FLOAT_TILE) -> Term:
+        if tile is FLOAT_TILE:
+            return Term(dot, tile, (), *split_axes(dot.over, [factor.to(tile.total) for factor in dot.factors]))
+        *others, last = dot.over
+        words, place = Axis(f"{last.name}w", 0, last.extent // tile.packed), Axis(f"{last.name}p", 0, tile.packed)
+        word, factors = split_axes([place], [substitute(x, {last: words * tile.packed + place}) for x in dot.factors])
+        return Term(dot, tile, word, *split_axes([*others, words], factors))
 
     def in_order_of(self, side: int) -> Term:
         """With its axes as one factor has them in memory."""
-        return Term(self.dot, *merge_axes(in_memory_order(self.over, self.factors[side]), self.factors))
+        over, factors = merge_axes(in_memory_order(self.over, self.factors[side]), self.factors)
+        return replace(self, over=over, factors=factors)
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,21 @@ class Products:
 
     batch: tuple[Axis, ...]
     sides: tuple[tuple[Axis, ...], ...]
-    terms: tuple[Term, ...]
+    dots: tuple[Dot, ...]
     stores: tuple[Store, ...]
+
+    def terms(self, target: CpuTarget) -> list[tuple[Term, ...]]:
+        """The ways to compute them: each in its fastest tile, and all in float32 if their sums are floats."""
+        ways = [tuple(Term.of(dot, _tile_for(dot, target)) for dot in self.dots)]
+        if all(dot.dtype.is_floating_point for dot in self.dots):
+            ways.append(tuple(map(Term.of, self.dots)))
+        return [*dict.fromkeys(ways)]
+
+
+def _tile_for(dot: Dot, target: CpuTarget) -> Tile:
+    tile = fastest_tile(dot.left.dtype, dot.right.dtype, target)
+    has_whole_words = divide_exactly(dot.over[-1].extent, tile.packed) is not None
+    return tile if tile.total == dot.dtype and has_whole_words else FLOAT_TILE
 
 
 def take_apart(kernel: Kernel) -> Products:
@@ -48,10 +71,10 @@ def take_apart(kernel: Kernel) -> Products:
     kinds = [frozenset(axes).difference(*(dot.axes - dot.sides[side] for dot in dots)) for side in (0, 1)]
     kinds[1] -= kinds[0]  # An axis that no factor moves with counts as the left one's.
     groups = []
-    for kind, factor in ((frozenset(axes) - kinds[0] - kinds[1], None), *zip(kinds, dots[0].children)):
+    for kind, factor in ((frozenset(axes) - kinds[0] - kinds[1], None), *zip(kinds, dots[0].factors)):
         group, stores = merge_axes(in_memory_order([axis for axis in axes if axis in kind], factor), stores)
         groups.append(group)
-    return Products(groups[0], tuple(groups[1:]), tuple(map(Term.of, products_in(*stores))), stores)
+    return Products(groups[0], tuple(groups[1:]), tuple(products_in(*stores)), stores)
 
 
 def main_load(value: Expr) -> Load | None:

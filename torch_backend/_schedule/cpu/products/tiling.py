@@ -10,18 +10,20 @@ from typing import NamedTuple
 from torch_backend._choices import chosen
 from torch_backend._ir.expr import Expr, Load
 from torch_backend._ir.loops import For
+from torch_backend._ir.tiles import FLOAT_TILE, WORD_BYTES, Tile
 from torch_backend._schedule.accesses import accesses, cost, large, pace
-from torch_backend._schedule.cpu.products.blocks import Blocks, even_size, within
-from torch_backend._schedule.cpu.products.register_tile import lies_in_place, ranked_tiles
+from torch_backend._schedule.cpu.products.blocks import Blocks, even_size, rounded_up, within
+from torch_backend._schedule.cpu.products.register_tile import lies_in_place, ranked_shapes, word_stride
 from torch_backend._schedule.cpu.products.terms import Products, Term, main_load
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Ix, hint
 from torch_backend._symbolic.layout import points
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
 
 _ROWS = (12, 24, 48, 96, 192, 384)
 _VECTORS = (1, 2, 4, 8, 16, 32)
-_NEAR_STEP = 64  # Elements between the terms of a broadcast operand, up to which a slab of it stays in L1.
+_FAR_WORD = WORD_BYTES * TUNING.far_byte
 _RIVALS = 8  # Other blockings that are worth timing.
 _RIVAL_CYCLES = 1.25  # Up to this multiple of the least estimate.
 
@@ -36,11 +38,15 @@ class Reading(enum.Enum):
     def __repr__(self) -> str:
         return self.value
 
+    def layout(self, side: Blocks, depth: Blocks) -> tuple[Blocks, Blocks]:
+        """The slow and the fast dimension of the copy."""
+        return (side, depth) if self is Reading.ALONG_DEPTH else (depth, side)
+
 
 class Slabs(NamedTuple):
     order: int  # The factor whose layout orders the summed axes.
     depth: int
-    lying: Reading
+    broadcast: Reading
     panel: Reading
 
 
@@ -52,24 +58,27 @@ class Tiling(NamedTuple):
     slabs: tuple[Slabs, ...]  # For each product.
 
 
-def choose_tiling(products: Products, target: CpuTarget) -> tuple[float, Tiling]:
-    search = _Search(products, target)
+def choose_tiling(
+    products: Products, terms: Sequence[Term], target: CpuTarget, like: Sequence[Slabs] | None = None
+) -> tuple[float, Tiling]:
+    """With the estimated cycles. Its sums have the order that `like` gives them."""
+    search = _Search(products, terms, target, like)
     return chosen("blocks", min(search.tilings(), key=lambda found: found[0]), search.rivals)
 
 
-def fits_l2(elements: int, target: CpuTarget) -> bool:
+def fits_l2(words: int, target: CpuTarget) -> bool:
     """Whether that much of one operand stays there while the other streams past."""
-    return 4 * elements <= TUNING.held_share * target.l2_bytes
+    return WORD_BYTES * words <= TUNING.held_share * target.l2_bytes
 
 
 def near_depth(vectors: int, target: CpuTarget) -> int:
-    """The most terms for which a tile's part of the panel stays in L1, beside the rows that stream past."""
-    return 2 * target.l1_bytes // 3 // (4 * target.lanes * vectors)
+    """The most words for which a tile's part of the panel stays in L1, beside the rows that stream past."""
+    return 2 * target.l1_bytes // 3 // (target.vector_bytes * vectors)
 
 
 def wall_cycles(cycles: float, tasks: int, target: CpuTarget) -> float:
     """When the last thread finishes. On average the others have then waited for a part of a task."""
-    rounds = -(-tasks // target.cores) + 0.25 * (target.cores > 1)
+    rounds = ceil_div(tasks, target.cores) + (TUNING.last_task_wait if target.cores > 1 else 0)
     return (cycles / tasks + TUNING.task) * rounds
 
 
@@ -78,21 +87,31 @@ def copy_cycles(value: Expr, loops: Sequence[For], paces: Sequence[float], lanes
 
     def lanes_for_each(loop: For) -> float:
         length = max(hint(loop.length), 1)
-        return -(-length // lanes) * lanes / length
+        return rounded_up(length, lanes) / length
 
     if not loops:
-        return 4
+        return TUNING.multiply_latency
     along = [loop for loop, step in zip(loops, paces, strict=True) if 1 <= step <= TUNING.longest_tile_step]
-    move = 1.5 + paces[-1] / 2 if paces[-1] <= 4 else 5 * min(map(lanes_for_each, along)) if along else 2 * lanes
-    return lanes_for_each(loops[-1]) * (move + _cost(value) / 2) / lanes + 2 / max(hint(loops[-1].length), 1)
+    if paces[-1] <= TUNING.longest_tile_step:
+        move = TUNING.copied_vector + paces[-1] * TUNING.load
+    elif along:
+        move = TUNING.transposed_vector * min(map(lanes_for_each, along))
+    else:  # A gather.
+        move = 2 * lanes
+    vector = lanes_for_each(loops[-1]) * (move + _cost(value) * FLOAT_TILE.cycles)
+    return vector / lanes + TUNING.copied_row / max(hint(loops[-1].length), 1)
 
 
 _cost = functools.lru_cache(256)(cost)
 
 
-def fill_cycles(value: Expr, slow: Blocks, fast: Blocks, lanes: int) -> float:
-    load = main_load(value)
-    return copy_cycles(value, [*slow.loops, *fast.loops], _paces(load.index if load else 0, slow, fast), lanes)
+def fill_cycles(value: Expr, slow: Blocks, fast: Blocks, lanes: int, word: Sequence[Axis] = ()) -> float:
+    """For each word. One that is not simply copied is put together term by term."""
+    index, packed = load.index if (load := main_load(value)) else 0, points(word)
+    paces = _paces(index, slow, fast)
+    if word and pace(index, word[-1]) == 1 and paces[-1:] == [packed]:
+        paces, packed = [step / packed for step in paces], packed if _cost(value) else 1
+    return packed * copy_cycles(value, [*slow.loops, *fast.loops], paces, lanes)
 
 
 def _paces(index: Ix, *blocks: Blocks) -> list[float]:
@@ -100,13 +119,17 @@ def _paces(index: Ix, *blocks: Blocks) -> list[float]:
 
 
 class _Search:
-    def __init__(self, products: Products, target: CpuTarget) -> None:
+    def __init__(
+        self, products: Products, terms: Sequence[Term], target: CpuTarget, like: Sequence[Slabs] | None
+    ) -> None:
         self.products, self.target = products, target
         self.batch = max(points(products.batch), 1)
         self.blocks = functools.cache(Blocks)
         self.readings, self.arithmetic = functools.cache(self._readings), functools.cache(self._arithmetic)
         self.output = large(accesses(products.stores)[: len(products.stores)])[0]
-        self.depths = [list(self._depths(term)) for term in products.terms]
+        self.depths = [list(self._depths(term)) for term in terms]
+        if like:
+            self.depths = [[x for x in options if x[:2] == slabs[:2]] for options, slabs in zip(self.depths, like)]
 
     def _depths(self, term: Term) -> Iterator[tuple[int, int, Term, Blocks]]:
         near = near_depth(self.target.registers // 8, self.target)
@@ -157,11 +180,11 @@ class _Search:
             )
             for (height, rows), (width, columns) in itertools.product(heights.items(), widths.items()):
                 cycles = sum(
-                    min(self.arithmetic(rows, columns, d.size) * d.total / d.size for *_, d in options)
+                    min(self.arithmetic(rows, columns, d.size, x.tile) * d.total / d.size for *_, x, d in options)
                     for options in self.depths
                 )
-                cycles += rows.total * columns.total * 1.5 / lanes
-                cycles += 4 * TUNING.far_byte * (rows.total + columns.total) * sum(x[0][-1].total for x in self.depths)
+                cycles += rows.total * columns.total * TUNING.copied_vector / lanes
+                cycles += _FAR_WORD * (rows.total + columns.total) * sum(x[0][-1].total for x in self.depths)
                 bound = wall_cycles(self.batch * cycles, self.batch * rows.number * columns.number, self.target)
                 yield bound, panel, (height, rows), (width, columns)
 
@@ -171,29 +194,31 @@ class _Search:
         loops = sorted(order, key=lambda loop: -order[loop])
         paces = [pace(columns.position, loop.axis) or 1024 for loop in loops]
         each = copy_cycles(Load(self.output.buffer, 0), loops, paces, self.target.lanes)
-        sums = 4 * rows.size * columns.size * len(self.depths)
+        sums = WORD_BYTES * rows.size * columns.size * len(self.depths)
         spills = (sums > self.target.l1_bytes / 2) + (sums > self.target.l2_bytes / 8)
-        return self.batch * rows.total * columns.total * (each + spills * 4 * TUNING.far_byte)
+        return self.batch * rows.total * columns.total * (each + spills * _FAR_WORD)
 
     def _term(self, n: int, panel: int, rows: Blocks, columns: Blocks, rows_outside: bool) -> tuple[float, Slabs]:
         options = []
         for order, most, term, depth in self.depths[n]:
-            arithmetic = self.batch * self.arithmetic(rows, columns, depth.size) * depth.total / depth.size
+            arithmetic = self.batch * self.arithmetic(rows, columns, depth.size, term.tile) * depth.total / depth.size
             if depth.size < min(depth.total, TUNING.deepest_slab // 2) and not fits_l2(
                 rows.size * depth.total, self.target
             ):
                 arithmetic *= 1 + TUNING.strided_panel  # Short pieces of far rows defeat the hardware's prefetcher.
-            lying, broadcast = self._operand(term, 1 - panel, False, rows, columns, depth, rows_outside, arithmetic)
-            packed, vectors_of = self._operand(term, panel, True, columns, rows, depth, not rows_outside, arithmetic)
-            options.append((arithmetic + lying + packed, Slabs(order, most, broadcast, vectors_of)))
+            for_rows, broadcast = self._operand(term, 1 - panel, False, rows, columns, depth, rows_outside, arithmetic)
+            for_columns, vectors = self._operand(term, panel, True, columns, rows, depth, not rows_outside, arithmetic)
+            options.append((arithmetic + for_rows + for_columns, Slabs(order, most, broadcast, vectors)))
         return min(options, key=lambda option: option[0])
 
-    def _arithmetic(self, rows: Blocks, columns: Blocks, depth: int) -> float:
+    def _arithmetic(self, rows: Blocks, columns: Blocks, depth: int, tile: Tile) -> float:
         """The cycles of all tiles for one slab."""
         lanes = self.target.lanes
-        shape = ranked_tiles(rows.size, -(-columns.size // lanes), depth, self.target.registers)[0][1]
+        shape = ranked_shapes(rows.size, ceil_div(columns.size, lanes), depth, self.target, tile)[0][1]
         blocks = itertools.product(rows.sizes, columns.sizes)
-        cycles = sum(m * n * shape.cycles(height, -(-width // lanes), depth) for (height, m), (width, n) in blocks)
+        cycles = sum(
+            m * n * shape.cycles(height, ceil_div(width, lanes), depth, tile) for (height, m), (width, n) in blocks
+        )
         in_l1 = shape.rows < rows.size and depth <= near_depth(shape.vectors, self.target)
         return cycles * (1 if in_l1 else 1 + TUNING.far_panel)
 
@@ -209,35 +234,39 @@ class _Search:
         tiles: float,
     ) -> tuple[float, Reading]:
         """The cycles to bring factor `n` to the tiles, which take `tiles` cycles by themselves."""
-        cores, elements = self.target.cores, self.batch * side.total * depth.total
+        cores, words = self.target.cores, self.batch * side.total * depth.total
         fills = fetches = float(other.number)
         if outside and fits_l2(side.size * depth.total, self.target):
             fills = fetches = min(1 + (cores - 1) / (self.batch * side.number), other.number)
         elif fits_l2((side.total + other.size) * depth.total, self.target):
             fetches = min(cores, other.number)
-        traffic = 4 * elements * fetches * TUNING.far_byte
-        options = self.readings(term.factors[n], side, depth, is_panel).items()
-        copy = 4 * side.size * (depth.total if outside else depth.size)  # Its source passes through L2 as well.
-        spill = 8 * TUNING.far_byte * ((copy > self.target.l1_bytes) + 3 * (copy > self.target.l2_bytes / 4))
+        traffic = words * fetches * _FAR_WORD
+        options = self.readings(term.factors[n], term.word, side, depth, is_panel).items()
+        copy = (
+            WORD_BYTES * side.size * (depth.total if outside else depth.size)
+        )  # Its source passes through L2 as well.
+        spill = 2 * _FAR_WORD * ((copy > self.target.l1_bytes) + 3 * (copy > self.target.l2_bytes / 4))
         cycles, reading = min(
             (
-                (each * tiles if how is Reading.IN_PLACE else (each + spill) * elements * fills, how)
+                (each * tiles if how is Reading.IN_PLACE else (each + spill) * words * fills, how)
                 for how, each in options
             ),
             key=lambda option: option[0],
         )
         return cycles + traffic, reading
 
-    def _readings(self, value: Expr, side: Blocks, depth: Blocks, is_panel: bool) -> dict[Reading, float]:
-        """For a copy, the cycles for each element; in place, the share by which tiles are slower."""
+    def _readings(
+        self, value: Expr, word: tuple[Axis, ...], side: Blocks, depth: Blocks, is_panel: bool
+    ) -> dict[Reading, float]:
+        """For a copy, the cycles for each word; in place, the share by which tiles are slower."""
         lanes = self.target.lanes
-        found = {} if is_panel else {Reading.ALONG_DEPTH: fill_cycles(value, side, depth, lanes)}
-        if is_panel or side.size <= _NEAR_STEP:
-            found[Reading.ALONG_SIDE] = fill_cycles(value, depth, side, lanes)
-        if lies_in_place(placed := within(value, side, depth), side, depth, lanes * is_panel):
+        found = {} if is_panel else {Reading.ALONG_DEPTH: fill_cycles(value, side, depth, lanes, word)}
+        if is_panel or side.size <= TUNING.near_step:
+            found[Reading.ALONG_SIDE] = fill_cycles(value, depth, side, lanes, word)
+        if lies_in_place(placed := within(value, side, depth), side, depth, word, lanes if is_panel else 0):
             assert isinstance(placed, Load)
-            step = abs(hint(depth.stride(placed.index) or 0))
-            has_gaps = step > (side.size if is_panel else _NEAR_STEP)
+            step = abs(hint(word_stride(depth, placed) or 0))
+            has_gaps = step > (side.size if is_panel else TUNING.near_step)
             in_place = {Reading.IN_PLACE: (TUNING.strided_panel if is_panel else TUNING.strided_rows) * has_gaps}
             found = chosen("panel's reading" if is_panel else "rows' reading", in_place | found, [in_place, found])
         return found
