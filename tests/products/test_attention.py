@@ -100,3 +100,12 @@ def test_queries_that_are_a_stack():
         return F.scaled_dot_product_attention(torch.stack([q, q.flip(2)], 2), k, k)
 
     assert agrees_with_eager(fn, randn(2, 3, 13), randn(2, 3, 17, 13)).tactics == ["attention"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_two_products_are_chained_with_no_softmax(cpu_target, dynamic):
+    def fn(q, k, v):
+        return (q @ k.mT / 8).sigmoid() @ v / 16
+
+    record = agrees_with_eager(fn, randn(2, 261, 24), randn(2, 300, 24), randn(2, 300, 19), dynamic=dynamic)
+    assert record.tactics == ["attention"]

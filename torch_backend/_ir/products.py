@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,22 +49,29 @@ class Dot(Expr):
         return Reduce("add", self.over, self.left.to(self.dtype) * self.right.to(self.dtype), None)
 
 
+class Softmax(enum.Enum):
+    """What a row gives in which every score is hidden."""
+
+    NAN = enum.auto()
+    ZERO = enum.auto()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Dot):
-    """`left` is a score, whose softmax over the one axis weighs `right`. It may hold products of its own.
+    """A chained product over one axis: `left` is a score, which may hold products of its own, and weighs `right`.
 
-    A score counts as -inf unless `visible >= 0`. If all do, the result is 0 if it is `safe`, and otherwise NaN.
+    With a `softmax`, the weights are that of the scores. A score is hidden, and has no weight, unless `visible >= 0`.
     """
 
     visible: Ix
-    safe: bool
+    softmax: Softmax | None
 
     @property
     def children(self) -> tuple[Any, ...]:
         return self.left, self.right, self.visible, *self.over
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Attention(tuple(children[3:]), children[0], children[1], self.dtype, children[2], self.safe)
+        return Attention(tuple(children[3:]), children[0], children[1], self.dtype, children[2], self.softmax)
 
     @property
     def sides(self) -> tuple[frozenset[Axis], frozenset[Axis]]:
@@ -73,18 +81,24 @@ class Attention(Dot):
 
     @property
     def meaning(self) -> Expr:
-        score = cases(self.visible, self.left, const(-math.inf, self.dtype))
+        score = cases(self.visible, self.left, self.hidden)
+        if self.softmax is None:
+            return Reduce("add", self.over, score * self.right, None)
         top = Reduce("max", self.over, score, None)
         weight = apply("exp", score - where(top.eq(-math.inf), 0, top))
         total = Reduce("add", self.over, weight, None)
         return Reduce("add", self.over, weight * self.right, None) / self.divisor(total)
+
+    @property
+    def hidden(self) -> Expr:
+        return const(-math.inf if self.softmax else 0, self.dtype)
 
     def key_side(self, dot: Dot) -> int:
         """Which factor of a product in the score has the keys. The other does not move with them."""
         return int(self.over[0] in dot.right.axes)
 
     def divisor(self, total: Expr) -> Expr:
-        return where(total.eq(0), 1, total) if self.safe else total
+        return where(total.eq(0), 1, total) if self.softmax is Softmax.ZERO else total
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,4 +1,4 @@
-"""Attention, whether it is one op or written out as a softmax between two products."""
+"""Attention, whether it is one op or written out as two products, with or without a softmax between them."""
 
 import math
 from typing import Any, cast
@@ -7,11 +7,11 @@ import torch
 from torch import fx
 
 from torch_backend._ir.expr import Apply, Expr, apply, iota
-from torch_backend._ir.products import Attention
+from torch_backend._ir.products import Attention, Softmax
 from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import is_library, is_view
-from torch_backend._lower.products.choice import cpu_of, require_faster
+from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._lower.table import aten
 from torch_backend._symbolic.index import Axis, hint
@@ -20,7 +20,7 @@ from torch_backend._symbolic.node import axes_of
 from torch_backend._symbolic.ranges import ceil_div
 from torch_backend.errors import Rejected
 
-_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_SOFTMAXES = {aten._softmax.default: Softmax.NAN, aten._safe_softmax.default: Softmax.ZERO}
 _COPIES = (aten.clone.default, aten._to_copy.default)
 
 
@@ -62,7 +62,7 @@ def scaled_dot_product(
     def at(i: Indices) -> Expr:
         key = Axis("key", 0, keys)
         value = v[i[0], i[1] // group, key, i[3]].to(torch.float32)
-        return Attention((key,), score((*i[:3], key)), value, torch.float32, i[2] - key if causal else 0, True)
+        return Attention((key,), score((*i[:3], key)), value, torch.float32, i[2] - key if causal else 0, Softmax.ZERO)
 
     result = (batch, heads, queries, v.shape[3])
     return [finished(Multiplied(result, torch.float32, at, dense_strides(result, (0, 2, 1, 3))), q.dtype), None]
@@ -87,7 +87,7 @@ def written_out(site: Site, weights: View, values: View) -> View | None:
     def at(i: Indices) -> Expr:
         score = scores[place(i)].to(normalized.dtype).to(torch.float32)
         value = values[(*i[:-2], key, i[-1])].to(torch.float32)
-        return Attention((key,), score, value, torch.float32, 0, softmax.target is _SOFTMAXES[1])
+        return Attention((key,), score, value, torch.float32, 0, _SOFTMAXES[softmax.target])
 
     shape = (*weights.shape[:-1], values.shape[-1])
     view = Multiplied(shape, torch.float32, at, dense_strides(shape))
@@ -95,6 +95,28 @@ def written_out(site: Site, weights: View, values: View) -> View | None:
     if not index or normalized.dtype == torch.float64 or (index[dim], normalized.shape[dim]) != (key, keys):
         return None
     return None if key in axes_of(*index[:dim], *index[dim + 1 :]) else view
+
+
+def chained(site: Site, weights: View, values: View) -> View | None:
+    """The product as attention with no softmax, if `weights` are large, and come from a narrow product alone."""
+    node: Any = site.node.args[-2]
+    while len(node.users) == 1 and (is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())):
+        node = node.all_input_nodes[0]
+    if len(node.users) > 1 or node.target is not aten.bmm.default or weights.rank != 3:
+        return None
+    (_, queries, keys), widths = (
+        weights.shape,
+        (site.builder.sizes.extent(node.args[0].meta["val"].shape[-1]), values.shape[-1]),
+    )
+    if max(map(hint, widths)) > CHOICE.widest_chained or min(hint(queries), hint(keys)) < CHOICE.least_chained:
+        return None
+    key, shape = Axis("key", 0, keys), (*weights.shape[:-1], values.shape[-1])
+
+    def at(i: Indices) -> Expr:
+        score, value = weights[i[0], i[1], key], values[i[0], key, i[2]]
+        return Attention((key,), score.to(torch.float32), value.to(torch.float32), torch.float32, 0, None)
+
+    return Multiplied(shape, torch.float32, at, dense_strides(shape))
 
 
 def is_beside_softmax(node: fx.Node) -> bool:

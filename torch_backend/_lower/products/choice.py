@@ -21,6 +21,8 @@ class ChoiceTuning:
     winograd_transform: int = 250  # Cycles for a vector of channels in one patch, coming in or going out.
     winograd_weights: int = 250  # Cycles to transform a vector of live weights.
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
+    widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
+    least_chained: int = 256  # if there are so many queries and keys.
     least_packed_rows: int = 12  # From which frozen weights are packed. Fewer rows stream them as they are.
     least_repacked_rows: int = 256  # From which a convolution's live weights are packed again in every call.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_backend._ir.view import View, computed
 from torch_backend._lower.library.site import Site
-from torch_backend._lower.products.attend import written_out
+from torch_backend._lower.products.attend import chained, written_out
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.packing import in_panels, panel_width, permuted
 from torch_backend._lower.products.sums import finished, summed
@@ -43,7 +43,7 @@ def _sums(site: Site, a: View, b: View) -> View:
     target, (*batch, rows, depth), columns = cpu_of(site, a.dtype), a.shape, b.shape[-1]
     shape, node = (*batch, rows, columns), site.node.args[-1]
     require_faster(target, a.dtype, hint(rows), hint(columns), hint(depth), hint(product(batch)))
-    if (batch or rows != 1) and columns != 1 and (attention := written_out(site, a, b)):
+    if (batch or rows != 1) and columns != 1 and (attention := written_out(site, a, b) or chained(site, a, b)):
         return attention
     width = panel_width(columns, target)
     if not batch and width and site.freezer.holds(node) and hint(rows) >= CHOICE.least_packed_rows:

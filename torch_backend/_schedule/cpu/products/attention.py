@@ -1,4 +1,6 @@
-"""Attention: two products around a running softmax, with a query in each lane. No score outlives its block of keys.
+"""Attention: two products, around a running softmax if there is one, with a query in each lane.
+
+No score outlives its block of keys.
 
 for each block of queries: { stage them
     for each block of keys that any of them sees:
@@ -30,7 +32,7 @@ from torch_backend._symbolic.node import replace, substitute
 from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
 
-_HIDDEN, _ZERO = const(-math.inf, torch.float32), const(0, torch.float32)
+_ZERO = const(0, torch.float32)
 _LEAST_SCALE = 2**-20  # So that a difference of scores that overflows has no weight anyway.
 
 
@@ -76,26 +78,34 @@ def attention(products: Products, target: CpuTarget) -> Plan:
         scores = task.sums("scores", keys, queries)
         before.append(task.padding(scores.buffer, whole(keys.inner).loops, keys.position * pitch, queries))
 
-    score, scale = _unscaled(replace(within(dot.left, queries, keys), sums))
+    score = replace(within(dot.left, queries, keys), sums)
+    score, scale = _unscaled(score) if dot.softmax else (score, 1)
     visible, loops = within(dot.visible, queries, keys), [*keys.loops, *queries.loops]
     if score is not scores:
         steps.append(task.compute(loops, scores, score))
-    if (hidden := cases(visible, scores, _HIDDEN)) is not scores:
+    if (hidden := cases(visible, scores, dot.hidden)) is not scores:
         steps.append(when(-1 - _extreme(visible, loops, min), task.compute(loops, scores, hidden)))
-    results = task.sums("results", values, queries)
-    tops, totals = (Load(task.new(name, pitch), queries.position) for name in ("tops", "totals"))
-    steps.append(_running_softmax(scale, scores, tops, totals, results, (keys, queries, values), pitch))
+    results, row = (
+        task.sums("results", values, queries),
+        Axis("row", 0, (values.longest + TUNING.most_tile_rows) * pitch),
+    )
+    before.append(task.compute([loop_over(row, block())], Load(results.buffer, row), _ZERO))
+    result: Expr = results
+    after = []
+    if dot.softmax:
+        tops, totals = (Load(task.new(name, pitch), queries.position) for name in ("tops", "totals"))
+        lane = Axis("lane", 0, pitch)
+        starts = [Store(tops.buffer, lane, dot.hidden, None), Store(totals.buffer, lane, _ZERO, None)]
+        before.append(task.scheduled([loop_over(lane, block())], starts))
+        steps.append(_running_softmax(scale, scores, tops, totals, results, (keys, queries, values), pitch))
+        after.append(task.compute(queries.loops, totals, 1 / dot.divisor(totals)))
+        result = results * totals
     multiply(Slab(results, of_keys(dot.right, values), scores, values, queries, keys), accumulate=1)
 
-    lane, row = Axis("lane", 0, pitch), Axis("row", 0, (values.longest + TUNING.most_tile_rows) * pitch)
-    starts = [Store(x.buffer, lane, start, None) for x, start in ((tops, _HIDDEN), (totals, _ZERO))]
-    before.append(task.scheduled([loop_over(lane, block())], starts))
-    before.append(task.compute([loop_over(row, block())], Load(results.buffer, row), _ZERO))
     running = nested(keys.outer, when(_extreme(visible, loops, max), block(*steps)))
-    inverse = task.compute(queries.loops, totals, 1 / dot.divisor(totals))
-    finish = task.epilogue(products.stores, {dot: results * totals}, values, queries)
-    reason = f"{queries.size} queries at a time go through the keys, with a running softmax"
-    return task.plan("attention", reason, numbers, *before, running, inverse, finish)
+    finish = task.epilogue(products.stores, {dot: result}, values, queries)
+    reason = f"{queries.size} queries at a time go through the keys, and no score is stored"
+    return task.plan("attention", reason, numbers, *before, running, *after, finish)
 
 
 def _cheaper_layout(value: Expr, keys: Blocks, depth: Blocks, lanes: int) -> tuple[Blocks, Blocks]:
