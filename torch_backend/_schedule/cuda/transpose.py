@@ -13,15 +13,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch_backend._ir.expr import Buffer, Expr, Load
+from torch_backend._ir.expr import Expr, Load
 from torch_backend._ir.kernel import Kernel, Store
-from torch_backend._ir.loops import Barrier, Kind, Space, Statement, allocated, assign, band, block
+from torch_backend._ir.loops import Barrier, Kind, Space, Statement, allocated, assign, band, block, loop_over
 from torch_backend._schedule.accesses import Access, accesses, pace
 from torch_backend._schedule.cuda.guards import hoistable_loads
 from torch_backend._schedule.cuda.mapping import Innermost, coalesce, counter, let, looped, pin, unflattened
 from torch_backend._schedule.cuda.tuning import TUNING
 from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant
 from torch_backend._schedule.cuda.vectors import most_points, power_of_two_above, widest_lanes
+from torch_backend._schedule.primitives.stage import local_copy
 from torch_backend._symbolic.index import Axis, Ix, product
 from torch_backend._symbolic.layout import points, unflatten
 from torch_backend._symbolic.node import axes_of, find, replace
@@ -67,23 +68,24 @@ def transpose(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
     _grow(sides, kernel.outer)
     numbers = _choose_sizes(assumed, sides)
     slots = _pitches(sides)[-1]
-    tiles: dict[Access, Buffer] = {}
+    each_slot = loop_over(_SLOT, block()).between(0, slots, slots)
+    tiles: dict[Access, Load] = {}
     for item in (item for side in sides[1:] for item in side.items):
         if slots * sum(map(_slot_bytes, (*tiles, item))) <= TUNING.shared_bytes:
-            tiles[item] = Buffer(f"tile{len(tiles)}", item.buffer.dtype, slots)
+            tiles[item] = local_copy(Load(item.buffer, item.index), f"tile{len(tiles)}", [], [each_slot]).place
 
     thread, fills, drains = Axis("thread", 0, numbers.threads), [], []
     for side in sides[1:]:
         staged = [(item, tiles[item]) for item in side.items if item in tiles]
-        if loads := [Store(tile, _SLOT, hoistable[x], None) for x, tile in staged if isinstance(x, Load)]:
+        if loads := [Store(tile.buffer, _SLOT, hoistable[x], None) for x, tile in staged if isinstance(x, Load)]:
             fills.append(_sweep(assumed, sides, side, thread, loads))
-        if stores := [Store(x.buffer, x.index, Load(tile, _SLOT), None) for x, tile in staged if isinstance(x, Store)]:
+        if stores := [Store(x.buffer, x.index, tile, None) for x, tile in staged if isinstance(x, Store)]:
             drains.append(_sweep(assumed, sides, side, thread, stores))
-    held = {item: Load(tile, _SLOT) for item, tile in tiles.items() if isinstance(item, Load)}
-    stores = [replace(Store(tiles[s], _SLOT, s.value, None) if s in tiles else s, held) for s in kernel.stores]
+    held = {item: tile for item, tile in tiles.items() if isinstance(item, Load)}
+    stores = [replace(Store(tiles[s].buffer, _SLOT, s.value, None) if s in tiles else s, held) for s in kernel.stores]
     compute = _sweep(assumed, sides, sides[0], thread, stores)
     body = block(*fills, *[Barrier()] * bool(fills), compute, *[Barrier()] * bool(drains), *drains)
-    body = allocated([*tiles.values()], Space.SHARED, looped([(thread, Kind.GPU_THREAD)], body))
+    body = allocated([tile.buffer for tile in tiles.values()], Space.SHARED, looped([(thread, Kind.GPU_THREAD)], body))
 
     place = [axis for axis in kernel.outer if not any(axis in side.axes for side in sides)]
     place += [side.origin for side in reversed(sides)]
