@@ -13,7 +13,7 @@ from torch_backend._graph.fuse import fuse
 from torch_backend._ir.printer import variant_text
 from torch_backend._lower.translate import translate
 from torch_backend._schedule.cpu import schedule
-from torch_backend._target import CpuTarget
+from torch_backend._target import CpuTarget, building_for
 
 AVX2 = CpuTarget(("avx2",), 32 << 10, 1 << 20, 8 << 20, 2, 0)
 PROGRAMS = {
@@ -28,6 +28,9 @@ PROGRAMS = {
     "running sums": (lambda x: x.cumsum(1), (64, 100)),
     "product": (lambda x, w: (x @ w).relu(), (96, 64), (64, 32)),
     "few rows": (lambda x, w: x @ w.t(), (2, 256), (64, 256)),
+    "attention": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), *[(1, 2, 64, 16)] * 3),
+    "winograd": (lambda x, w: F.conv2d(x, w), (1, 32, 34, 34), (32, 32, 3, 3)),
+    "depthwise": (lambda x, w: F.conv2d(x, w, groups=16), (1, 16, 20, 20), (16, 1, 5, 5)),
 }
 NESTS = {
     "pad and scale": """
@@ -176,29 +179,29 @@ NESTS = {
     """,
     "product": """
         # product: blocks of 24 x 32 sums, in register tiles of 6 x 2 vectors
-        # Tiling(panel=1, rows=24, columns=32, rows_outside=True, slabs=(Slabs(order=0, depth=512, lying=in place, panel=in place),))
+        # Tiling(panel=1, rows=24, columns=32, rows_outside=True, slabs=(Slabs(order=0, depth=512, broadcast=in place, panel=in place),))
         scratch sums0: f32[1024]
-        parallel for i0b in [0, 4):
-          microkernel multiply<6, 0b100, true>:
+        parallel for i0b24 in [0, 4):
+          microkernel multiply(isa::add_product, False, 6, 4, 1, True):
             for i0i in [0, 24):
               for i1 in [0, 32):
                 sums0[32*i0i + i1] = 0.0
             for i0i in [0, 24):
               for k0 in [0, 64):
                 for i1 in [0, 32):
-                  sums0[32*i0i + i1] += a1[1536*i0b + 64*i0i + k0] * a2[32*k0 + i1]
+                  sums0[32*i0i + i1] += a1[1536*i0b24 + 64*i0i + k0] * a2[32*k0 + i1]
           for i0i in [0, 24):
             vector for i1 in [0, 32) by 8:
-              b3[768*i0b + 32*i0i + i1] = where(sums0[32*i0i + i1] < 0.0, 0.0, sums0[32*i0i + i1])
+              b3[768*i0b24 + 32*i0i + i1] = where(sums0[32*i0i + i1] < 0.0, 0.0, sums0[32*i0i + i1])
     """,
     "few rows": """
         # product: 2 rows are few, so vectors run along the sum
         # Streaming(weights=1, rows=48, columns=8, tile_rows=2)
         scratch block0: f32[544]
-        scratch sums1: f32[32]
+        scratch sums1: f32[80]
         scratch held2: i64[1]
         held2[0] = 0
-        parallel for i1b in [0, 8):
+        parallel for i1b8 in [0, 8):
           if -index(held2[0]) >= 0:
             for i0 in [0, 2):
               vector for k0 in [0, 256) by 8:
@@ -216,16 +219,16 @@ NESTS = {
               sums1_dots[3] = 0.0
               sums1_dots[7] = 0.0
               vector for k0 in [0, 256) by 8:
-                prefetch a2[4*k0 + 2048*i1b + 1024*across + 1024*down + 2048] into L2
-                prefetch a2[4*k0 + 2048*i1b + 1024*across + 1024*down + 2064] into L2
-                sums1_dots[0] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across]
-                sums1_dots[4] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across]
-                sums1_dots[1] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across + 256]
-                sums1_dots[5] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across + 256]
-                sums1_dots[2] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across + 512]
-                sums1_dots[6] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across + 512]
-                sums1_dots[3] += block0[k0 + 544*down] * a2[k0 + 2048*i1b + 1024*across + 768]
-                sums1_dots[7] += block0[k0 + 544*down + 272] * a2[k0 + 2048*i1b + 1024*across + 768]
+                prefetch a2[4*k0 + 1024*across + 1024*down + 2048*i1b8 + 2048] into L2
+                prefetch a2[4*k0 + 1024*across + 1024*down + 2048*i1b8 + 2064] into L2
+                sums1_dots[0] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8]
+                sums1_dots[4] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8]
+                sums1_dots[1] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 256]
+                sums1_dots[5] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 256]
+                sums1_dots[2] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 512]
+                sums1_dots[6] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 512]
+                sums1_dots[3] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 768]
+                sums1_dots[7] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 768]
               sums1[4*across + 16*down] = sums1_dots[0]
               sums1[4*across + 16*down + 1] = sums1_dots[1]
               sums1[4*across + 16*down + 2] = sums1_dots[2]
@@ -236,7 +239,168 @@ NESTS = {
               sums1[4*across + 16*down + 11] = sums1_dots[7]
           for i0 in [0, 2):
             vector for i1i in [0, 8) by 8:
-              b3[8*i1b + 64*i0 + i1i] = sums1[8*i0 + i1i]
+              b3[64*i0 + i1i + 8*i1b8] = sums1[8*i0 + i1i]
+    """,
+    "attention": """
+        # attention: 32 queries at a time go through the keys, and no score is stored
+        # AttentionBlock(queries=32, keys=192)
+        scratch scores0: f32[2304]
+        scratch panel1: f32[512]
+        scratch results2: f32[768]
+        scratch tops3: f32[32]
+        scratch totals4: f32[32]
+        parallel for i1 in [0, 2):
+          parallel for i2b32 in [0, 2):
+            for k0b8 in [0, 2):
+              vector for i2i in [0, 32) by 8:
+                registers tile0_0: f32[8]
+                for k0s in [8*k0b8, 8*k0b8 + 8):
+                  prefetch a1[16*i2i + 1024*i1 + 512*i2b32 + k0s + 32] into L2
+                  tile0_0[-8*k0b8 + k0s] = a1[16*i2i + 1024*i1 + 512*i2b32 + k0s]
+                unrolled for k0 in [8*k0b8, 8*k0b8 + 8):
+                  panel1[i2i + 32*k0] = tile0_0[-8*k0b8 + k0]
+            vector for row in [0, 768) by 8:
+              results2[row] = 0.0
+            vector for lane in [0, 32) by 8:
+              tops3[lane] = -inf
+              totals4[lane] = 0.0
+            microkernel multiply(isa::add_product, False, 6, 4, 1, True):
+              for key in [0, 64):
+                for i2i in [0, 32):
+                  scores0[i2i + 32*key] = 0.0
+              for key in [0, 64):
+                for k0 in [0, 16):
+                  for i2i in [0, 32):
+                    scores0[i2i + 32*key] += a2[1024*i1 + 16*key + k0] * panel1[i2i + 32*k0]
+            microkernel running_softmax():
+              scratch before: f32[32]
+              for i2i in [0, 32):
+                before[i2i] = tops3[i2i]
+              for key in [0, 64):
+                for i2i in [0, 32):
+                  tops3[i2i] max= scores0[i2i + 32*key]
+              for key in [0, 64):
+                for i2i in [0, 32):
+                  v0 = scores0[i2i + 32*key] - where(tops3[i2i] == -inf, 0.0, tops3[i2i])
+                  scores0[i2i + 32*key] = exp(v0 * 0.25)
+              for i2i in [0, 32):
+                v0 = (before[i2i] - where(tops3[i2i] == -inf, 0.0, tops3[i2i])) * 0.25
+                totals4[i2i] = totals4[i2i] * exp(v0)
+              for key in [0, 64):
+                for i2i in [0, 32):
+                  totals4[i2i] += scores0[i2i + 32*key]
+              for i3 in [0, 16):
+                for i2i in [0, 32):
+                  v0 = (before[i2i] - where(tops3[i2i] == -inf, 0.0, tops3[i2i])) * 0.25
+                  results2[i2i + 32*i3] = results2[i2i + 32*i3] * exp(v0)
+            microkernel multiply(isa::add_product, False, 4, 4, 1, False):
+              for i3 in [0, 16):
+                for key in [0, 64):
+                  for i2i in [0, 32):
+                    results2[i2i + 32*i3] += a3[1024*i1 + 16*key + i3] * scores0[i2i + 32*key]
+            vector for i2i in [0, 32) by 8:
+              totals4[i2i] = 1.0 / where(totals4[i2i] == 0.0, 1.0, totals4[i2i])
+            for i2ib8 in [0, 4):
+              vector for i3 in [0, 16) by 8:
+                registers tile0_0: f32[8]
+                for i2is in [8*i2ib8, 8*i2ib8 + 8):
+                  prefetch results2[i2is + 32*i3 + 32] into L2
+                  tile0_0[i2is - 8*i2ib8] = results2[i2is + 32*i3]
+                unrolled for i2i in [8*i2ib8, 8*i2ib8 + 8):
+                  prefetch b4[16*i2i + 1024*i1 + 512*i2b32 + i3 + 32] into L2
+                  b4[16*i2i + 1024*i1 + 512*i2b32 + i3] = tile0_0[i2i - 8*i2ib8] * totals4[i2i]
+    """,
+    "winograd": """
+        # winograd: a 3 x 3 convolution takes a quarter of the multiplications in patches of 4 x 4 outputs
+        # OutputBlock(rows=4, columns=32, channels=32)
+        scratch pixels0: f32[6784]
+        scratch spectra1: f32[9792]
+        scratch products2: f32[19008]
+        scratch spare_bits3: u8[8]
+        scratch sums4: f32[4608]
+        parallel for i2b4 in [0, 8):
+          for pixel0 in [0, 6):
+            for pixel1b8 in [0, 5):
+              vector for k2 in [0, 32) by 8:
+                registers tile0_0: f32[8]
+                for pixel1s in [8*pixel1b8, min((8*pixel1b8 + 8), 34)):
+                  prefetch a1[136*i2b4 + 1156*k2 + pixel1s + 34*pixel0 + 32] into L2
+                  tile0_0[-8*pixel1b8 + pixel1s] = a1[136*i2b4 + 1156*k2 + pixel1s + 34*pixel0]
+                unrolled for pixel1 in [8*pixel1b8, min((8*pixel1b8 + 8), 34)):
+                  pixels0[k2 + 1088*pixel0 + 32*pixel1] = tile0_0[-8*pixel1b8 + pixel1]
+          microkernel input_transform():
+          microkernel winograd(4, 4):
+            for i2i in [0, 4):
+              for i3 in [0, 32):
+                for i1 in [0, 32):
+                  sums4[1152*i2i + 32*i3 + i1] = 0.0
+            for i2i in [0, 4):
+              for i3 in [0, 32):
+                for i1 in [0, 32):
+                  for k0 in [0, 3):
+                    for k1 in [0, 3):
+                      for k2 in [0, 32):
+                        sums4[1152*i2i + 32*i3 + i1] += pixels0[1088*i2i + k2 + 32*i3 + 32*k1 + 1088*k0] * b3[32*k2 + 1024*k1 + i1 + 3072*k0]
+          for i2i in [0, 4):
+            for i1b8 in [0, 4):
+              vector for i3 in [0, 32) by 8:
+                registers tile0_0: f32[8]
+                for i1s in [8*i1b8, 8*i1b8 + 8):
+                  prefetch sums4[1152*i2i + 32*i3 + i1s + 32] into L2
+                  tile0_0[i1s - 8*i1b8] = sums4[1152*i2i + 32*i3 + i1s]
+                unrolled for i1 in [8*i1b8, 8*i1b8 + 8):
+                  prefetch b5[128*i2b4 + 32*i2i + i3 + 1024*i1 + 32] into L2
+                  b5[128*i2b4 + 32*i2i + i3 + 1024*i1] = tile0_0[i1 - 8*i1b8]
+    """,
+    "depthwise": """
+        # depthwise: each channel has its own taps, which runs of 8 outputs share
+        # OutputBlock(rows=8, columns=64, channels=32)
+        scratch pixels0: f32[3968]
+        scratch weights1: f32[400]
+        scratch sums2: f32[2048]
+        scratch held3: i64[1]
+        held3[0] = 0
+        parallel for i2b8 in [0, 2):
+          if -index(held3[0]) >= 0:
+            for k0 in [0, 5):
+              vector for i1 in [0, 16) by 8:
+                registers tile0_0: f32[5]
+                for k1s in [0, 5):
+                  prefetch a2[k1s + 5*k0 + 25*i1 + 32] into L2
+                  tile0_0[k1s] = a2[k1s + 5*k0 + 25*i1]
+                unrolled for k1 in [0, 5):
+                  weights1[80*k0 + 16*k1 + i1] = tile0_0[k1]
+            held3[0] = 1
+          for pixel0 in [0, 12):
+            for pixel1b8 in [0, 3):
+              vector for i1 in [0, 16) by 8:
+                registers tile0_0: f32[8]
+                for pixel1s in [8*pixel1b8, min((8*pixel1b8 + 8), 20)):
+                  prefetch a1[20*pixel0 + 400*i1 + 160*i2b8 + pixel1s + 32] into L2
+                  tile0_0[-8*pixel1b8 + pixel1s] = a1[20*pixel0 + 400*i1 + 160*i2b8 + pixel1s]
+                unrolled for pixel1 in [8*pixel1b8, min((8*pixel1b8 + 8), 20)):
+                  pixels0[320*pixel0 + i1 + 16*pixel1] = tile0_0[-8*pixel1b8 + pixel1]
+          microkernel depthwise(8, 16, 5, 1, 1):
+            for i2i in [0, 8):
+              for i3 in [0, 16):
+                for i1 in [0, 16):
+                  sums2[i1 + 256*i2i + 16*i3] = 0.0
+            for i2i in [0, 8):
+              for i3 in [0, 16):
+                for i1 in [0, 16):
+                  for k0 in [0, 5):
+                    for k1 in [0, 5):
+                      sums2[i1 + 256*i2i + 16*i3] += pixels0[320*k0 + 16*k1 + i1 + 320*i2i + 16*i3] * weights1[80*k0 + 16*k1 + i1]
+          for i2i in [0, 8):
+            for i1b8 in [0, 2):
+              vector for i3 in [0, 16) by 8:
+                registers tile0_0: f32[8]
+                for i1s in [8*i1b8, 8*i1b8 + 8):
+                  prefetch sums2[i1s + 256*i2i + 16*i3 + 32] into L2
+                  tile0_0[-8*i1b8 + i1s] = sums2[i1s + 256*i2i + 16*i3]
+                unrolled for i1 in [8*i1b8, 8*i1b8 + 8):
+                  prefetch b3[256*i1 + 16*i2i + i3 + 128*i2b8 + 32] into L2
+                  b3[256*i1 + 16*i2i + i3 + 128*i2b8] = tile0_0[-8*i1b8 + i1]
     """,
 }
 
@@ -244,8 +408,8 @@ NESTS = {
 def printed(name):
     fn, *shapes = PROGRAMS[name]
     module = traced(fn, [torch.empty(shape) for shape in shapes])
-    fused = fuse(translate(module).graph, lambda device: AVX2)
-    (kernel,) = [step.kernel for step in fused.steps if hasattr(step, "kernel")]
+    with building_for(AVX2.name):
+        kernel = fuse(translate(module).graph, lambda device: AVX2).steps[-1].kernel
     return variant_text(schedule(kernel, AVX2).traced).strip()
 
 

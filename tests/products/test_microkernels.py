@@ -1,0 +1,60 @@
+"""Each microkernel gives what its body means: built kernels beside the interpreter, which runs the bodies instead."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from program_checks import traced
+
+from torch_backend._graph.fuse import fuse
+from torch_backend._ir.interpreter import interpret, to_array
+from torch_backend._ir.loops import Microkernel
+from torch_backend._lower.translate import translate
+from torch_backend._ops.weights import WINOGRAD
+from torch_backend._runtime import toolchain
+from torch_backend._runtime.kernels import build, generate
+from torch_backend._symbolic.node import find
+from torch_backend._target import target_for
+
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu", "always_generate")
+CPU = torch.device("cpu")
+PROGRAMS = [
+    (lambda x, w: x @ w, (13, 9), (9, 21)),
+    (lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), (1, 1, 19, 5), (1, 1, 19, 5)),
+    (lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 3), (1, 3, 7, 9), (3, 1, 4, 3)),
+    (lambda x, w: F.conv2d(x, w), (1, 32, 7, 8), (16, 32, 3, 3)),
+    (lambda x: x.sort(stable=True).indices, (3, 11)),
+]
+
+
+def microkernels_in_the_source():
+    files = (toolchain.include_folder().parent / "torch_backend/_schedule").rglob("*.py")
+    return {name for file in files for name in re.findall(r'Microkernel\(\s*"(\w+)"', file.read_text())}
+
+
+def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
+    monkeypatch.setattr("torch_backend._lower.products.correlations.winograd_wins", lambda *_: True)
+    target, kernels = target_for(CPU), []
+    for fn, *shapes in PROGRAMS:
+        fused = fuse(translate(traced(fn, [torch.empty(shape) for shape in shapes])).graph, target_for)
+        kernels += [(generate(step.kernel, target), fused.memory, step.kernel.buffers) for step in fused.steps]
+    kernels = [each for each in kernels if find(Microkernel, each[0].schedule.traced.nest)]
+    for (code, memory, buffers), function in zip(kernels, build([code for code, *_ in kernels], CPU), strict=True):
+        tensors = [torch.randn(memory[buffer].shape).flatten().to(buffer.dtype) for buffer in buffers]
+        if code.schedule.tactic == "winograd":
+            fill_winograd_weights(tensors, [memory[buffer].shape for buffer in buffers])
+        arrays = dict(zip(buffers, map(to_array, tensors)))
+        interpret(code.schedule.traced.nest, arrays, {})
+        assert function(*(tensor.data_ptr() for tensor in tensors)) == 0
+        for tensor, array in zip(tensors, arrays.values(), strict=True):
+            torch.testing.assert_close(tensor, torch.from_numpy(array), rtol=2e-4, atol=2e-4)
+    tested = {each.routine for code, *_ in kernels for each in find(Microkernel, code.schedule.traced.nest)}
+    assert tested == microkernels_in_the_source()
+
+
+def fill_winograd_weights(tensors, shapes):
+    """The routine reads the transformed weights, and its body the taps that they stand for."""
+    taps, points = (next(x.view(s) for x, s in zip(tensors, shapes) if s[1:3] == (n, n)) for n in (3, 6))
+    factors = torch.tensor(WINOGRAD)
+    points.copy_(torch.einsum("ar,bs,prscw->pabcw", factors, factors, taps))
