@@ -11,6 +11,7 @@ from support import agrees_on_calls, agrees_with_eager
 
 from benchmarks.workloads.chains import CHAINS, STEPS, in_sequence
 from torch_backend._compile import generate_graph
+from torch_backend._context import Context
 from torch_backend._options import parse
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._target import cpu_target_names
@@ -43,7 +44,7 @@ def calls_to_generate(graph, most=math.inf):
 
     sys.settrace(count)
     try:
-        generate_graph(graph, parse(None, {"strict": True}))
+        generate_graph(graph, Context(parse(None, {"strict": True})))
     finally:
         sys.settrace(before)
     return calls
@@ -97,7 +98,7 @@ def test_a_loop_that_reads_its_state_does_not_repeat_all_earlier_steps():
             totals.append(table.mm(x.t()))
         return totals
 
-    generated = generate_graph(traced(fn, [torch.rand(60, 4)]), parse(None, None))
+    generated = generate_graph(traced(fn, [torch.rand(60, 4)]), Context())
     assert sum(len(getattr(step, "views", ())) for step in generated.fused.steps) < 30 * 60
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torch_backend._choices import picking
+from torch_backend._context import Context
 from torch_backend._emit import python
 from torch_backend._graph.fuse import fuse
 from torch_backend._graph.linearize import linearize
@@ -29,7 +30,6 @@ from torch_backend._runtime.kernels import Code, Loaded, build, generate, stored
 from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run, load_script, with_launchers
 from torch_backend._runtime.settings import tuning_seconds
-from torch_backend._target import target_for
 from torch_backend._tune.kernel_trials import tune_kernels
 from torch_backend._tune.operands import has_traced_sizes
 from torch_backend._tune.product_trials import measured_form
@@ -66,27 +66,27 @@ class Compiled(Generated):
 
 @keeping_denormals()
 def generate_graph(
-    module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
+    module: fx.GraphModule, context: Context, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
 ) -> Generated:
     """`frozen` and `saved` are as for `translate`."""
     log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
     progress.doing(f"fusing {len(module.graph.nodes)} ops")
 
-    start, budget = time.monotonic(), tuning_seconds() if options.max_autotune else 0
+    start, budget = time.monotonic(), tuning_seconds() if context.options.max_autotune else 0
     sized = bool(budget) and has_traced_sizes(module)
-    excerpts = functools.partial(_generate_excerpt, options)
+    excerpts = functools.partial(_generate_excerpt, context)
     forms = functools.partial(measured_form, excerpts, start + budget / 2) if sized else None
-    translation = translate(module, frozen, saved, options.winograd, forms)
+    translation = translate(module, context, frozen, saved, forms)
     refused = [f"{r.node.target}: {r.reason}" for r in translation.refusals if not r.is_library]
-    if options.strict and refused:
+    if context.options.strict and refused:
         raise FallbackError("restride: strict is set, and these would run in eager: " + "; ".join(refused))
 
     parts: list[Part] = []
-    fused = _fuse_with_bodies(translation, parts)
+    fused = _fuse_with_bodies(translation, context, parts)
     log.stage("fused program", stages.fused_program, translation, fused)
 
     program, constants = linearize(fused)  # Plain data, from which all the rest follows.
-    codes = _generate_kernels(program)
+    codes = _generate_kernels(program, context)
     if budget:
         codes = tune_kernels([graph for _, graph in parts], program.launches, codes, sized, start + budget)
     log.stage("loop nests", stages.loop_nests, program, codes)
@@ -104,7 +104,7 @@ def compile_graph(
     module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
 ) -> Compiled:
     start = time.perf_counter()
-    made = generate_graph(module, options, frozen, saved)
+    made = generate_graph(module, Context(options), frozen, saved)
     kernels = _load_kernels(made.program, made.codes)
     executable = replace(made.executable, code={x.code.source.name: stored_form(x) for x in kernels.values()})
     functions = {number: loaded.function for number, loaded in kernels.items()}
@@ -130,12 +130,12 @@ def compile_graph(
 
 
 def _generate_excerpt(
-    options: Options, module: fx.GraphModule, frozen: frozenset[int]
+    context: Context, module: fx.GraphModule, frozen: frozenset[int]
 ) -> tuple[str, Callable[[], Run]]:
     """A graph that is only timed, and so is left out of the log."""
-    program, constants = linearize(_fuse_with_bodies(translate(module, frozen, None, options.winograd), []))
+    program, constants = linearize(_fuse_with_bodies(translate(module, context, frozen), context, []))
     with picking({}):  # The kernels' own choices are timed later, in the real graph.
-        codes, script = _generate_kernels(program), python.emit(program)
+        codes, script = _generate_kernels(program, context), python.emit(program)
 
     def load() -> Run:
         functions = {number: loaded.function for number, loaded in _load_kernels(program, codes).items()}
@@ -145,26 +145,25 @@ def _generate_excerpt(
     return script.text + repr([code.source.name for code in codes.values()]), load
 
 
-def _fuse_with_bodies(translation: Translation, parts: list[Part]) -> FusedGraph:
+def _fuse_with_bodies(translation: Translation, context: Context, parts: list[Part]) -> FusedGraph:
     """Adds to `parts`, whose steps are numbered in that order."""
-    fused = split_long_reductions(fuse(translation.graph, target_for), target_for)
+    fused = split_long_reductions(fuse(translation.graph, context.target))
     steps = list(fused.steps)
     parts.append((translation, fused := replace(fused, steps=steps, first=sum(len(x.steps) for _, x in parts))))
-    bodies = {id(body.graph): _fuse_with_bodies(body, parts) for body in translation.bodies}
+    bodies = {id(body.graph): _fuse_with_bodies(body, context, parts) for body in translation.bodies}
     for number, step in enumerate(steps if bodies else ()):
         if isinstance(step, EagerCall):
             steps[number] = replace(step, args=tuple(bodies.get(id(arg), arg) for arg in step.args))
     return fused
 
 
-def _generate_kernels(program: Program) -> dict[int, Code]:
+def _generate_kernels(program: Program, context: Context) -> dict[int, Code]:
     """Equal kernels are scheduled and printed once."""
     distinct = dict.fromkeys((launch.kernel, launch.device) for launch in program.launches)
-    targets = {device: target_for(torch.device(device.name)) for device in {device for _, device in distinct}}
     codes = {}
     for count, (kernel, device) in enumerate(distinct, 1):
         progress.doing(f"scheduling kernel {count} of {len(distinct)}")
-        codes[kernel, device] = generate(kernel, targets[device])
+        codes[kernel, device] = generate(kernel, context.target(torch.device(device.name)))
     return {launch.number: codes[launch.kernel, launch.device] for launch in program.launches}
 
 

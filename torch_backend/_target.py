@@ -1,7 +1,6 @@
 """What kernels are compiled for: a CPU's features and caches, or a GPU's architecture."""
 
 import contextlib
-import contextvars
 import ctypes
 import functools
 import itertools
@@ -38,7 +37,6 @@ _INSTRUCTION_SETS = {
 _SMALL_POOL = 4  # Threads. A saved model may be run on few, and so has products that are blocked for these too.
 _MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
-_building_for: contextvars.ContextVar[str | None] = contextvars.ContextVar("building_for", default=None)
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -95,7 +93,7 @@ Target = CpuTarget | CudaTarget
 
 
 def target_for(device: torch.device) -> Target:
-    """The target that runs kernels on `device`'s tensors."""
+    """The target that runs kernels on `device`'s tensors here and now. The stages ask their `Context` instead."""
     if device.type == "cuda" and torch.version.hip is None:
         if os.environ.get("RESTRIDE_TARGET") == _EMULATOR and not torch.cuda.is_available():  # Fake tensors.
             return CudaTarget(emulated=True)
@@ -103,9 +101,6 @@ def target_for(device: torch.device) -> Target:
         return CudaTarget(gpu.major * 10 + gpu.minor, gpu.multi_processor_count)
     if device.type != "cpu":
         raise Rejected(f"the {device.type} device is not supported", "move the model to the CPU or to an NVIDIA GPU")
-    if name := _building_for.get():
-        target = cpu_target(name)
-        return replace(target, pools=(_SMALL_POOL, target.cores)) if target.cores > _SMALL_POOL else target
     name = os.environ.get("RESTRIDE_TARGET") or widest_target(cpu_target_names()[-1])
     if name == _EMULATOR:
         return CudaTarget(emulated=True)
@@ -116,14 +111,10 @@ def target_for(device: torch.device) -> Target:
     return replace(target, pools=(threads,)) if threads < target.cores else target
 
 
-@contextlib.contextmanager
-def building_for(name: str) -> Iterator[None]:
-    """Generate code for a target that this machine `can_build`, and need not be able to run."""
-    token = _building_for.set(name)
-    try:
-        yield
-    finally:
-        _building_for.reset(token)
+def saved_target(name: str) -> CpuTarget:
+    """For a saved model. This machine must be one that `can_build` it, and need not be able to run it."""
+    target = cpu_target(name)
+    return replace(target, pools=(_SMALL_POOL, target.cores)) if target.cores > _SMALL_POOL else target
 
 
 def can_build(name: str) -> bool:

@@ -11,6 +11,7 @@ from torch._prims import rng_prims
 from torch_backend._capture.partition import give_replayed_draw_its_value
 from torch_backend._capture.warm import key
 from torch_backend._compile import generate_graph
+from torch_backend._context import Context
 from torch_backend._ir.program import Conform
 from torch_backend._options import parse
 
@@ -30,7 +31,7 @@ def test_replayed_attention_may_give_its_seed_on_the_cpu(monkeypatch):
         give_replayed_draw_its_value(call)
         result.meta["val"], _, seed.meta["val"], _ = call.meta["val"]
         doubled.meta["val"] = result.meta["val"] * 2
-    made = generate_graph(fx.GraphModule({}, graph), parse(None, {"strict": True}))
+    made = generate_graph(fx.GraphModule({}, graph), Context(parse(None, {"strict": True})))
     checks = {step.traced.shape: step.check for step in made.program.steps if isinstance(step, Conform)}
     assert len(made.codes) == 1 and checks[()] == "with_traced_strides"
 

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from program_checks import traced
 
+from torch_backend._context import Context
 from torch_backend._graph.fuse import fuse
 from torch_backend._ir.printer import variant_text
 from torch_backend._lower.translate import translate
 from torch_backend._schedule.cpu import schedule
-from torch_backend._target import CpuTarget, building_for
+from torch_backend._target import CpuTarget
 
 AVX2 = CpuTarget(("avx2",), 32 << 10, 1 << 20, 8 << 20, 2, 0)
 PROGRAMS = {
@@ -408,8 +409,8 @@ NESTS = {
 def printed(name):
     fn, *shapes = PROGRAMS[name]
     module = traced(fn, [torch.empty(shape) for shape in shapes])
-    with building_for(AVX2.name):
-        kernel = fuse(translate(module).graph, lambda device: AVX2).steps[-1].kernel
+    context = Context(targets={torch.device("cpu"): AVX2})
+    kernel = fuse(translate(module, context).graph, context.target).steps[-1].kernel
     return variant_text(schedule(kernel, AVX2).traced).strip()
 
 

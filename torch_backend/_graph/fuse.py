@@ -28,8 +28,8 @@ from torch_backend._symbolic.node import axes_of, find
 from torch_backend._target import Target
 
 
-def fuse(graph: Graph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
-    fusion = _Fusion(graph, target_for)
+def fuse(graph: Graph, target_of: Callable[[torch.device], Target]) -> FusedGraph:
+    fusion = _Fusion(graph, target_of)
     steps = _needed(fusion.steps(), graph)
     memory = {each.buffer: each for each in (*fusion.memory_of.values(), *graph.memory_of.values())}
     return in_place(FusedGraph(graph.signature, steps, memory, graph.outputs), graph.write_backs)
@@ -59,9 +59,9 @@ def _share_a_factor(products: Sequence[Multiplied], group: FusionGroup) -> bool:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
+    def __init__(self, graph: Graph, target_of: Callable[[torch.device], Target]) -> None:
         self.graph = graph
-        self.target_for = target_for
+        self.target_of = target_of
         self.memory_of = dict(graph.memory_of)
         self.order: list[View | EagerCall] = []
         self.summaries: dict[View, Summary] = {}
@@ -124,7 +124,8 @@ class _Fusion:
         calls = [(n, item) for n, item in enumerate(self.order) if isinstance(item, EagerCall)]
         # What is kept of frozen weights needs only inputs. Fetched first, it interrupts no run of launches.
         placed: list[tuple[int, Any]] = [(-1 if isinstance(call.target, FusedGraph) else n, call) for n, call in calls]
-        placed += [(group.position, group.launch(self.memory_of.__getitem__)) for group in self.groups]
+        for group in self.groups:
+            placed.append((group.position, group.launch(self.memory_of.__getitem__, self.target_of(group.device))))
         return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 
     def _place(self, view: View, position: int) -> None:
@@ -183,7 +184,7 @@ class _Fusion:
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
             return True  # Storing a row's statistic would take the reduction out of the kernel that reads the row.
-        tuning = fusion_tuning(self.target_for(readers[0].device))
+        tuning = fusion_tuning(self.target_of(readers[0].device))
         counts = [group.evaluations(view, tuning) for group in readers]
         crossed = bool(summary.taps) and any(group.crosses(view, summary) for group in readers)
         return not cheaper_in_memory(view, summary, counts, crossed, is_side_output, tuning)

@@ -21,6 +21,7 @@ from torch_backend._symbolic.index import Axis, Lookup, dot, hint, product
 from torch_backend._symbolic.layout import is_dense, linear_form, points
 from torch_backend._symbolic.node import axes_of, find, rewrite, walk
 from torch_backend._symbolic.ranges import nonnegative
+from torch_backend._target import Target
 
 
 @dataclass
@@ -148,7 +149,7 @@ class FusionGroup:
             return on_row and all(nonnegative(axis.extent - 1) for axis in axes)
         return not axes or pace(offset, axes[-1]) == 1 or hint(read.view.numel) <= SHORT * SHORT
 
-    def launch(self, memory_of: Callable[[View], Memory]) -> FusedKernel:
+    def launch(self, memory_of: Callable[[View], Memory], target: Target) -> FusedKernel:
         def resolved(node: Any) -> Expr | None:
             if not isinstance(node, Read):
                 return None
@@ -159,7 +160,7 @@ class FusionGroup:
         kernel = rewrite(pointwise_kernel(self.axes, self.stores), resolved, again=True)
         views = dict.fromkeys([*self.stored, *(read.view for read in self.inlined)])
         stored: Mapping[View, Memory] = self.stored
-        return FusedKernel(kernel, self.device, tuple(views), stored)
+        return FusedKernel(kernel, self.device, target, tuple(views), stored)
 
 
 def _is_looked_up(read: Read) -> bool:

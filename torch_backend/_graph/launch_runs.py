@@ -16,7 +16,7 @@ from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, KernelRu
 from torch_backend._symbolic.index import Extent, hint, product
 from torch_backend._symbolic.layout import is_dense
 from torch_backend._symbolic.ranges import ceil_divide, maximum
-from torch_backend._target import LINE_BYTES, target_for
+from torch_backend._target import LINE_BYTES
 
 
 def join_launches(graph: FusedGraph) -> FusedGraph:
@@ -62,7 +62,7 @@ def _runs(
     """A run holds its tensors from start to end. So it ends where a large one that Python sees comes or goes."""
     run: list[int] = []
     for number, step in enumerate(graph.steps):
-        if not isinstance(step, FusedKernel) or getattr(target_for(step.device), "emulated", False):
+        if not isinstance(step, FusedKernel) or getattr(step.target, "emulated", False):
             yield from (run, [number])
             run = []
             continue

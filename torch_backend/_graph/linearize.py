@@ -23,7 +23,7 @@ from torch_backend._ir.names import qualified_name
 from torch_backend._symbolic.extents import to_sympy
 from torch_backend._symbolic.index import Index, Size, grouped, hint, product
 from torch_backend._symbolic.node import replace
-from torch_backend._target import CudaTarget, target_for
+from torch_backend._target import CudaTarget
 
 _LARGE_BYTES = 1 << 20
 _PLACE = Size(sympy.Symbol("place", integer=True), None, 1 << 10)
@@ -147,7 +147,7 @@ class _Linearizer:
 
 def _launch(number: int, fused: FusedKernel) -> ir.Launch:
     """Name buffers by position, and pass a part's place in its tensor as an argument: more kernels are then equal."""
-    kernel, target = fused.kernel, target_for(fused.device)
+    kernel, target = fused.kernel, fused.target
     buffers = {Buffer(f"p{n}", old.dtype, None): old for n, old in enumerate(kernel.buffers)}
     kernel = replace(kernel, {old: new for new, old in buffers.items()})
     store = kernel.stores[0]

@@ -28,7 +28,7 @@ from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CpuTarget, Target
 
 
-def split_long_reductions(graph: FusedGraph, target_for: Callable[[torch.device], Target]) -> FusedGraph:
+def split_long_reductions(graph: FusedGraph) -> FusedGraph:
     memory = dict(graph.memory)
 
     def parts(step: FusedKernel) -> list[FusedKernel]:
@@ -37,8 +37,11 @@ def split_long_reductions(graph: FusedGraph, target_for: Callable[[torch.device]
             memory[buffer] = Memory(buffer, (length,), (1,), step.device)
             return buffer
 
-        kernels = share_long_reductions(step.kernel, target_for(step.device), allocate)
-        return [FusedKernel(k, step.device, step.views, step.stored if k is kernels[-1] else {}) for k in kernels]
+        kernels = share_long_reductions(step.kernel, step.target, allocate)
+        return [
+            FusedKernel(k, step.device, step.target, step.views, step.stored if k is kernels[-1] else {})
+            for k in kernels
+        ]
 
     steps = [new for step in graph.steps for new in (parts(step) if isinstance(step, FusedKernel) else [step])]
     return FusedGraph(graph.signature, steps, memory, graph.outputs)

@@ -14,6 +14,7 @@ from torch_backend._ir.program import Define, Ref
 from torch_backend._ir.view import View
 from torch_backend._symbolic.index import Extent
 from torch_backend._symbolic.layout import Shape
+from torch_backend._target import Target
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class FusedKernel:
 
     kernel: Kernel
     device: torch.device
+    target: Target
     views: tuple[View, ...]
     stored: Mapping[View, Memory]
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_backend._symbolic.layout import Shape
+from torch_backend._target import Target
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -26,6 +27,7 @@ class Spec:
     shape: Shape
     dtype: torch.dtype
     device: torch.device  # Where eager's CPU and CUDA kernels differ, a rule follows this one.
+    target: Target
     operand_format: torch.memory_format | None = None  # Of the first operand in eager, which may choose a kernel by it.
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 import torch_backend._lower.rules  # noqa: F401 - fills the rule table.
+from torch_backend._context import Context
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import bitcast, iota
 from torch_backend._ir.graph import Graph, GraphSignature, Opaque, Operand, leaves
@@ -40,7 +41,6 @@ from torch_backend._ops.helper_calls import scalar_bits
 from torch_backend._ops.overrides import Override, may_reach, overrides
 from torch_backend._symbolic.index import Size
 from torch_backend._symbolic.layout import dense_strides, is_dense, same_strides, stride_order
-from torch_backend._target import target_for
 from torch_backend.errors import Rejected
 
 _MOST_RANK = 32
@@ -76,28 +76,28 @@ class Translation:
 
 def translate(
     module: fx.GraphModule,
+    context: Context | None = None,
     frozen: frozenset[int] = frozenset(),
     saved: Orders | None = None,
-    winograd: bool = True,
     forms: Forms | None = None,
 ) -> Translation:
     """`frozen` are the positions of the inputs that `freezing` may treat as constants.
 
     A backward graph has `saved`: the `orders` of its forward graph. `forms` overrules the estimates for a product.
     """
-    return _Translator(module, frozen, winograd, forms).run(saved)
+    return _Translator(module, context or Context(), frozen, forms).run(saved)
 
 
 class _Translator:
     def __init__(
         self,
         module: fx.GraphModule,
+        context: Context,
         frozen: frozenset[int],
-        winograd: bool,
         forms: Forms | None,
         outer: "_Translator | None" = None,
     ) -> None:
-        self.module, self.winograd, self.forms = module, winograd, forms
+        self.module, self.context, self.forms = module, context, forms
         self.builder: Builder = Builder(outer.builder if outer else None)
         self.complexes = Complexes(self.builder)
         self.bodies: list[Translation] = []
@@ -217,7 +217,7 @@ class _Translator:
         ):
             raise Rejected("its body changes an operand", "return the new value instead")
         bodies = {
-            arg: _Translator(x, frozenset(), self.winograd, self.forms, self).run({}) for arg, x in modules.items()
+            arg: _Translator(x, self.context, frozenset(), self.forms, self).run({}) for arg, x in modules.items()
         }
         self.bodies += bodies.values()
         self.refusals += [refusal for body in bodies.values() for refusal in body.refusals]
@@ -229,7 +229,7 @@ class _Translator:
 
     def _site(self, node: fx.Node) -> Site:
         device = node.all_input_nodes[0].meta["val"].device
-        return Site(node, self.builder, self.freezer, self.escaping, device, self.values, self.winograd)
+        return Site(node, self.builder, self.freezer, self.escaping, device, self.values, self.context)
 
     def _generated(self, node: fx.Node, example: Any) -> Any:
         for tensor in leaves(example):
@@ -256,7 +256,7 @@ class _Translator:
         if rule is None or not tensors:
             raise Rejected("there is no rule for this op", "write it with the ops in the table of supported ops")
         device = tensors[0].device
-        target_for(device)
+        target = self.context.target(device)
         for tensor in tensors:
             self._admit(node, real_example(tensor) if is_complex(tensor) and tensor.layout == torch.strided else tensor)
         if any(tensor.device != device for tensor in tensors):
@@ -269,7 +269,7 @@ class _Translator:
                 return tuple(map(spec, example))
             if example is None:
                 return None
-            return Spec(self.builder.sizes.shape(example.shape), example.dtype, device, operand_format(node))
+            return Spec(self.builder.sizes.shape(example.shape), example.dtype, device, target, operand_format(node))
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
         view = rule(spec(example), *args, **kwargs)
@@ -391,7 +391,7 @@ class _Translator:
         memory = builder.memory_of[target]
         if source.dtype != target.dtype or builder.examples[source].device != memory.device:
             raise Rejected("it changes an input of a type that is not supported")
-        target_for(memory.device)
+        self.context.target(memory.device)  # Refuses a device that has none.
         strides = (
             memory.strides
             if is_dense(memory.shape, memory.strides)

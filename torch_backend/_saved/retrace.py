@@ -19,6 +19,7 @@ from torch_backend._capture.autograd import DECOMPOSITIONS, traced_facts, tracin
 from torch_backend._capture.bundle import HeldCode, bundling
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Generated, generate_graph
+from torch_backend._context import Context
 from torch_backend._ir.loops import Microkernel
 from torch_backend._ir.tiles import Tile
 from torch_backend._lower.table import aten
@@ -34,7 +35,7 @@ from torch_backend._saved.returned_views import UNKNOWN, ReturnedView
 from torch_backend._saved.saved_graph import SavedGraph, read_graph
 from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._symbolic.node import find
-from torch_backend._target import building_for, cpu_target
+from torch_backend._target import cpu_target, saved_target
 from torch_backend.errors import Rejected
 
 Described = Mapping[str, Any]  # A part of the manifest.
@@ -112,9 +113,10 @@ def compile_variants(
             n for n, x in trace.weights.items() if not (weights[x]["changes"] or weights[x]["block"] in unsettled)
         ]
         lenient = replace(options, strict=False) if trace.has_empty_inputs else options  # There is nothing to fuse.
-        return generate_graph(trace.module, lenient, frozenset(settled if options.freezing else ()))
+        context = Context(lenient, {torch.device("cpu"): saved_target(target)})
+        return generate_graph(trace.module, context, frozenset(settled if options.freezing else ()))
 
-    with building_for(target), plain_inference():
+    with plain_inference():
         made = [*map(generated, traces)]
     sources = [*dict.fromkeys(code.source for each in made for code in each.codes.values())]
     progress.doing(f"building {len(sources)} kernels for {target}")

@@ -22,7 +22,7 @@ from torch_backend._observe import progress
 from torch_backend._runtime.script import Run
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.layout import dense_strides
-from torch_backend._target import CpuTarget, target_for
+from torch_backend._target import CpuTarget
 from torch_backend._tune.operands import filled, in_turns, span
 from torch_backend._tune.search import Timed, best_picks, runs_here, trial_key
 
@@ -32,7 +32,7 @@ Compiler = Callable[[fx.GraphModule, frozenset[int]], tuple[str, Builder]]
 
 
 def measured_form(compiler: Compiler, deadline: float, site: Site) -> Picks:
-    if site.device.type != "cpu" or not runs_here(target := target_for(site.device)) or is_beside_softmax(site.node):
+    if site.device.type != "cpu" or not runs_here(target := site.target) or is_beside_softmax(site.node):
         return {}
     if not all(isinstance(site.values[node], View) for node in site.node.all_input_nodes):
         return {}
@@ -57,7 +57,7 @@ class _ProductTrial:
         self._graph_bytes = sum(hint(x.numel) * x.dtype.itemsize for x in inputs if isinstance(x, View))
         self.title = f"{node.target} of {[shape for shape, _, _ in self._layouts.values()]}"
         arguments = fx.node.map_arg((node.args, node.kwargs), lambda x: (self._layouts[x], x in self._computed))
-        around = sorted(self._frozen), site.feeds_a_kernel, site.winograd, site.has_onednn, self._used()
+        around = sorted(self._frozen), site.feeds_a_kernel, site.context.options.winograd, site.has_onednn, self._used()
         self.key = trial_key(target, node.target, arguments, around, self._graph_bytes.bit_length())
 
     def _layout(self, node: fx.Node) -> tuple[list[int], list[int], torch.dtype]:

@@ -17,7 +17,7 @@ from torch_backend._lower.formulas.elementwise import as_type, fill_value, opmat
 from torch_backend._lower.table import Spec, dim_of, with_item
 from torch_backend._symbolic.index import Extent, Ix, Lookup
 from torch_backend._symbolic.layout import Shape
-from torch_backend._target import CudaTarget, target_for
+from torch_backend._target import CudaTarget
 from torch_backend.errors import Rejected
 
 OUT_OF_RANGE = Failure(IndexError, "index out of range in self: {} in a dimension of size {}")
@@ -90,7 +90,7 @@ def accumulated(out: Spec, x: View, update: View, locate: Locate, op: str = "add
         return x
     if 0 in x.shape:
         raise Rejected("every index into an empty tensor is out of range")
-    if torch.are_deterministic_algorithms_enabled() and isinstance(target_for(out.device), CudaTarget):
+    if torch.are_deterministic_algorithms_enabled() and isinstance(out.target, CudaTarget):
         raise Rejected("in deterministic mode, atomic updates would come in any order")
     base, dtype = at_least_1d(x), opmath(x.dtype)
 

@@ -14,7 +14,7 @@ from torch_backend._lower.formulas.windows import slidings, tap_of
 from torch_backend._lower.library.site import Site, plus
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
-from torch_backend._target import CudaTarget, target_for
+from torch_backend._target import CudaTarget
 
 _TENSOR_CORE_CHANNELS = 8
 _MOST_TAPS = 9  # Of float32. Past that oneDNN, which keeps operands in registers, is faster.
@@ -67,7 +67,7 @@ def _suits_channels_last(site: Site, x: View, weight: View, result: Shape) -> bo
 def _takes_tensor_cores(site: Site, x: View, weight: View, result: Shape) -> bool:
     """cuDNN's kernels for those are channels last, so it would transpose any other operands itself."""
     cudnn: Any = torch.backends.cudnn
-    target, channels = target_for(site.device), (x.shape[1], result[1])
+    target, channels = site.target, (x.shape[1], result[1])
     since = {torch.float16: 70, torch.bfloat16: 80} | (
         {torch.float32: 80} if cudnn.conv.fp32_precision == "tf32" else {}
     )

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_backend._context import Context
 from torch_backend._ir.view import View, computed
 from torch_backend._lower.builder import Builder
 from torch_backend._lower.library.freezing import Freezer
 from torch_backend._lower.nodes import is_view
 from torch_backend._lower.table import rule_for
+from torch_backend._target import Target
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,16 @@ class Site:
     escaping: Collection[fx.Node]
     device: torch.device
     values: Mapping[fx.Node, Any]
-    winograd: bool
+    context: Context
     results: Any = None
 
     @property
     def example(self) -> Any:
         return self.results or self.node.meta["val"]
+
+    @property
+    def target(self) -> Target:
+        return self.context.target(self.device)
 
     @property
     def has_onednn(self) -> bool:

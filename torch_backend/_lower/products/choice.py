@@ -6,7 +6,7 @@ import torch
 
 from torch_backend._choices import chosen
 from torch_backend._lower.library.site import Site
-from torch_backend._target import CpuTarget, half_product_speed, target_for
+from torch_backend._target import CpuTarget, half_product_speed
 from torch_backend.errors import Rejected
 
 
@@ -31,7 +31,7 @@ CHOICE = ChoiceTuning()
 
 
 def cpu_of(site: Site, dtype: torch.dtype) -> CpuTarget:
-    target = target_for(site.device) if site.device.type in ("cpu", "cuda") else None
+    target = site.target if site.device.type in ("cpu", "cuda") else None
     if not isinstance(target, CpuTarget):
         raise Rejected("products are generated only for CPUs")
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -73,7 +73,7 @@ def correlate(
 
     width = panel_width(per_group, target)
     if (
-        site.winograd
+        site.context.options.winograd
         and is_static
         and width
         and groups == 1

@@ -60,7 +60,7 @@ def embedding_bag(
     _require_plain(indices, bags, *weight.shape)
     owners, end = _bag_of_each(out, offsets, count), iota(count)
     rows = loaded(
-        Spec((count, width), dtype, out.device),
+        Spec((count, width), dtype, out.device, out.target),
         weight,
         lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]),
     )
@@ -177,7 +177,7 @@ def factors_backward(
     out: Spec, grad: View, weight: View, indices: View, offsets: View, owners: View, mode: Any, padding: int = -1
 ) -> View:
     _, shares = _gradient_of_each(out, grad, indices, offsets, owners, padding)
-    spec = Spec(shares.shape, shares.dtype, out.device)
+    spec = Spec(shares.shape, shares.dtype, out.device, out.target)
     rows = loaded(spec, weight, lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]))
     return computed(
         out.shape, out.dtype, lambda i: reduction("add", grad.shape[1:], lambda k: shares[i + k] * rows[i + k])

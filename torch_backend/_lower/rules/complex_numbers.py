@@ -18,7 +18,7 @@ from torch_backend._lower.products.sums import summed
 from torch_backend._lower.table import COMPLEX_RULES, Rule, Spec, aten, lowers, rule_for
 from torch_backend._symbolic.index import hint, product
 from torch_backend._symbolic.ranges import nonnegative
-from torch_backend._target import CpuTarget, target_for
+from torch_backend._target import CpuTarget
 from torch_backend.errors import Rejected
 
 lowers_complex = functools.partial(lowers, table=COMPLEX_RULES)
@@ -180,7 +180,7 @@ lowers_complex(aten.copy.default)(lambda out, target, source, non_blocking=False
 @lowers_complex(aten.mm.default, aten.bmm.default)
 def multiplied(out: Spec, a: Complex, b: Complex) -> Complex:
     """One real product, in which each number of `b` is the block [[re, im], [-im, re]]."""
-    (*batch, rows, depth), columns, target = a.shape, b.shape[-1], target_for(out.device)
+    (*batch, rows, depth), columns, target = a.shape, b.shape[-1], out.target
     if not (isinstance(target, CpuTarget) and a.pairs.dtype == b.pairs.dtype == torch.float32):
         raise Rejected("complex products are generated only in complex64, for CPUs")
     if not all(nonnegative(extent - 1) for extent in (*a.shape, columns)):

@@ -37,7 +37,7 @@ def _loss(out: Spec, reduction: int, formula: Formula, x: View, target: View, *w
         raise Rejected("the input and the target have different shapes", "broadcast them first")
     common = torch.promote_types(out.dtype, target.dtype)  # Some losses round a wider result to the input's type.
     # Eager stores each loss before it reduces them, so one that overflows a half type makes the mean infinite.
-    losses = elementwise(Spec(x.shape, out.dtype, out.device), formula, x, target, *weights, dtype=common)
+    losses = elementwise(Spec(x.shape, out.dtype, out.device, out.target), formula, x, target, *weights, dtype=common)
     if reduction == NONE:
         return losses
     rows = RowWise(losses, None)

@@ -13,7 +13,7 @@ from torch_backend._lower.formulas.positions import as_int32
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend._symbolic.index import Axis, Extent, Lookup, hint
 from torch_backend._symbolic.ranges import nonnegative
-from torch_backend._target import CpuTarget, target_for
+from torch_backend._target import CpuTarget
 from torch_backend.errors import Rejected
 
 _LONGEST_SORTED, _LONGEST_ON_A_GPU = 256, 32
@@ -56,7 +56,7 @@ def _ordered(outs: tuple[Spec, Spec], x: View, dim: int, descending: bool, ties:
         key = key if nonnegative(2**31 - 1 - length) else Check(iota(length) < 2**31, key, _TOO_LONG, (iota(length),))
         return Order(ties, (axis,), key, i[dim], shape[dim])
 
-    if isinstance(target_for(outs[0].device), CpuTarget):
+    if isinstance(outs[0].target, CpuTarget):
         positions = computed(shape, keys.dtype, position)
     elif isinstance(length, int) and length <= _LONGEST_ON_A_GPU and ties != "unsorted_top":
         positions = _by_counting(keys, dim, shape)
