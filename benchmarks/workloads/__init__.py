@@ -4,9 +4,9 @@ A workload takes a factor `n` for its batch size and returns `(fn, args)`. Its n
 argument requires grad, the backward pass is timed too.
 """
 
-from benchmarks.workloads import backward, jobs, main, others, ttc
+from benchmarks.workloads import backward, jobs, main, others, products, ttc
 
-FAMILIES = ("pad_", "resize_", "broadcast_", "transpose_", "job_")
+FAMILIES = ("pad_", "resize_", "broadcast_", "transpose_", "job_", "product_")
 
 
 def _workloads_in(module):
@@ -18,5 +18,6 @@ SETS = {
     "others": _workloads_in(others),
     "backward": _workloads_in(backward),
     "jobs": _workloads_in(jobs),
+    "products": _workloads_in(products),
     "ttc": ttc.WORKLOADS,
 }
