@@ -77,13 +77,6 @@ class Buffer(Node):
     dtype: torch.dtype
     length: Extent | None
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.length,)
-
-    def rebuilt(self, children: Sequence[Any]) -> Buffer:
-        return Buffer(self.name, self.dtype, *children)
-
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"reads": True}
 
@@ -111,10 +104,6 @@ class Iota(Expr):
     index: Index
     dtype: torch.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.index,)
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return iota(children[0], self.dtype)
 
@@ -128,23 +117,12 @@ class Load(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.buffer.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Load(*children)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Expr):
     op: str
     dtype: torch.dtype
     args: tuple[Expr, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.args
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         if self.op == "cast":
@@ -162,10 +140,6 @@ class Cases(Expr):
     then: Expr
     otherwise: Expr
     dtype: torch.dtype
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.condition, self.then, self.otherwise
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return cases(*children)
@@ -192,13 +166,6 @@ class Check(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.ok, self.value, *self.details
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Check(children[0], children[1], self.failure, tuple(children[2:]))
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expr):
@@ -216,13 +183,6 @@ class Reduce(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.value, self.upto, *self.over
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Reduce(self.op, tuple(children[2:]), children[0], children[1])
-
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
         return summary | {"axes": summary["axes"] - set(self.over)}
@@ -237,13 +197,6 @@ class Order(Reduce):
 
     upto: Ix
     count: Extent
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.value, self.upto, self.count, *self.over
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Order(self.op, tuple(children[3:]), *children[:3])
 
 
 def const(value: float, dtype: torch.dtype) -> Const:

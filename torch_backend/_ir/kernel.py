@@ -27,19 +27,12 @@ class Store(Node):
     combine: str | None
 
     @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index, self.value
-
-    @property
     def place(self) -> Load:
         return Load(self.buffer, self.index)
 
     @property
     def accumulates(self) -> bool:
         return self.combine is not None and self.buffer.length is None
-
-    def rebuilt(self, children: Sequence[Any]) -> Store:
-        return Store(*children, self.combine)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +41,6 @@ class Stage(Node):
 
     inner: tuple[Axis, ...]
     stores: tuple[Store, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return *self.inner, *self.stores
 
     @property
     def scans(self) -> bool:
@@ -73,10 +62,6 @@ class Kernel(Node):
 
     outer: tuple[Axis, ...]
     stages: tuple[Stage, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return *self.outer, *self.stages
 
     def rebuilt(self, children: Sequence[Any]) -> Kernel:
         count = len(self.outer)

@@ -33,7 +33,7 @@ class Space(enum.Enum):
 
 
 class Statement(Node):
-    """Its children are those of its fields that are nodes or indices."""
+    """A part of a nest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,21 +42,10 @@ class Assign(Statement):
 
     stores: tuple[Store, ...]
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.stores
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Assign(tuple(children))
-
 
 @dataclass(frozen=True, eq=False)
 class Block(Statement):
     statements: tuple[Statement, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.statements
 
     def rebuilt(self, children: Sequence[Any]) -> Statement:
         return block(*children)
@@ -77,9 +66,7 @@ class For(Statement):
     lanes: int
     body: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.start, self.stop, self.body
+    not_children = ("axis", "longest")
 
     @property
     def length(self) -> Ix:
@@ -88,9 +75,6 @@ class For(Statement):
     @property
     def is_whole(self) -> bool:
         return (self.start, self.stop) == (self.axis.start, self.axis.stop)
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return self.between(*children[:2]).around(children[2])
 
     def between(self, start: Ix, stop: Ix, longest: Extent | None = None) -> For:
         return For(self.axis, start, stop, longest or self.longest, self.kind, self.lanes, self.body)
@@ -111,13 +95,6 @@ class If(Statement):
     then: Statement
     otherwise: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.condition, self.then, self.otherwise
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return If(*children)
-
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Statement):
@@ -126,13 +103,6 @@ class Allocate(Statement):
     buffer: Buffer
     space: Space
     body: Statement
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.body
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Allocate(children[0], self.space, children[1])
 
     def around(self, body: Statement) -> Allocate:
         return Allocate(self.buffer, self.space, body)
@@ -145,13 +115,6 @@ class Prefetch(Statement):
     buffer: Buffer
     index: Ix
     level: int
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Prefetch(children[0], children[1], self.level)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,13 +129,6 @@ class Record(Node):
     type: str
     fields: tuple[Any, ...]
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.fields
-
-    def rebuilt(self, children: Sequence[Any]) -> Record:
-        return Record(self.type, tuple(children))
-
 
 @dataclass(frozen=True, eq=False)
 class Microkernel(Statement):
@@ -186,12 +142,7 @@ class Microkernel(Statement):
     operands: tuple[Any, ...]
     body: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.body, *self.operands
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Microkernel(self.routine, self.parameters, tuple(children[1:]), children[0])
+    not_children = ("parameters",)
 
 
 def block(*statements: Statement) -> Statement:

@@ -48,10 +48,6 @@ class Compute(Statement):
     effects: tuple[Node, ...]
     body: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.body,)
-
 
 @dataclass(frozen=True, eq=False)
 class VectorLoop(Statement):
@@ -66,10 +62,6 @@ class VectorLoop(Statement):
     lengths: tuple[Ix, ...]
     hoisted: tuple[Any, ...]
     body: Statement
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.body,)
 
 
 def call(function: str, *operands: Any) -> Instruction:

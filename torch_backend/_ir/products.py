@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +22,6 @@ class Dot(Expr):
     left: Expr
     right: Expr
     dtype: torch.dtype
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.left, self.right, *self.over
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Dot(tuple(children[2:]), children[0], children[1], self.dtype)
 
     @property
     def factors(self) -> tuple[Expr, Expr]:
@@ -65,13 +57,6 @@ class Attention(Dot):
 
     visible: Ix
     softmax: Softmax | None
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.left, self.right, self.visible, *self.over
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Attention(tuple(children[3:]), children[0], children[1], self.dtype, children[2], self.softmax)
 
     @property
     def sides(self) -> tuple[frozenset[Axis], frozenset[Axis]]:
@@ -115,15 +100,6 @@ class Window(Dot):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     transformed: Expr | None
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.left, self.right, self.transformed, *self.pixels, *self.taps, *self.positions, *self.over
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        left, right, transformed, *rest = children
-        pixels, taps, positions, over = (tuple(part) for part in (rest[:2], rest[2:4], rest[4:6], rest[6:]))
-        return Window(over, left, right, self.dtype, pixels, taps, positions, self.strides, self.dilations, transformed)
 
     def summary(self) -> dict[str, Any]:
         summary = super().summary()

@@ -145,13 +145,6 @@ class Read(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.view.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.indices
-
-    def rebuilt(self, children: Sequence[Any]) -> Expr:
-        return Read(self.view, tuple(children))
-
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"reads": True}
 

@@ -80,8 +80,7 @@ _CASE_SPLITS = 4  # A proof doubles with each choice that it opens.
 class Sum(Index):
     terms: tuple[tuple[Monomial, int], ...]
 
-    @functools.cached_property
-    def children(self) -> tuple[Index, ...]:
+    def gather_children(self) -> tuple[Index, ...]:
         return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
 
     def rebuilt(self, children: Sequence[Ix]) -> Ix:
@@ -124,13 +123,6 @@ class Axis(Index):
     def extent(self) -> Extent:
         return self.stop - self.start
 
-    @property
-    def children(self) -> tuple[Extent, ...]:
-        return self.start, self.stop
-
-    def rebuilt(self, children: Sequence[Extent]) -> Ix:
-        return Axis(self.name, *children)
-
     def summary(self) -> dict[str, Any]:
         return {"axes": frozenset([self]), "reads": False, "depth": 1}
 
@@ -144,10 +136,6 @@ class Div(Index):
 
     dividend: Ix
     divisor: Extent
-
-    @property
-    def children(self) -> tuple[Ix, ...]:
-        return self.dividend, self.divisor
 
     def rebuilt(self, children: Sequence[Ix]) -> Ix:
         return floor_divide(*children)
@@ -164,10 +152,6 @@ class Pick(Index):
     then: Ix
     otherwise: Ix
     within: Extent | None
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.condition, self.then, self.otherwise, self.within
 
     def rebuilt(self, children: Sequence[Any]) -> Ix:
         return pick(*children)
@@ -196,13 +180,6 @@ class Lookup(Index):
     value: Any
     within: Extent
     ordered: bool
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.value, self.within
-
-    def rebuilt(self, children: Sequence[Any]) -> Ix:
-        return Lookup(children[0], children[1], self.ordered)
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"reads": True}  # Never a launch-time extent, and never a place to cut.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import typing
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 _alive: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
@@ -18,6 +20,7 @@ class _Interned(type):
         node: Any = _alive.get(identity)
         if node is None:
             node = type.__call__(cls, *fields)
+            node.__dict__["children"] = node.gather_children()
             node.__dict__.update(node.summary(), key=hash((_stable_hash(cls.__name__), _stable_hash(fields))))
             node = _alive.setdefault(identity, node)  # A backward may be compiling on another thread.
         return node
@@ -34,25 +37,33 @@ def _stable_hash(field: Any) -> int:
 
 
 class Node(metaclass=_Interned):
-    """Equal nodes are one object, so common subexpressions are shared. Fields are given by position."""
+    """A frozen dataclass whose fields are given by position. Equal nodes are one object, and so are shared.
 
+    Its `children` are the values of the fields whose types allow a node: first the single ones, and then the members
+    of the tuples. So a child may also be an int, or None.
+    """
+
+    not_children: ClassVar[tuple[str, ...]] = ()  # Fields that walks and rewrites leave alone, whatever their types.
+
+    children: tuple[Any, ...]
     key: int  # The same in every process, so that ordering by it gives the same kernel text.
     axes: frozenset[Any]  # The loop axes that it depends on.
     reads: bool  # Whether it depends on memory.
     depth: int
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        """The nodes and ints that it is made of."""
-        return ()
+    def gather_children(self) -> tuple[Any, ...]:
+        return _flattened([self.__dict__[name] for name in _child_fields(type(self))])
 
     def rebuilt(self, children: Sequence[Any]) -> Any:
-        """The same operation on other children, simplified."""
-        return self
+        """The same operation on other children. A class that can then simplify itself overrides this."""
+        fields, rest = {name: self.__dict__[name] for name in _field_names(type(self))}, iter(children)
+        for name in _child_fields(type(self)):
+            fields[name] = _refilled(fields[name], rest)
+        return type(self)(*fields.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is interned too."""
-        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        return type(self), tuple(self.__dict__[name] for name in _field_names(type(self)))
 
     def summary(self) -> dict[str, Any]:
         axes: frozenset[Any] = frozenset()
@@ -62,6 +73,39 @@ class Node(metaclass=_Interned):
                 axes = axes | child.axes if axes else child.axes
                 reads, depth = reads or child.reads, max(depth, child.depth)
         return {"axes": axes, "reads": reads, "depth": depth + 1}
+
+
+@functools.cache
+def _field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+@functools.cache
+def _child_fields(cls: Any) -> list[str]:
+    hints = typing.get_type_hints(cls)
+    types = {name: _types_in(hints[name]) for name in _field_names(cls) if name not in cls.not_children}
+    names = [name for name in types if any(kind is Any or isinstance(kind, _Interned) for kind in types[name])]
+    return sorted(names, key=lambda name: tuple in types[name])
+
+
+def _types_in(hint: Any) -> list[Any]:
+    """All that an annotation mentions, such as `tuple` and `Expr` in `tuple[Expr, ...] | None`."""
+    return [typing.get_origin(hint) or hint, *(kind for part in typing.get_args(hint) for kind in _types_in(part))]
+
+
+def _flattened(values: Iterable[Any]) -> tuple[Any, ...]:
+    flat: list[Any] = []
+    for value in values:
+        if type(value) is tuple:
+            flat += _flattened(value)
+        else:
+            flat.append(value)
+    return tuple(flat)
+
+
+def _refilled(old: Any, new: Iterator[Any]) -> Any:
+    """The next of `new`, or as many as fill the tuple `old`."""
+    return tuple([_refilled(part, new) for part in old]) if type(old) is tuple else next(new)
 
 
 def axes_of(*items: Any) -> frozenset[Any]:

@@ -23,12 +23,7 @@ class Coordinate(Axis):
 
     value: Index
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.value,)
-
-    def rebuilt(self, children: Sequence[Any]) -> Ix:
-        return Coordinate(self.name, self.start, self.stop, *children)
+    not_children = ("start", "stop")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,10 +32,6 @@ class Holds(Expr):
 
     condition: Index
     dtype = torch.bool
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.condition,)
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return holds(*children)
@@ -53,10 +44,6 @@ class Live(Expr):
     axis: Axis
     dtype = torch.bool
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.axis,)
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return TRUE
 
@@ -68,10 +55,6 @@ class Logic(Expr):
     op: str
     args: tuple[Expr, ...]
     dtype = torch.bool
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.args
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return negated(*children) if self.op == "not" else _joined(self.op, children)
@@ -90,10 +73,6 @@ class Fetch(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.buffer.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index, self.guard
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         buffer, index, guard = children
         return const(0, self.dtype) if guard is FALSE else Fetch(buffer, index, guard, self.width)
@@ -110,10 +89,6 @@ class Lane(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.fetch.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.fetch,)
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return Lane(children[0], self.number) if isinstance(children[0], Fetch) else children[0]
 
@@ -124,14 +99,6 @@ class Put(Store):
 
     guard: Expr
     others: tuple[Expr, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index, self.guard, self.value, *self.others
-
-    def rebuilt(self, children: Sequence[Any]) -> Put:
-        buffer, index, guard, value, *others = children
-        return Put(buffer, index, value, self.combine, guard, tuple(others))
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,13 +112,6 @@ class Exchange(Statement):
     result: Load
     value: Expr
     carry: Load | None
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.result, self.value, self.carry
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Exchange(self.op, *children)
 
 
 def holds(condition: Ix) -> Expr:

@@ -54,7 +54,8 @@ def join_stores(assumed: Assumptions, code: Assign) -> Assign:
     puts = [put for put in dict.fromkeys(code.stores) if isinstance(put, Put) and put.guard is not FALSE]
     order = {put: number for number, put in enumerate(puts)}  # Where a scatter hits one place twice, the last wins.
     runs = sorted(_runs(assumed, puts), key=lambda run: order[run[0]])
-    return Assign(tuple(first.rebuilt([*first.children, *(put.value for put in rest)]) for first, *rest in runs))
+    joined = [Put(x.buffer, x.index, x.value, x.combine, x.guard, tuple(y.value for y in rest)) for x, *rest in runs]
+    return Assign(tuple(joined))
 
 
 def _runs(assumed: Assumptions, items: Sequence[Any]) -> list[list[Any]]:
