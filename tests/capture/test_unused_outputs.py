@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_values, compile_recorded
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 class AddsALoss(torch.autograd.Function):
@@ -18,6 +19,26 @@ class AddsALoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad, torch.ones((), device=grad.device)
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        return (x * scale).round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def gradient_of_none(x, w):
+    scale = w.sqrt()
+    return StraightThrough.apply(x, scale), scale * 2, StraightThrough.apply(w, x)
+
+
+def list_ops(x, w):
+    a, b = torch._foreach_sqrt([x, w])
+    return *torch._foreach_div([a, b], [x, w]), a * b
 
 
 def separate(x, w):
@@ -53,8 +74,11 @@ def across_a_break(x, w):
     return b + 1, c * 2, x + w
 
 
+PROGRAMS = [separate, stacked, split, constant_gradient, gradient_of_none, list_ops, changed_input, across_a_break]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [separate, stacked, split, constant_gradient, changed_input, across_a_break])
+@pytest.mark.parametrize("fn", PROGRAMS)
 def test_any_choice_of_outputs(fn, dynamic):
     compiled, record = compile_recorded(fn, dynamic, {"strict": fn is not split})
     for used in itertools.chain.from_iterable(itertools.combinations(range(3), n) for n in (1, 2, 3)):
@@ -93,6 +117,12 @@ def test_a_custom_backward_that_is_not_reached_writes_nothing():
     assert_values(*counts)
 
 
+def test_an_unused_output_of_a_tensor_subclass():
+    x, w = (TwoTensor(torch.zeros(4, device=DEVICE), torch.zeros(4, device=DEVICE)).requires_grad_() for _ in "xw")
+    compile_recorded(separate, options={"strict": True})[0](x, w)[0].sum().backward()
+    assert x.grad.a.tolist() == x.grad.b.tolist() == [2] * 4 and w.grad is None
+
+
 def test_a_graph_with_one_output_has_no_masks():
     compiled, record = compile_recorded(lambda x: (x.sin() * x).sum())
     compiled(torch.randn(5, device=DEVICE, requires_grad=True)).backward()
@@ -105,3 +135,11 @@ def test_compiled_autograd_still_runs_the_graph():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="restride")):
         outputs[1].sum().backward()
     assert_values((x.grad, w.grad), torch.autograd.grad(separate(x, w)[1].sum(), (x, w)))
+
+
+def test_a_jagged_output_keeps_the_graph_in_eager_and_says_why():
+    values, w = (torch.rand(n, 3, device=DEVICE, requires_grad=True) for n in (5, 1))
+    x = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 2, 5], device=DEVICE))
+    with pytest.warns(UserWarning, match="the ragged size of a nested tensor"):
+        compile_recorded(lambda x, w: (w * 2, x.sin()))[0](x, w)[0].sum().backward()
+    assert values.grad is None and w.grad.tolist() == [[2] * 3]

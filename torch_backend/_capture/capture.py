@@ -89,7 +89,7 @@ class Capture:
         self._forward: Compiled
         self._marks: Marks | None = None
         self._trained: Any = None
-        self._reach: Reach | None = None
+        self._reach: Callable[[], Reach | None] = lambda: None
         self._bundle: bytes | None = None
         self.captured: Captured | None = None
 
@@ -128,8 +128,8 @@ class Capture:
                 reason = Rejected(OVERLAP)
             self._observe(Outcome("inference", module, None, excuse(reason, self._source, self._options)))
             return module.forward
-        if self._trained and self._reach:
-            amend_autograd_function(self._trained, self._reach)
+        if self._trained and (reach := self._reach()):
+            amend_autograd_function(self._trained, reach)
         executable = self._forward.executable
         if self._marks is not None:
             compiled = without_wrapper(self._forward.run, self._marks)
@@ -173,12 +173,12 @@ class Capture:
             held.finish()
         return held
 
-    def _take_reach(self, reach: Reach) -> None:
+    def _take_reach(self, reach: Callable[[], Reach]) -> None:
         self._reach = reach
 
     def _take_bundle(self, entry: Any) -> None:
         try:
-            self._bundle = None if self._marks is not None else bundle_bytes(entry, self._reach)
+            self._bundle = None if self._marks is not None else bundle_bytes(entry, self._reach())
         except Exception as error:
             logger.info("restride: a graph cannot be stored: %s", error)
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_backend._ops.usage import Reach, members
 
@@ -100,9 +101,20 @@ def _amend(function: Any, facts: Any, reach: Reach) -> None:
     function._compiled_autograd_key = staticmethod(key_for_compiled_autograd)
 
 
-def _zeros_like_later(x: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """It does not keep `x` alive."""
-    return functools.partial(torch.zeros, x.shape, dtype=x.dtype, layout=x.layout, device=x.device)
+def _zeros_like_later(x: Any) -> Callable[[], Any]:
+    """It does not keep the values of `x` alive. The backward graph was traced for a gradient of the same class."""
+    if not is_traceable_wrapper_subclass(x):
+        return functools.partial(torch.zeros, x.shape, dtype=x.dtype, layout=x.layout, device=x.device)
+    names, context = x.__tensor_flatten__()
+    parts = {name: getattr(x, name) for name in names}
+    zeros = {name: _zeros_like_later(part) for name, part in parts.items() if _holds_values(part)}
+    structure = {name: part for name, part in parts.items() if name not in zeros}  # Such as offsets, or a device mesh.
+    unflatten, shape, strides = type(x).__tensor_unflatten__, x.size(), x.stride()
+    return lambda: unflatten(structure | {name: make() for name, make in zeros.items()}, context, shape, strides)
+
+
+def _holds_values(part: Any) -> bool:
+    return isinstance(part, torch.Tensor) and (part.is_floating_point() or part.is_complex())
 
 
 def _failing_in_backward(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -9,8 +9,10 @@ where it enters a node that more outputs reach, and an input that no used output
 
 import contextlib
 import functools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
@@ -19,15 +21,16 @@ from torch import Tensor
 from torch._functorch._aot_autograd import graph_capture
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd.graph import Node
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from torch_backend._ops.usage import Group, Reach, used_groups
 
 
 @contextlib.contextmanager
-def masking_unused_outputs(found: Callable[[Reach], None]) -> Iterator[None]:
-    """Acts on the joint graph that AOTAutograd traces meanwhile, and gives `found` its reach."""
+def masking_unused_outputs(found: Callable[[Callable[[], Reach]], None]) -> Iterator[None]:
+    """Acts on the joint graph that AOTAutograd traces meanwhile, and tells `found` how to get its reach then."""
     create_joint = graph_capture.create_joint
 
     def create_masked_joint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -44,31 +47,57 @@ def masking_unused_outputs(found: Callable[[Reach], None]) -> Iterator[None]:
         yield
 
 
-def _add_masks(primals: Sequence[Any], outputs: Sequence[Any]) -> Reach:
+@dataclass
+class _Arrivals:
+    """The outputs that lead to a node, and for each of its results, those whose gradients have got there.
+
+    A path does not prove that a gradient comes along it: a custom function may return None for an input.
+    """
+
+    possible: Group
+    actual: dict[int, Group] = field(default_factory=lambda: defaultdict(int))
+
+    def of_all_results(self) -> Group:
+        return functools.reduce(operator.or_, self.actual.values(), 0)
+
+
+class _Flags:
+    """Whether a group is used, as a value of the graph. One call serves all the groups that are known by then."""
+
+    def __init__(self) -> None:
+        self.positions: dict[Group, int] = {}
+        self._call = functools.cache(used_groups)
+
+    def expect(self, group: Group) -> int:
+        return self.positions.setdefault(group, len(self.positions))
+
+    def is_used(self, group: Group) -> Tensor:
+        position = self.expect(group)
+        return self._call(len(self.positions))[position]
+
+
+def _add_masks(primals: Sequence[Any], outputs: Sequence[Any]) -> Callable[[], Reach]:
+    edges = {1 << n: get_gradient_edge(x) for n, x in enumerate(outputs) if _node_of(x)}
     roots: dict[Node, Group] = defaultdict(int)
-    for n, x in enumerate(outputs):
-        if node := _node_of(x):
-            roots[node] |= 1 << n
-    reach = _propagated(roots)
-    everything = sum(roots.values())
-    groups: dict[Group, int] = {}
-    flags = functools.cache(lambda: used_groups(len(groups)))
-
-    def flag_for(node: Node) -> Callable[[], Tensor]:
-        position = groups.setdefault(reach[node], len(groups))
-        return lambda: flags()[position]
-
+    for output, edge in edges.items():
+        roots[edge.node] |= output
+    reach, everything, flags = _propagated(roots), sum(edges), _Flags()
+    arrivals = {node: _Arrivals(group) for node, group in reach.items()}
+    for output, edge in edges.items():
+        arrivals[edge.node].actual[edge.output_nr] |= output
     for node, group in reach.items():
-        joins = [following is not None and reach[following] != group for following, _ in node.next_functions]
-        if any(joins):
-            _mask_gradients(node, joins, flag_for(node))
-        if group != everything and isinstance(node, torch.autograd.function.BackwardCFunction):
-            _mask_writes(node, primals, flag_for(node))
-    return Reach(everything, tuple(reach.get(_node_of(x), 0) for x in primals), tuple(groups))
+        if any(following is not None and reach[following] != group for following, _ in node.next_functions):
+            flags.expect(group)
+        _mask_gradients(node, arrivals, flags)
+        if group != everything and isinstance(node, BackwardCFunction):
+            flags.expect(group)
+            _mask_writes(node, primals, functools.partial(flags.is_used, group))
+    at_inputs = [arrivals.get(_node_of(x), _Arrivals(0)) for x in primals]
+    return lambda: Reach(everything, tuple(each.of_all_results() for each in at_inputs), tuple(flags.positions))
 
 
 def _node_of(x: Any) -> Any:
-    return torch.autograd.graph.get_gradient_edge(x).node if isinstance(x, Tensor) and x.requires_grad else None
+    return get_gradient_edge(x).node if isinstance(x, Tensor) and x.requires_grad else None
 
 
 def _propagated(roots: Mapping[Node, Group]) -> dict[Node, Group]:
@@ -94,14 +123,37 @@ def _propagated(roots: Mapping[Node, Group]) -> dict[Node, Group]:
     return reach
 
 
-def _mask_gradients(node: Node, joins: Sequence[bool], is_used: Callable[[], Tensor]) -> None:
-    def masked(x: Any) -> Any:
-        if is_traceable_wrapper_subclass(x):
-            return transform_subclass(x, lambda _, inner: masked(inner))
-        is_gradient = isinstance(x, Tensor) and x.layout == torch.strided and (x.is_floating_point() or x.is_complex())
-        return torch.where(is_used(), x, x.new_zeros(())) if is_gradient else x
+def _mask_gradients(node: Node, arrivals: Mapping[Any, _Arrivals], flags: _Flags) -> None:
+    """The hook must not refer to a node, since the collector cannot free a cycle through one."""
+    own, targets = arrivals[node], [(arrivals.get(following), slot) for following, slot in node.next_functions]
+    is_custom, is_list_op = isinstance(node, BackwardCFunction), node.name().startswith("Foreach")
 
-    node.register_hook(lambda results, _: tuple(masked(x) if join else x for x, join in zip(results, joins)))
+    def senders(position: int, members: int) -> Group:
+        if is_custom:  # Eager gives it zeros for None.
+            return own.possible
+        if is_list_op and position < len(targets) - len(targets) % members:  # The rest is an operand of all members.
+            return own.actual[position % members]
+        return own.of_all_results()
+
+    def send(gradients: Sequence[Any], incoming: Sequence[Any]) -> tuple[Any, ...]:
+        results = [*gradients]
+        for position, (x, (target, slot)) in enumerate(zip(gradients, targets, strict=True)):
+            if x is not None and target is not None:
+                group = senders(position, len(incoming))
+                target.actual[slot] |= group
+                if group != target.possible:
+                    results[position] = _masked(x, flags.is_used(group))
+        return tuple(results)
+
+    if targets:
+        node.register_hook(send)
+
+
+def _masked(x: Any, is_used: Tensor) -> Any:
+    if is_traceable_wrapper_subclass(x):
+        return transform_subclass(x, lambda _, inner: _masked(inner, is_used))
+    is_gradient = isinstance(x, Tensor) and x.layout == torch.strided and (x.is_floating_point() or x.is_complex())
+    return torch.where(is_used, x, x.new_zeros(())) if is_gradient else x
 
 
 def _mask_writes(node: Node, primals: Sequence[Any], is_used: Callable[[], Tensor]) -> None:

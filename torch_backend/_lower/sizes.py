@@ -38,6 +38,8 @@ class Sizes:
         """Learn that `value` is found at `source`. Returns the assignment to make, if that is news."""
         if not isinstance(value, torch.SymInt):
             return []
+        if value.node.is_nested_int():
+            raise Rejected("the ragged size of a nested tensor is not a number")
         self._env, expr = value.node.shape_env, value.node.expr
         if expr in self._bound or expr.free_symbols <= self._bound.keys():
             return []

@@ -36,7 +36,8 @@ class Reach:
 
 def _used_groups(count: int) -> Tensor:
     """Compiled autograd runs the graph by itself, and then every group counts as used."""
-    return torch.tensor(getattr(_current, "flags", None) or [True] * count, dtype=torch.bool, device="cpu")
+    flags = getattr(_current, "flags", None) or [True] * count
+    return torch.tensor(flags[:count], dtype=torch.bool, device="cpu")
 
 
 _library = torch.library.Library("restride", "FRAGMENT")
