@@ -79,6 +79,14 @@ def test_a_change_after_compiling(change, first):
             assert_values(compiled(x), fn(x))
 
 
+def test_a_kernel_replaced_for_the_backward_pass_alone():
+    compiled, x = compile_recorded(lambda x: x.tanh() * 2)[0], torch.zeros(9, requires_grad=True)
+    for is_changed in (True, False, True):
+        y = compiled(x).sum()
+        with replaced("tanh_backward", lambda grad, y: grad * 7) if is_changed else contextlib.nullcontext():
+            assert torch.autograd.grad(y, x)[0].tolist() == [14 if is_changed else 2] * 9
+
+
 @contextlib.contextmanager
 def flushing_denormals():
     torch.set_flush_denormal(True)
@@ -119,6 +127,21 @@ def test_the_cache_holds_nothing_that_a_changed_torch_made(change, fn):
                 assert_values(torch.compile(fn, backend="restride")(x), fn(x))
         compiled.append(compile_graph.called)
     assert compiled[0] and not compiled[-1]
+
+
+def test_the_cache_does_not_take_a_bound_method_for_torchs_own():
+    class Attention:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def run(self, *args):
+            return ATTENTION(*args, scale=self.scale)
+
+    x = torch.rand(5, 2, 16)
+    for scale in (9.0, 0.1):
+        torch._dynamo.reset()
+        with mock.patch.object(F, "scaled_dot_product_attention", Attention(scale).run), torch.no_grad():
+            assert_values(torch.compile(attend, backend="restride")(x), attend(x))
 
 
 def test_a_saved_model_runs_the_users_kernel(tmp_path):

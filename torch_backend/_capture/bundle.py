@@ -17,10 +17,11 @@ from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_backend._capture.fallback import TRANSFORMED, LazyModule, announced
+from torch_backend._capture.fallback import OVERRIDDEN, TRANSFORMED, LazyModule, announced
 from torch_backend._capture.modes import amend_autograd_function, gradient_positions, unless_transformed
 from torch_backend._ir import pickling
 from torch_backend._ir.executable import Executable
+from torch_backend._ops.overrides import overrides, watcher
 from torch_backend._ops.usage import Reach
 from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run
@@ -57,6 +58,8 @@ class HeldBackward(HeldCode):
         self._compile = compile
         eager = announced(lambda: self.graph, source, TRANSFORMED)
         self._checked = unless_transformed(lambda args: (self.run or self.finish())(args), eager, self.gradients)
+        self._overrides_changed = watcher(overrides())
+        self._overridden = announced(lambda: self.graph, source, OVERRIDDEN)
 
     def finish(self) -> Run:
         with _disable_current_modes(), unset_fake_temporarily(), torch.no_grad(), torch._C._DisableAutocast():
@@ -66,7 +69,7 @@ class HeldBackward(HeldCode):
     def __call__(self, inputs: Any) -> Any:
         if self.written:
             torch.autograd.graph.increment_version([inputs[n] for n in self.written])
-        return self._checked(inputs)
+        return self._overridden(*inputs) if self._overrides_changed() else self._checked(inputs)
 
     @functools.cached_property
     def graph(self) -> fx.GraphModule:

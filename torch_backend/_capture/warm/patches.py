@@ -48,6 +48,8 @@ def _origin(function: Any) -> str | None:
         return None if None in (inner, *parts) else f"{inner}({[*function.keywords]} {parts})"
     if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(function)
+    if isinstance(function, types.MethodType | torch.nn.Module):  # Its name does not tell its object's state.
+        return None
     if isinstance(function, types.FunctionType):
         file = function.__code__.co_filename
         is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" + os.sep not in file
