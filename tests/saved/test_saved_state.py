@@ -232,6 +232,40 @@ def test_state_that_a_file_cannot_hold_is_refused(tmp_path, forward):
     assert model.state is None and model.a is tied
 
 
+class Slotted:
+    __slots__ = ("count",)
+
+
+def counts_in_slots(self, x):
+    self.slotted.count += 1
+    return x * self.slotted.count
+
+
+def counts_in_its_class(self, x):
+    type(self).count += 1
+    return x * self.count
+
+
+def counts_in_an_array(self, x):
+    self.array[1] += 1
+    return x * self.array[1].item()
+
+
+def remembers_in_a_set(self, x):
+    is_new = x.dim() not in self.seen
+    self.seen.add(x.dim())
+    return x * 2 if is_new else x
+
+
+@pytest.mark.parametrize("forward", [counts_in_slots, counts_in_its_class, counts_in_an_array, remembers_in_a_set])
+def test_such_state_is_found_in_other_containers(tmp_path, forward):
+    model = module(forward, slotted=Slotted(), array=torch.zeros(2).numpy(), seen=set())
+    model.slotted.count = type(model).count = 0
+    with pytest.raises(RestrideError, match=r"results depend on \w+\.(slotted|count|array|seen)"):
+        shipped(tmp_path, model, randn(4))
+    assert not (model.slotted.count or model.count or model.array.any() or model.seen)
+
+
 def test_a_size_at_which_such_state_matters_is_refused(tmp_path):
     model = module(lambda self, x: counts(self, x) if x.shape[0] == 1 else -x, state=None)
     with pytest.raises(RestrideError, match="dimension 0 of x is 1"):

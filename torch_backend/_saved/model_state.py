@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_backend._saved.containers import contents_of, is_watched_array, write
+
 MISSING = object()
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules", "training"}
 _NUMBERS_AND_TEXT = (bool, int, float, complex, str, bytes)
@@ -26,7 +28,7 @@ class Slot(NamedTuple):
 
 
 class _Holder(NamedTuple):
-    """A dict, list, deque or closure cell, and its contents at one time. Of a dict, only `keys` may matter."""
+    """A container, and its contents at one time."""
 
     name: str
     container: Any
@@ -34,7 +36,7 @@ class _Holder(NamedTuple):
     contents: dict[Any, Any]
 
     def now(self) -> dict[Any, Any]:
-        return _contents(self.container, self.keys)
+        return contents_of(self.container, self.keys)
 
 
 class Snapshot:
@@ -71,11 +73,8 @@ class Snapshot:
         return next((holder.contents[key] for holder in holders), MISSING)
 
     def put(self, slot: Slot, value: Any) -> None:
-        container = next(each.container for each in self._holders if id(each.container) == slot.key[0])
-        if isinstance(container, types.CellType):
-            container.cell_contents = value
-        else:
-            container[slot.key[1]] = value
+        holder = next(each for each in self._holders if id(each.container) == slot.key[0])
+        write(holder.container, holder.now() | {slot.key[1]: value}, [slot.key[1]])
 
     def restore(self, only: frozenset[str] | None = None) -> None:
         """All slots, or `only` those of these names."""
@@ -83,25 +82,16 @@ class Snapshot:
             container, now = holder.container, holder.now()
             keys = [k for k in holder.contents | now if holder.contents.get(k, MISSING) is not now.get(k, MISSING)]
             keys = [key for key in keys if only is None or _child_name(holder.name, key) in only]
-            if isinstance(container, dict):
-                for key in keys:
-                    if key in holder.contents:
-                        container[key] = holder.contents[key]
-                    else:
-                        del container[key]
-            elif keys and isinstance(container, types.CellType):
-                container.cell_contents = holder.contents.get(None)
-            elif keys:
-                container.clear()
-                container.extend(holder.contents.values())
+            if keys:
+                write(container, holder.contents, keys)
 
     def _hold(self, name: str, container: Any, keys: tuple[Any, ...] | None = None) -> list[tuple[str, Any]]:
-        self._holders.append(holder := _Holder(name, container, keys, _contents(container, keys)))
+        self._holders.append(holder := _Holder(name, container, keys, contents_of(container, keys)))
         return [(_child_name(name, key), x) for key, x in holder.contents.items() if key not in _MODULE_INTERNALS]
 
     def _visit(self, name: str, x: Any) -> list[tuple[str, Any]]:
         """What `x` refers to. Objects of the standard library, such as loggers and queues, are not the model's."""
-        if isinstance(x, dict | list | collections.deque):
+        if isinstance(x, dict | list | set | collections.deque) or is_watched_array(x):
             return self._hold(name, x)
         if isinstance(x, tuple):
             return [(_child_name(name, n), item) for n, item in enumerate(x)]
@@ -111,12 +101,22 @@ class Snapshot:
             return [(name, x.func), (name, x.args), (name, x.keywords)]
         if isinstance(x, types.FunctionType):
             return self._visit_function(x)
+        if isinstance(x, type):
+            return [] if _is_library(x.__module__) else [*self._hold(x.__name__, x), (name, x.__bases__)]
         if isinstance(x, torch.nn.Module):
-            return [*self._hold(name, vars(x)), (name, type(x).forward)]
-        is_users = isinstance(x, types.SimpleNamespace) or not _is_library(type(x).__module__)
-        if is_users and not isinstance(x, type) and type(getattr(x, "__dict__", None)) is dict:
-            return self._hold(name, vars(x))
+            return [*self._hold(name, vars(x)), (name, type(x).forward), (name, type(x))]
+        if isinstance(x, types.SimpleNamespace) or not _is_library(type(x).__module__):
+            return self._visit_object(name, x)
         return []
+
+    def _visit_object(self, name: str, x: Any) -> list[tuple[str, Any]]:
+        found: list[tuple[str, Any]] = [(name, type(x))]
+        if type(getattr(x, "__dict__", None)) is dict:
+            found += self._hold(name, vars(x))
+        members = (member for kind in type(x).__mro__ if "__slots__" in vars(kind) for member in vars(kind).items())
+        if slots := tuple(key for key, member in members if isinstance(member, types.MemberDescriptorType)):
+            found += self._hold(name, x, slots)
+        return found
 
     def _visit_function(self, function: types.FunctionType) -> list[tuple[str, Any]]:
         found = [("", inspect.unwrap(function))]
@@ -130,16 +130,6 @@ class Snapshot:
 def _is_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     return package in ("torch", "torch_backend") or package in sys.stdlib_module_names
-
-
-def _contents(container: Any, keys: tuple[Any, ...] | None) -> dict[Any, Any]:
-    if isinstance(container, types.CellType):
-        with contextlib.suppress(ValueError):  # It is empty.
-            return {None: container.cell_contents}
-        return {}
-    if not isinstance(container, dict):
-        return dict(enumerate(container))
-    return dict(container.items()) if keys is None else {key: container[key] for key in keys if key in container}
 
 
 def _child_name(name: str, key: Any) -> str:
