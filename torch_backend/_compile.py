@@ -18,6 +18,8 @@ from torch_backend._graph.long_reductions import split_long_reductions
 from torch_backend._ir.executable import Executable, Launched, Script
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel
 from torch_backend._ir.program import Program
+from torch_backend._lower.library.freezing import constant_nodes
+from torch_backend._lower.precision import narrow
 from torch_backend._lower.saved import Orders
 from torch_backend._lower.translate import Translation, translate
 from torch_backend._observe import log, progress, stages
@@ -69,6 +71,13 @@ def generate_graph(
     module: fx.GraphModule, context: Context, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
 ) -> Generated:
     """`frozen` and `saved` are as for `translate`."""
+    if context.options.precision != "float32" and frozen:
+        inputs = module.graph.find_nodes(op="placeholder")
+        narrow(
+            module.graph, constant_nodes([*module.graph.nodes], [inputs[n] for n in sorted(frozen)]), context.options
+        )
+        module.graph.eliminate_dead_code()
+        module.recompile()
     log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
     progress.doing(f"fusing {len(module.graph.nodes)} ops")
 

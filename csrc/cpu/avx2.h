@@ -8,6 +8,11 @@ namespace restride::isa {
 
 constexpr bool HAS_SLOW_CROSSING = true;
 
+// With the extension "avx_vnni".
+RS_INLINE void add_vnni_dots(I32& sums, I32 signed_bytes, I32 bytes) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(bytes), "x"(signed_bytes));
+}
+
 RS_INLINE u32 lane_bits(I32 mask) {
   u32 bits;
   asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));

@@ -8,6 +8,10 @@ namespace restride::isa {
 
 constexpr bool HAS_SCALE = true;
 
+// With the extensions "vnni" and "bf16".
+RS_INLINE void add_vnni_dots(I32& sums, I32 signed_bytes, I32 bytes) { asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(bytes), "v"(signed_bytes)); }
+RS_INLINE void add_bfloat_dots(F32& sums, F32 a, F32 b) { asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); }
+
 RS_INLINE u32 lane_bits(I32 mask) {
   u16 bits;
   asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(mask));

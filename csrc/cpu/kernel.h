@@ -7,6 +7,7 @@
 #include "math.h"
 #include "packed.h"
 #include "reduce.h"
+#include "rotate.h"
 #include "runs.h"
 #include "stream.h"
 #include "transpose.h"

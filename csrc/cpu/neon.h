@@ -15,6 +15,11 @@ constexpr bool HAS_FMA = true, HAS_PERMUTE = true, HAS_NAN_MAX = true, HAS_SLEEF
     result_;                            \
   })
 
+// With the extension "dot".
+RS_INLINE void add_neon_dots(I32& sums, I32 a, I32 b) {
+  asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+}
+
 RS_INLINE u32 lane_bits(I32 mask) { return RS_INSTRUCTION(U32, "addv %s0, %1.4s", mask & (1 << ramp()))[0]; }
 
 // Table lookups go by byte. For an index past the table, `tbl` gives 0 and `tbx` keeps what was there.

@@ -65,6 +65,23 @@ template <class V> RS_INLINE V v_sqrt(V a) { RS_EACH_LANE(sqrt, a[i]); }
 template <class V> RS_INLINE V v_fma(V a, V b, V c) { RS_EACH_LANE(fma, a[i], b[i], c[i]); }
 RS_INLINE void add_product(F32& sum, F32 a, F32 b) { sum = isa::HAS_FMA ? isa::v_fma(a, b, sum) : a * b + sum; }
 
+// Adds to each lane the products of its two 16-bit integers in `a` and in `b`.
+RS_INLINE void add_pair_dots(I32& sums, I32 a, I32 b) { sums += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
+// The even or the odd bytes, widened to 16 bits.
+RS_INLINE I32 even_signed_bytes(I32 v) { return (I32)((Raw<i16, 2 * W>)v << 8 >> 8); }
+template <class T, bool Odd> RS_INLINE I32 alternate_bytes(I32 v) {
+  using Pairs = Raw<typename Either<same<T, i8>, i16, u16>::type, 2 * W>;
+  return Odd ? (I32)((Pairs)v >> 8) : same<T, i8> ? isa::even_signed_bytes(v) : v & 0x00ff00ff;
+}
+// Adds to each lane the products of its four bytes, exactly. Those of `a` are signed.
+template <class B> RS_INLINE void add_widened_dots(I32& sums, I32 a, I32 b) {
+  isa::add_pair_dots(sums, alternate_bytes<i8, false>(a), alternate_bytes<B, false>(b));
+  isa::add_pair_dots(sums, alternate_bytes<i8, true>(a), alternate_bytes<B, true>(b));
+}
+RS_INLINE void add_signed_dots(I32& sums, I32 a, I32 b) { add_widened_dots<i8>(sums, a, b); }
+RS_INLINE void add_mixed_dots(I32& sums, I32 a, I32 b) { add_widened_dots<u8>(sums, a, b); }
+RS_INLINE void add_nibble_dots(I32& sums, I32 a, I32 b) { add_mixed_dots(sums, a, b); }  // Each byte of `b` is below 16.
+
 // Each lane of `a` is within the range of an i32.
 RS_INLINE HalfI64 short_product(HalfI64 a, HalfI64 b) { return a * b; }
 

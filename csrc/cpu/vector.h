@@ -32,6 +32,9 @@ constexpr int W = RS_BYTES / 4;
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
+template <bool First, class A, class B> struct Either { using type = A; };
+template <class A, class B> struct Either<false, A, B> { using type = B; };
+
 template <class T, int N> struct RawOf { typedef T type __attribute__((vector_size(sizeof(T) * N))); };
 template <class T, int N> using Raw = typename RawOf<T, N>::type;
 template <class V> constexpr int lanes_of = sizeof(V) / sizeof(V{}[0]);

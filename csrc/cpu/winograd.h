@@ -131,8 +131,8 @@ RS_OUTLINE inline bool output_transform(f32* sums, i64 sums_line, const f32* pro
 template <int R, int Widths>
 RS_OUTLINE void convolve_directly(const Patches& at, f32* line, const f32* weights, i64 width, i64 y, i64 x, i64 count) {
   for (int tap = 0; tap < 9; tap++)
-    multiply<isa::add_product, false, R, Widths, 1, true>(line + x * width, width, tap, at.pixels + (y + tap / 3) * at.line + (x + tap % 3) * at.pitch, at.pitch, 1,
-                              weights + tap * at.channels * width, width, count, width, at.channels, {weights});
+    multiply<isa::add_product, BROADCAST_FIRST, R, Widths, 1, true>(line + x * width, width, tap, at.pixels + (y + tap / 3) * at.line + (x + tap % 3) * at.pitch, at.pitch, 1,
+                              weights + tap * at.channels * width, width, count, width, at.channels, Ungrouped{}, {weights});
 }
 
 // `width` output channels of patches that have been transformed. `transformed` is [36, channels, width] and is followed by the
@@ -157,8 +157,8 @@ RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* produ
   for (int point = 0; point < 36; point++)
     for (i64 c = 0, depth; c < at.channels; c += depth, transformed += depth * width) {
       depth = smaller(slab, at.channels - c);
-      multiply<isa::add_product, false, R, Widths, 1, true>(products + point * plane, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
-                                patches, width, depth, {transformed + 4096, depth * width * 4});
+      multiply<isa::add_product, BROADCAST_FIRST, R, Widths, 1, true>(products + point * plane, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
+                                patches, width, depth, Ungrouped{}, {transformed + 4096, depth * width * 4});
     }
   for (i64 y = 0, patch = 0; y < at.rows; y += 4)
     for (i64 x = 0; x < at.columns; x += 4, patch++) {

@@ -73,6 +73,18 @@ template <class V> RS_INLINE V v_fma(V a, V b, V c) {
 // The form that overwrites the sum. The one above would need two register copies, since the factors are used again.
 RS_INLINE void add_product(F32& sum, F32 a, F32 b) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 
+#define RS_OF_TWO(name, a, b)                                \
+  ({                                                         \
+    I32 result_;                                             \
+    asm(name " %2, %1, %0" : "=v"(result_) : "v"(a), "v"(b)); \
+    result_;                                                 \
+  })
+// The addition is assembly too, or GCC would regroup the sums of a tile and run out of registers.
+RS_INLINE void add_pair_dots(I32& sums, I32 a, I32 b) { asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(RS_OF_TWO("vpmaddwd", a, b))); }
+// vpmaddubsw saturates, but not with these small factors.
+RS_INLINE I32 even_signed_bytes(I32 v) { return RS_OF_TWO("vpmaddubsw", splat<i32>(0x00010001), v); }
+RS_INLINE void add_nibble_dots(I32& sums, I32 a, I32 b) { add_pair_dots(sums, RS_OF_TWO("vpmaddubsw", b, a), splat<i32>(0x00010001)); }
+
 template <class T, class H> RS_INLINE Raw<T, W / 2> convert_half(H v) {
   using To = Raw<T, W / 2>;
   if constexpr (same<H, Raw<i32, W / 2>> && same<T, i64>) return RS_CONVERT(To, "vpmovsxdq", v);

@@ -57,4 +57,4 @@ def fill_winograd_weights(tensors, shapes):
     """The routine reads the transformed weights, and its body the taps that they stand for."""
     taps, points = (next(x.view(s) for x, s in zip(tensors, shapes) if s[1:3] == (n, n)) for n in (3, 6))
     factors = torch.tensor(WINOGRAD)
-    points.copy_(torch.einsum("ar,bs,prscw->pabcw", factors, factors, taps))
+    points.copy_(torch.einsum("ar,bs,prs...->pab...", factors, factors, taps))

@@ -47,6 +47,8 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
         if share == 1 and len(sources) < FUSION.most_sources:
             sources |= {source} if len(summary.sources) > FUSION.most_sources else {source, *summary.sources}
     follows = any(known[read.view].reduces or known[read.view].after_reduction for read in reads)
+    if any(isinstance(read.view, Multiplied) for read in reads):  # It belongs to that product, whatever scales it.
+        follows = False
     reduces = bool(find(Reduce, view.element))
     taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
     before = max((known[source].chain for source in inputs if not known[source].reduces), default=0)

@@ -13,14 +13,13 @@ import torch
 
 from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, summarize
 from torch_backend._graph.epilogues import find_epilogues
-from torch_backend._graph.group import FusionGroup
+from torch_backend._graph.group import FusionGroup, is_rotated
 from torch_backend._graph.in_place import in_place
 from torch_backend._graph.product_rules import Place
 from torch_backend._graph.regions import indices_read
 from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
-from torch_backend._ir.products import Dot
 from torch_backend._ir.view import Assembled, Computed, Multiplied, Read, View
 from torch_backend._symbolic.index import Axis
 from torch_backend._symbolic.layout import only_axes, stride_order
@@ -40,7 +39,11 @@ def _needed(steps: list[FusedKernel | EagerCall], graph: Graph) -> list[FusedKer
     read = [leaf for step in steps if isinstance(step, EagerCall) for leaf in step.inputs] + leaves(graph.outputs)
     used = {leaf.name for leaf in read if isinstance(leaf, Opaque)} | {buffer.name for buffer in buffers_in(read)}
     used |= {buffer.name for step in steps if isinstance(step, FusedKernel) for buffer in step.kernel.buffers}
-    return [step for step in steps if isinstance(step, FusedKernel) or not step.pure or step.name in used]
+
+    def is_used(call: EagerCall) -> bool:
+        return not used.isdisjoint([call.name, *(memory.buffer.name for _, memory in call.results)])
+
+    return [step for step in steps if isinstance(step, FusedKernel) or not step.pure or is_used(step)]
 
 
 def _reads(view: View) -> list[Read]:
@@ -55,7 +58,7 @@ def _share_a_factor(products: Sequence[Multiplied], group: FusionGroup) -> bool:
     dots: list[Any] = [view.element for view in (*products, *group.finishes)]
     if not (products and group.finishes) or len(group.stored) + len(products) > FUSION.most_products:
         return False
-    return all(type(dot) is Dot and dot.left is dots[0].left for dot in dots)
+    return all(dot.is_plain and dot.left is dots[0].left for dot in dots)
 
 
 class _Fusion:
@@ -155,7 +158,8 @@ class _Fusion:
 
     def _fits(self, view: View, group: FusionGroup) -> bool:
         uses, summary = group.uses[view], self.summaries[view]
-        repeated = (len(uses) - 1) * summary.ops
+        copies = 1 if is_rotated(view) else len(uses)
+        repeated = (copies - 1) * summary.ops
         if group.size > FUSION.most_nodes or len(uses) > FUSION.most_uses or repeated > FUSION.most_repeated_ops:
             return False
         if any(use.depth > FUSION.most_depth or read.depth > FUSION.most_index_depth for read, use in uses.items()):
@@ -166,8 +170,7 @@ class _Fusion:
             return group.can_multiply(view)
         if not summary.reduces:
             return True
-        (read, use), *others = uses.items()
-        return not others and not use.guarded and group.can_reduce(read)
+        return copies == 1 and all(not use.guarded and group.can_reduce(read) for read, use in uses.items())
 
     def _should_inline(self, view: View, readers: list[FusionGroup], is_side_output: bool) -> bool:
         summary = self.summaries[view]

@@ -9,7 +9,7 @@ import torch
 from torch_backend._graph.costs import Summary, crosses, evaluations
 from torch_backend._graph.product_rules import Place, can_join, can_score, evaluations_inside, placed_reads
 from torch_backend._graph.thresholds import FusionTuning
-from torch_backend._ir.expr import Expr, Load, Reduce
+from torch_backend._ir.expr import Expr, Load, Reduce, Rotated
 from torch_backend._ir.graph import FusedKernel, Memory
 from torch_backend._ir.kernel import Store, pointwise_kernel
 from torch_backend._ir.products import Dot
@@ -88,7 +88,8 @@ class FusionGroup:
     def can_reduce(self, read: Read) -> bool:
         """Whether the reduction behind `read` would be done once for each of its results, on the group's one row."""
         assert isinstance(read.view, Computed)
-        if self.sealed or self.finishes or self.products or not read.axes <= set(self.axes) or _is_looked_up(read):
+        moves = axes_of(*read.indices[:-1]) if is_rotated(read.view) else read.axes
+        if self.sealed or self.finishes or self.products or not moves <= set(self.axes) or _is_looked_up(read):
             return False
         row, own = self._row_of(expansion(read)), row_axes(*find(Reduce, read.view.element))
         return self.row in (None, row) and points(row) <= points(own)
@@ -161,6 +162,11 @@ class FusionGroup:
         views = dict.fromkeys([*self.stored, *(read.view for read in self.inlined)])
         stored: Mapping[View, Memory] = self.stored
         return FusedKernel(kernel, self.device, target, tuple(views), stored)
+
+
+def is_rotated(view: View) -> bool:
+    """Its last dimension is then a row in a local buffer, which a kernel may read anywhere."""
+    return isinstance(view, Computed) and isinstance(view.element, Rotated)
 
 
 def _is_looked_up(read: Read) -> bool:

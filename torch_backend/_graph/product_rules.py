@@ -48,7 +48,7 @@ def can_join(axes: Sequence[Axis], present: Sequence[Dot], view: Multiplied, rea
     """Whether a kernel over `axes` could compute these reads with the reuse that the product has by itself."""
     dots: list[Any] = [view.at(read.indices) for read in reads]
     every = [*present, *dots]
-    if len(every) > (FUSION.most_products if all(type(dot) is Dot for dot in every) else 1):
+    if len(every) > (FUSION.most_products if all(dot.is_plain for dot in every) else 1):
         return False
     if (
         len(reads) * points(axes) > hint(view.numel)
@@ -66,7 +66,7 @@ def can_join(axes: Sequence[Axis], present: Sequence[Dot], view: Multiplied, rea
 def can_score(axes: Sequence[Axis], attention: Dot, view: Multiplied, read: Read) -> bool:
     """Whether the product is one of queries and keys, each of which attention would compute once."""
     dot, key = view.at(read.indices), attention.over[0]
-    if type(dot) is not Dot or (key in dot.left.axes) == (key in dot.right.axes):
+    if type(dot) is not Dot or dot.dtype != attention.dtype or (key in dot.left.axes) == (key in dot.right.axes):
         return False
     (own,), (found,) = _sides(only_axes(view.own_indices), [view.element]), _sides(axes, [dot])
     queries = 1 if key in dot.right.axes else 2

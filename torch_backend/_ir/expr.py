@@ -189,14 +189,24 @@ class Reduce(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Order(Reduce):
-    """The index along the one axis of the `value` that is `upto`-th from the least, of which `count` are wanted.
+class OfStoredRow(Reduce):
+    """Element `upto` of `count`, which a microkernel computes from all of `value` along the one axis."""
+
+    upto: Ix
+    count: Extent
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Order(OfStoredRow):
+    """The index of the `value` that is `upto`-th from the least.
 
     Values are integers. `op` is a `Ties` of `csrc/cpu/sort.h`: the order among equal values.
     """
 
-    upto: Ix
-    count: Extent
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rotated(OfStoredRow):
+    """The row after a Hadamard transform of each block of it. `op` is the length of a block."""
 
 
 def const(value: float, dtype: torch.dtype) -> Const:

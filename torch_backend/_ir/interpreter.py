@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Order, Reduce, identity
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Order, Reduce, Rotated, identity
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import (
     Allocate,
@@ -29,6 +29,7 @@ from torch_backend._ir.loops import (
     stores_in,
 )
 from torch_backend._ir.products import Dot
+from torch_backend._ops.narrow import rotated
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Size, Sum
 from torch_backend._symbolic.node import find
 
@@ -133,6 +134,11 @@ class _Scope:
                 order = np.broadcast_to(inner[x.value], inner.shape).argsort(0, kind="stable")
                 places = np.broadcast_to(self[x.upto], self.shape)[None].clip(0, len(order) - 1)
                 return np.take_along_axis(order, places, 0)[0].astype(self[identity("add", x.dtype)].dtype)
+            case Rotated():
+                inner = self.over(x.over)
+                rows = torch.from_numpy(np.array(np.broadcast_to(inner[x.value], inner.shape))).movedim(0, -1)
+                places = np.broadcast_to(self[x.upto], self.shape)[..., None].clip(0, rows.shape[-1] - 1)
+                return np.take_along_axis(rotated(rows, int(x.op)).numpy(), places, -1)[..., 0]
             case Reduce():
                 return self._reduce(x)
         assert isinstance(x, Apply), f"{x} has no value here"

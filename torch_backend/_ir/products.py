@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Expr, Reduce, apply, cases, const, where
+from torch_backend._ir.expr import Expr, Reduce, apply, cases, const, iota, where
 from torch_backend._symbolic.index import Axis, Ix
 from torch_backend._symbolic.node import axes_of, substitute, walk
 
@@ -37,8 +37,37 @@ class Dot(Expr):
         return self.axes - self.right.axes, self.axes - self.left.axes
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it may share a kernel with other products."""
+        return not isinstance(self, Attention | Window)
+
+    @property
     def meaning(self) -> Expr:
         return Reduce("add", self.over, self.left.to(self.dtype) * self.right.to(self.dtype), None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupedDot(Dot):
+    """The last axis of `over` goes through a group, whose int32 sum from `start` joins the total times `scale`.
+
+    Each of those two moves with one side at most. With `nibbles`, `right` is a byte of two unsigned weights: the low
+    half for the first four of every eight terms, and the high half for the rest.
+    """
+
+    start: Expr
+    scale: Expr
+    nibbles: bool
+
+    @property
+    def meaning(self) -> Expr:
+        *groups, term = self.over
+        right = nibble(self.right, term // 4 % 2) if self.nibbles else self.right
+        group = Reduce("add", (term,), self.left.to(torch.int32) * right.to(torch.int32), None) + self.start
+        return Reduce("add", tuple(groups), group.to(self.dtype) * self.scale, None)
+
+
+def nibble(byte: Expr, half: Ix) -> Expr:
+    return (byte >> iota(4 * half, torch.int32)) & 15
 
 
 class Softmax(enum.Enum):

@@ -6,11 +6,12 @@ Each adds to every 32-bit lane of a vector of sums the products of a few neighbo
 from dataclasses import dataclass
 
 import torch
-from torch import float32
+from torch import bfloat16, float32, int8, int32, uint8
 
 from torch_backend._target import CpuTarget
 
 WORD_BYTES = 4
+uint4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,20 @@ class Tile:
 
 
 FLOAT_TILE = Tile("add_product", (float32, float32), float32, packed=1)  # It takes any factors, once they are widened.
-TILES = (FLOAT_TILE,)
+TILES = (
+    FLOAT_TILE,
+    Tile("add_bfloat_dots", (bfloat16, bfloat16), float32, packed=2, needs="bf16"),
+    Tile("add_vnni_dots", (int8, uint8), int32, packed=4, needs="vnni"),
+    Tile("add_vnni_dots", (int8, uint8), int32, packed=4, needs="avx_vnni"),
+    Tile("add_neon_dots", (int8, int8), int32, packed=4, needs="dot"),
+    Tile("add_mixed_dots", (int8, uint8), int32, packed=4, cycles=1.25, registers=2),
+    Tile("add_signed_dots", (int8, int8), int32, packed=4, cycles=1.25, registers=2),
+    # Nibbles are always the panel. A step takes the low and then the high ones, each with a broadcast word.
+    Tile("add_vnni_dots", (int8, uint4), int32, packed=8, needs="vnni", cycles=1, registers=2),
+    Tile("add_vnni_dots", (int8, uint4), int32, packed=8, needs="avx_vnni", cycles=1, registers=2),
+    Tile("add_neon_dots", (int8, uint4), int32, packed=8, needs="dot", cycles=1, registers=2),
+    Tile("add_nibble_dots", (int8, uint4), int32, packed=8, cycles=2, registers=2),
+)
 
 
 def fastest_tile(left: torch.dtype, right: torch.dtype, target: CpuTarget) -> Tile:

@@ -8,7 +8,7 @@ from torch_backend._schedule.row_passes import staged
 
 
 def prepare(kernel: Kernel, row_cache_bytes: int = 0) -> Kernel:
-    """The result's only `Reduce` is a stored row's `Order`. Its axes start at 0, outermost in memory first."""
+    """The result's only `Reduce` is an `OfStoredRow`. Its axes start at 0, outermost in memory first."""
     kernel = staged(split(kernel))
     if len(kernel.stages) == 1:
         return merged(ordered(kernel))

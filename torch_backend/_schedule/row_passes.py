@@ -5,10 +5,11 @@ for i: for j: out[i, j] = x[i, j] - max(x[i, r] for r)
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-from torch_backend._ir.expr import Buffer, Load, Order, Reduce
+from torch_backend._ir.expr import Buffer, Load, OfStoredRow, Reduce, Rotated
 from torch_backend._ir.kernel import Kernel, Stage, Store
-from torch_backend._symbolic.index import Axis
+from torch_backend._symbolic.index import Axis, stride_along
 from torch_backend._symbolic.node import axes_of, find, replace, substitute
 
 
@@ -24,15 +25,27 @@ def staged(kernel: Kernel) -> Kernel:
     levels: dict[Reduce, int] = {}
     results: dict[Reduce, Load] = {}
     passes: dict[tuple[int, tuple[Axis, ...], bool], list[Store]] = {}
+    rows: dict[tuple[Any, ...], Buffer] = {}  # A row is computed once, however many of its elements are read.
     for number, reduction in enumerate(reductions):  # Inner ones come first.
         level = levels[reduction] = max((levels[inner] + 2 for inner in find(Reduce, *reduction.children)), default=0)
         is_scan, axis, value = reduction.upto is not None, reduction.over[0], replace(reduction.value, results)
-        if isinstance(reduction, Order):  # Its keys are stored, and then sorted.
-            keys, place = Buffer(f"keys{number}", value.dtype, axis.extent), Axis(f"place{number}", 0, reduction.count)
-            passes.setdefault((level, reduction.over, False), []).append(Store(keys, axis, value, None))
-            buffer = Buffer(f"order{number}", value.dtype, reduction.count)
-            ordered = Order(reduction.op, reduction.over, Load(keys, axis), place, reduction.count)
-            passes[level + 1, (place,), False] = [Store(buffer, place, ordered, None)]
+        if (same := (type(reduction), reduction.op, reduction.over, value)) in rows:
+            buffer = rows[same]
+        elif isinstance(reduction, OfStoredRow):
+            if not (
+                isinstance(reduction, Rotated) and isinstance(value, Load) and stride_along(value.index, axis) == 1
+            ):
+                copy = Store(Buffer(f"keys{number}", value.dtype, axis.extent), axis, value, None)
+                passes.setdefault((level, reduction.over, False), []).append(copy)
+                value = copy.place
+            buffer, place = (
+                Buffer(f"order{number}", value.dtype, reduction.count),
+                Axis(f"place{number}", 0, reduction.count),
+            )
+            result = type(reduction)(reduction.op, reduction.over, value, place, reduction.count)
+            passes[level + 1, (place,), False] = [Store(buffer, place, result, None)]
+            if isinstance(reduction, Rotated):
+                rows[same] = buffer
         else:
             buffer = Buffer(f"total{number}", reduction.dtype, axis.extent if is_scan else 1)
             store = Store(buffer, axis if is_scan else 0, value, reduction.op)

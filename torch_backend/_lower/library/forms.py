@@ -15,6 +15,7 @@ from torch_backend._lower.library.convolutions import convolution, convolution_b
 from torch_backend._lower.library.matrix_calls import batched_product, matrix_product
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.table import aten
+from torch_backend._ops.narrow import narrow_product
 from torch_backend._symbolic.index import Size, hint
 from torch_backend._symbolic.node import find
 
@@ -35,6 +36,8 @@ def may_be_empty(arg: Any) -> bool:
 
 def is_valid(node: fx.Node, args: Any) -> bool:
     """Tracing lets through some calls that eager refuses. A form that takes the call apart would compute them."""
+    if node.target is narrow_product:
+        return True
     if node.target is aten._weight_int8pack_mm.default:
         x, weight, scales = args
         is_dense = all(arg.meta["val"].is_contiguous() for arg in node.all_input_nodes)

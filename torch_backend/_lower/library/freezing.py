@@ -4,6 +4,7 @@ Weights reach us as graph inputs, and two instances of one class share a compile
 kept by the weights that it came from (`_runtime/once.py`).
 """
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch_backend._ir.graph import EagerCall, FusedGraph, GraphSignature, Opaque
 from torch_backend._lower.builder import Builder
 from torch_backend._lower.table import aten
+from torch_backend._ops.narrow import quantize_weight
 
 
 class Freezer:
@@ -26,12 +28,7 @@ class Freezer:
         values: Mapping[fx.Node, Any],
     ) -> None:
         self._builder, self._values = builder, values
-        changed = {node.args[0] for node in nodes if node.target is aten.copy_.default}
-        self._constant = {node: None for node in weights if node not in changed and _can_be_watched(node)}
-        for node in nodes if weights else ():
-            inputs = node.all_input_nodes
-            if inputs and all(map(self.holds, inputs)) and node not in escaping and _is_worth_keeping(node):
-                self._constant[node] = None
+        self._constant = constant_nodes(nodes, weights, escaping)
 
     def holds(self, node: Any) -> bool:
         return node in self._constant
@@ -60,6 +57,19 @@ class Freezer:
         return self._builder.call(body, operands, {}, example, pure=True)
 
 
+def constant_nodes(
+    nodes: Sequence[fx.Node], weights: Collection[fx.Node], escaping: Collection[fx.Node] = ()
+) -> dict[fx.Node, None]:
+    """In order, the `weights` that stay as they are, and what is worth keeping of that which depends on them alone."""
+    changed = {node.args[0] for node in nodes if node.target is aten.copy_.default}
+    found = {node: None for node in weights if node not in changed and _can_be_watched(node)}
+    for node in nodes if weights else ():
+        inputs = node.all_input_nodes
+        if inputs and all(each in found for each in inputs) and node not in escaping and _is_worth_keeping(node):
+            found[node] = None
+    return found
+
+
 def _is_static(node: fx.Node) -> bool:
     example = node.meta.get("val")
     if (
@@ -80,6 +90,8 @@ def _can_be_watched(weight: fx.Node) -> bool:
 def _is_worth_keeping(node: fx.Node) -> bool:
     """A repeatable ATen op whose result is no larger than what it reads."""
     op = node.target
+    if op is quantize_weight or (op is operator.getitem and node.all_input_nodes[0].target is quantize_weight):
+        return True
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op._schema.is_mutable:
         return False
     if torch.Tag.nondeterministic_seeded in op.tags or not _is_static(node):

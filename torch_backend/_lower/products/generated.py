@@ -20,7 +20,9 @@ from torch_backend._lower.products.matrices import (
     times_vector,
     with_int8_weights,
 )
+from torch_backend._lower.products.narrowed import narrowed_product
 from torch_backend._lower.table import aten
+from torch_backend._ops.narrow import narrow_product
 from torch_backend.errors import Rejected
 
 Forms = Callable[[Site], Picks]
@@ -34,6 +36,7 @@ GENERATED: dict[Any, Any] = {
     aten.dot.default: times_vector,
     aten.addmv.default: added_times_vector,
     aten._weight_int8pack_mm.default: with_int8_weights,
+    narrow_product: narrowed_product,
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_gradients,
     aten._scaled_dot_product_flash_attention_for_cpu.default: scaled_dot_product,

@@ -7,12 +7,17 @@ import torch
 from torch import fx
 
 from torch_backend._ir.expr import Expr, const, iota, where
+from torch_backend._ir.tiles import fastest_tile
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.library.site import Site
+from torch_backend._lower.products.choice import cpu_of
 from torch_backend._ops.weights import WINOGRAD, pack_panels, pack_winograd
-from torch_backend._symbolic.index import Extent, Ix
+from torch_backend._symbolic.index import Extent, Ix, divide_exactly
 from torch_backend._symbolic.layout import dense_strides
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
+
+_BALANCED_CORES = 4
 
 
 def panel_width(columns: Extent, target: CpuTarget) -> int | None:
@@ -20,6 +25,20 @@ def panel_width(columns: Extent, target: CpuTarget) -> int | None:
     vectors = (4, 3, 5, 6, 2) if target.registers > 16 else (4, 2, 3)
     widths = (n * target.lanes for n in (*vectors, *[1] * (columns == target.lanes)))
     return next((width for width in widths if columns % width == 0), None) if isinstance(columns, int) else None
+
+
+def narrow_width(columns: int, target: CpuTarget) -> int:
+    """For weights that are always packed, with zeros after the last column.
+
+    Few rows make a task of each panel, so it is the width that leaves the fewest columns and cores idle.
+    """
+    cores = min(target.cores, _BALANCED_CORES)
+    widths = [n * target.lanes for n in ((4, 3, 2) if target.registers > 16 else (4, 2))]
+
+    def waste(width: int) -> tuple[bool, bool, int]:
+        return columns % width > 0, width < 3 * target.lanes, -ceil_div(columns, width) % cores * width
+
+    return min(widths, key=waste)
 
 
 def stored(site: Site, shape: Sequence[Extent], dtype: torch.dtype, at: Callable[[Indices], Expr]) -> View:
@@ -33,19 +52,28 @@ def _frozen(site: Site, pack: Any, node: fx.Node, shape: Sequence[Extent], *args
     return site.freezer.once(pack, (node, *args), {}, node.meta["val"].new_empty(shape))
 
 
-def _by_column(panels: View, width: Extent) -> View:
-    """From [panel, *rest, width] to [column, *rest]."""
-    shape = (panels.shape[0] * width, *panels.shape[1:-1])
-    return panels.reindexed(shape, lambda i: (i[0] // width, *i[1:], i[0] % width))
+def by_column(panels: View) -> View:
+    """From [panel, *rest, word, column, term] to [column, *rest, input]."""
+    count, *rest, words, width, terms = panels.shape
+    return panels.reindexed(
+        (count * width, *rest, words * terms),
+        lambda i: (i[0] // width, *i[1:-1], i[-1] // terms, i[0] % width, i[-1] % terms),
+    )
 
 
 def in_panels(site: Site, weight: View, order: Sequence[int], width: Extent, node: fx.Node | None) -> View:
     """`weight` with its dimensions in `order`, the first being the columns. `node` is given if it is frozen."""
     ordered = permuted(weight, order)
-    shape = (ordered.shape[0] // width, *ordered.shape[1:], width)
+    (columns, *rest, inputs), tile = ordered.shape, fastest_tile(weight.dtype, weight.dtype, cpu_of(site, weight.dtype))
+    terms = 1 if divide_exactly(inputs, tile.packed) is None else tile.packed
+    shape = (columns // width, *rest, inputs // terms, width, terms)
     if node is not None:
-        return _by_column(_frozen(site, pack_panels, node, shape, tuple(order), width), width)
-    return _by_column(stored(site, shape, torch.float32, lambda i: ordered[(i[0] * width + i[-1], *i[1:-1])]), width)
+        return by_column(_frozen(site, pack_panels, node, shape, tuple(order), width, terms))
+
+    def at(i: Indices) -> Expr:
+        return ordered[(i[0] * width + i[-2], *i[1:-3], i[-3] * terms + i[-1])]
+
+    return by_column(stored(site, shape, weight.dtype if terms > 1 else torch.float32, at))
 
 
 def permuted(x: View, order: Sequence[int]) -> View:
@@ -56,16 +84,16 @@ def for_winograd(site: Site, weight: View, width: int, node: fx.Node | None) -> 
     """The taps as [output, 3, 3, input], and the first of the 36 points as [output, input]."""
     outputs, inputs = weight.shape[:2]
     if node is not None:
-        both = _by_column(_frozen(site, pack_winograd, node, (outputs // width, 45, inputs, width), width), width)
+        both = by_column(_frozen(site, pack_winograd, node, (outputs // width, 45, inputs, width, 1), width))
         taps = both.reindexed((outputs, 3, 3, inputs), lambda i: (i[0], 36 + 3 * i[1] + i[2], i[3]))
         return taps, both.reindexed((outputs, inputs), lambda i: (i[0], 0, i[1]))
     taps = in_panels(site, weight, (0, 2, 3, 1), width, None)
 
     def at(i: Indices) -> Expr:
-        panel, down, across, channel, place = i
+        panel, down, across, channel, place, _ = i
         return _point(down, lambda r: _point(across, lambda s: taps[panel * width + place, r, s, channel]))
 
-    points = _by_column(stored(site, (outputs // width, 6, 6, inputs, width), torch.float32, at), width)
+    points = by_column(stored(site, (outputs // width, 6, 6, inputs, width, 1), torch.float32, at))
     return taps, points.reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
 
 

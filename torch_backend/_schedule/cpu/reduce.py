@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_backend._choices import chosen
-from torch_backend._ir.expr import Cases, Load, Order
+from torch_backend._ir.expr import Cases, Load, OfStoredRow, Order
 from torch_backend._ir.kernel import Kernel, Stage
 from torch_backend._ir.loops import (
     Block,
@@ -75,8 +75,8 @@ def _each_stage(nest: Any, change: Callable[[int, Statement], Statement]) -> Sta
 
 def _along(nest: Statement, stage: Stage, soon: list[Load], target: CpuTarget) -> Statement:
     updates = [store for store in stores_in(nest) if store.combine]
-    if isinstance(stage.stores[0].value, Order):
-        return _sorted(nest, stage)
+    if isinstance(stage.stores[0].value, OfStoredRow):
+        return _of_stored_row(nest, stage)
     if not updates:
         return pointwise(nest, target, threaded=False).nest
     if stage.scans and not _scans_in_vectors(stage):
@@ -84,14 +84,16 @@ def _along(nest: Statement, stage: Stage, soon: list[Load], target: CpuTarget) -
     return vectorize_rows(nest, target, stage.inner[-1], soon) if stage.inner else nest
 
 
-def _sorted(nest: Statement, stage: Stage) -> Statement:
+def _of_stored_row(nest: Statement, stage: Stage) -> Statement:
     loops, body = band(nest)
     store: Any = stores_in(body)[0]
-    order, (axis,) = store.value, store.value.over
+    row, (axis,), meaning = store.value, store.value.over, nested(stage.inner, body)
     starts = dict.fromkeys((*stage.inner, axis), 0)
-    places = substitute(Load(store.buffer, store.index), starts), substitute(order.value, starts)
-    operands = f"Ties::{order.op}", *places, order.count, axis.extent
-    call = Microkernel("RS_SORT", (), operands, nested(stage.inner, body))
+    places = substitute(store.place, starts), substitute(row.value, starts)
+    if isinstance(row, Order):
+        call = Microkernel("RS_SORT", (), (f"Ties::{row.op}", *places, row.count, axis.extent), meaning)
+    else:
+        call = Microkernel("rotate", (row.op,), (*places, row.count), meaning)
     return nested([loop for loop in loops if loop.axis not in stage.inner], call)
 
 
@@ -146,7 +148,7 @@ def _across_axis(kernel: Kernel) -> Axis | None:
     """The outer axis for vectors, if that suits the largest input better than any inner one."""
     first = kernel.stages[0]
     inputs = [access for access in accesses(first.stores) if access.buffer.length is None]
-    if not kernel.outer or not inputs or find(Order, kernel):
+    if not kernel.outer or not inputs or find(OfStoredRow, kernel):
         return None
     index = max(inputs, key=footprint).index
 

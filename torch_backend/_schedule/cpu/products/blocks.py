@@ -3,6 +3,7 @@
 n in 0..2, h in 0..56, w in 0..56, in blocks of 112    =>    for n: for hb in 0..28: { for hi in 0..2: for w: ... }
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -35,11 +36,17 @@ class Blocks:
                 break
             self.loops.insert(0, loop_over(axis, block()))
             most //= extent
+        self._measure()
+
+    def _measure(self) -> None:
         self.inner = [loop.axis for loop in self.loops]
         self.position = flatten(self.inner, [loop.longest for loop in self.loops])
         self.count = product(loop.length for loop in self.loops)
         self.longest = product(loop.longest for loop in self.loops)
-        self.total, self.number = max(points(axes), 1), max(points(self.outer), 1)  # Indices and blocks, as traced.
+        self.total, self.number = (
+            max(points(self.axes), 1),
+            max(points(self.outer), 1),
+        )  # Indices and blocks, as traced.
         self.size = max(min(hint(self.count), self.total), 1)
 
     def _split(self, axis: Axis, size: int) -> None:
@@ -62,6 +69,13 @@ class Blocks:
         rounds = max(points(self.outer[:-1]), 1)
         last = self.total // rounds - (self.number // rounds - 1) * self.size
         return [(self.size, self.number - rounds), (last, rounds)]
+
+    def without_last(self) -> "Blocks":
+        """The same blocks of all but the innermost axis, which must be whole in each."""
+        rest = copy.copy(self)
+        rest.axes, rest.loops = self.axes[:-1], self.loops[:-1]
+        rest._measure()
+        return rest
 
     def fills(self, lanes: int) -> bool:
         return all(divide_exactly(count, lanes) is not None for count in self.counts or [self.count])
@@ -87,10 +101,8 @@ def corner(value: T, *blocks: Blocks) -> T:
 def whole(axes: Sequence[Axis]) -> Blocks:
     """One block, whatever the sizes."""
     blocks = Blocks([], 1)
-    blocks.axes, blocks.inner, blocks.loops = tuple(axes), list(axes), [loop_over(axis, block()) for axis in axes]
-    blocks.position = flatten(axes, [axis.extent for axis in axes])
-    blocks.count = blocks.longest = product(axis.extent for axis in axes)
-    blocks.total = blocks.size = max(points(axes), 1)
+    blocks.axes, blocks.loops = tuple(axes), [loop_over(axis, block()) for axis in axes]
+    blocks._measure()
     return blocks
 
 

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_backend._choices import chosen
-from torch_backend._ir.expr import Expr, Load, const
+from torch_backend._ir.expr import Buffer, Const, Expr, Load, const
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import For, Microkernel, Record, Statement, assign, block, nested, when
-from torch_backend._ir.tiles import FLOAT_TILE, WORD_BYTES, Tile
+from torch_backend._ir.loops import Allocate, Microkernel, Record, Space, Statement, assign, block, nested, when
+from torch_backend._ir.products import nibble
+from torch_backend._ir.tiles import FLOAT_TILE, WORD_BYTES, Tile, uint4
 from torch_backend._schedule.cpu.products.blocks import Blocks, corner, whole
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Extent, Ix, divide_exactly
@@ -74,6 +75,13 @@ def lies_in_place(value: Expr, side: Blocks, depth: Blocks, word: Sequence[Axis]
     return not lanes or (word_stride(side, value) == 1 and side.fills(lanes))
 
 
+def is_table(value: Expr, side: Blocks, groups: Blocks, lanes: int = 0) -> bool:
+    """As `lies_in_place`, for a start or a scale."""
+    if not isinstance(value, Load) or None in (side.stride(value.index), groups.stride(value.index)):
+        return False
+    return not lanes or (side.stride(value.index) == 1 and side.fills(lanes))
+
+
 class OperandPrefetch(NamedTuple):
     """As in `csrc/cpu/tile.h`. Each step of a tile fetches up to so many cache `lines`."""
 
@@ -85,7 +93,10 @@ class OperandPrefetch(NamedTuple):
 
 @dataclass(frozen=True)
 class Slab:
-    """`sums += broadcast * panel`, over a block of rows and columns, and of words of the summed axes."""
+    """`sums += broadcast * panel`, over a block of rows and columns, and of words of the summed axes.
+
+    A sum in groups has `tables`, for their starts and their scales.
+    """
 
     sums: Load
     broadcast: Load
@@ -95,6 +106,7 @@ class Slab:
     depth: Blocks
     tile: Tile = FLOAT_TILE
     word: Sequence[Axis] = ()
+    tables: Sequence[Expr] = ()
 
     def best_shape(self, target: CpuTarget) -> TileShape:
         """Symbolic sizes may be larger than in tracing, so theirs suits whole blocks."""
@@ -102,15 +114,44 @@ class Slab:
         height, width = (x.size if x.counts or not isinstance(x.longest, int) else x.longest for x in sides)
         return best_shape(height, ceil_div(width, target.lanes), self.depth.size, target, self.tile)
 
-    def first(self, place: Load) -> Load:
+    def first(self, place: Any) -> Load:
         return substitute(corner(place, self.rows, self.columns, self.depth), dict.fromkeys(self.word, 0))
 
+    @property
+    def word_order(self) -> str:
+        """As in `csrc/cpu/tile.h`."""
+        if self.tile.types[1] == uint4:
+            return "NIBBLES"
+        return "BROADCAST_FIRST" if self.broadcast.dtype == self.tile.types[0] else "PANEL_FIRST"
+
+    def groups(self) -> Record:
+        if not self.tables:
+            return Record("Ungrouped", ())
+        groups = self.depth.without_last()
+
+        def record(table: Any) -> Record:
+            if isinstance(table, Const):
+                return Record("Zeros", ())
+            if self.columns.stride(table.index):
+                return Record("ByColumn", (self.first(table), groups.stride(table.index)))
+            return Record("ByRow", (self.first(table), self.rows.stride(table.index), groups.stride(table.index)))
+
+        return Record("Groups", (groups.count, *map(record, self.tables)))
+
     def meaning(self, accumulate: Ix) -> Statement:
-        sums, total, block_loops = self.sums, self.tile.total, [*self.rows.loops, *self.columns.loops]
-        zero = nested(block_loops, assign([Store(sums.buffer, sums.index, const(0, sums.dtype), None)]))
-        update = assign([Store(sums.buffer, sums.index, self.broadcast.to(total) * self.panel.to(total), "add")])
-        loops: list[For | Axis] = [*self.rows.loops, *self.depth.loops, *self.word, *self.columns.loops]
-        return block(when(-accumulate, zero), nested(loops, update))
+        def put(place: Load, value: Expr, combine: str | None = None) -> Statement:
+            return assign([Store(place.buffer, place.index, value, combine)])
+
+        rows, columns, depth, sums = self.rows.loops, self.columns.loops, self.depth.loops, self.sums
+        panel = nibble(self.panel, self.word[0]) if self.word_order == "NIBBLES" else self.panel
+        term = self.broadcast.to(self.tile.total) * panel.to(self.tile.total)
+        zero = when(-accumulate, nested([*rows, *columns], put(sums, const(0, sums.dtype))))
+        if not self.tables:
+            return block(zero, nested([*rows, *depth], nested(self.word, nested(columns, put(sums, term, "add")))))
+        (start, scale), group = self.tables, Load(Buffer("group", self.tile.total, 1), 0)
+        terms = nested(depth[-1:], nested(self.word, put(group, term, "add")))
+        one_group = block(put(group, start), terms, put(sums, group.to(sums.dtype) * scale, "add"))
+        return block(zero, nested([*rows, *depth[:-1], *columns], Allocate(group.buffer, Space.SCRATCH, one_group)))
 
 
 def tiles(
@@ -130,10 +171,11 @@ def tiles(
         *(slab.first(slab.sums), rows.stride(slab.sums.index), accumulate),
         *(slab.first(broadcast), word_stride(rows, broadcast), step),
         *(slab.first(panel), word_stride(depth, panel)),
-        *(rows.count, columns.count, depth.count),
+        *(rows.count, columns.count, depth.loops[-1].length if slab.tables else depth.count, slab.groups()),
         Record("OperandPrefetch", upcoming[:3]),
         *(Record("EpiloguePrefetch", fields) for fields in later),
     )
-    is_swapped, widths = broadcast.dtype != slab.tile.types[0], widths_of(columns.counts, shape, target.lanes)
-    parameters = slab.tile, is_swapped, shape.rows, widths, upcoming.lines, step == 1
+    is_unit_step = step == slab.tile.packed * broadcast.dtype.itemsize // WORD_BYTES
+    widths = widths_of(columns.counts, shape, target.lanes)
+    parameters = slab.tile, slab.word_order, shape.rows, widths, upcoming.lines, is_unit_step
     return Microkernel("multiply", parameters, operands, slab.meaning(accumulate))

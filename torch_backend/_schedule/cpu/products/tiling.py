@@ -127,6 +127,7 @@ class _Search:
         self.blocks = functools.cache(Blocks)
         self.readings, self.arithmetic = functools.cache(self._readings), functools.cache(self._arithmetic)
         self.output = large(accesses(products.stores)[: len(products.stores)])[0]
+        self.panels = (1,) if any(term.is_grouped for term in terms) else (1, 0)
         self.depths = [list(self._depths(term)) for term in terms]
         if like:
             self.depths = [[x for x in options if x[:2] == slabs[:2]] for options, slabs in zip(self.depths, like)]
@@ -139,7 +140,10 @@ class _Search:
             limits = [TUNING.deepest_slab, max(run, 2)]
             if near >= TUNING.least_near_slab:
                 limits.append(near)
-            for most in dict.fromkeys(even_size(ordered.over, n, 16) for n in chosen("slab", limits, alone)):
+            least = hint(ordered.over[-1].extent) if term.is_grouped else 0  # A slab has whole groups.
+            for most in dict.fromkeys(
+                even_size(ordered.over, max(n, least), 16) for n in chosen("slab", limits, alone)
+            ):
                 yield order, most, ordered, self.blocks(ordered.over, most)
 
     def _sizes(self, axes: tuple[Axis, ...], sizes: Sequence[int], unit: int) -> dict[int, Blocks]:
@@ -172,7 +176,7 @@ class _Search:
     def _blockings(self) -> Iterator[tuple[float, int, tuple[int, Blocks], tuple[int, Blocks]]]:
         """Each with a lower bound of its cycles: the tiles, a plain epilogue, and one reading of each operand."""
         sides, lanes = self.products.sides, self.target.lanes
-        for panel in (1, 0):
+        for panel in self.panels:
             inner = hint(sides[panel][-1].extent) if len(sides[panel]) > 1 else lanes  # Packed weights have panels.
             heights = self._sizes(sides[1 - panel], _ROWS, 12)
             widths = self._sizes(
@@ -241,7 +245,7 @@ class _Search:
         elif fits_l2((side.total + other.size) * depth.total, self.target):
             fetches = min(cores, other.number)
         traffic = words * fetches * _FAR_WORD
-        options = self.readings(term.factors[n], term.word, side, depth, is_panel).items()
+        options = self.readings(term.factors[n], term.word_of(n), side, depth, is_panel).items()
         copy = (
             WORD_BYTES * side.size * (depth.total if outside else depth.size)
         )  # Its source passes through L2 as well.
