@@ -18,7 +18,6 @@ from torch_backend._graph.long_reductions import split_long_reductions
 from torch_backend._ir.executable import Executable, Launched, Script
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel
 from torch_backend._ir.program import Program
-from torch_backend._lower.library.freezing import constant_nodes
 from torch_backend._lower.precision import narrow
 from torch_backend._lower.saved import Orders
 from torch_backend._lower.translate import Translation, translate
@@ -73,11 +72,7 @@ def generate_graph(
     """`frozen` and `saved` are as for `translate`."""
     if context.options.precision != "float32" and frozen:
         inputs = module.graph.find_nodes(op="placeholder")
-        narrow(
-            module.graph, constant_nodes([*module.graph.nodes], [inputs[n] for n in sorted(frozen)]), context.options
-        )
-        module.graph.eliminate_dead_code()
-        module.recompile()
+        narrow(module, [inputs[n] for n in sorted(frozen)], context.options)
     log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
     progress.doing(f"fusing {len(module.graph.nodes)} ops")
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_backend._lower.library.freezing import constant_nodes
 from torch_backend._lower.nodes import is_view, packet_of
 from torch_backend._lower.table import aten
 from torch_backend._ops.narrow import narrow_product, padded_depth, quantize_rows, quantize_weight
@@ -43,8 +44,9 @@ class _Layer:
         return [self.weight.meta["val"].shape[dim] for dim in self.order]
 
 
-def narrow(graph: fx.Graph, constants: Collection[fx.Node], options: Options) -> None:
-    """`constants` are the nodes that depend on frozen weights alone."""
+def narrow(module: fx.GraphModule, weights: Collection[fx.Node], options: Options) -> None:
+    """`weights` are the inputs that are frozen."""
+    graph, constants = module.graph, constant_nodes([*module.graph.nodes], weights)
     layers = {node: layer for node in graph.nodes if (layer := _layer_of(node)) and layer.weight in constants}
     inner, rewriter = _feeding(layers), _Rewriter(graph)
     for node in [*graph.nodes]:
@@ -56,7 +58,8 @@ def narrow(graph: fx.Graph, constants: Collection[fx.Node], options: Options) ->
             rewriter.replace(
                 node, layers[node], "int8" if options.precision == "int4" and is_sensitive else options.precision
             )
-    graph.lint()
+    graph.eliminate_dead_code()
+    module.recompile()
 
 
 def module_path(node: fx.Node) -> str:
@@ -101,6 +104,14 @@ def _unexpanded(weight: fx.Node) -> fx.Node:
     return node if found.dim() == 2 and [*map(str, found.shape)] == [*map(str, matrix.shape[-2:])] else weight
 
 
+def _unflattened(x: fx.Node) -> fx.Node:
+    """The tensor that torch made a matrix of. With its own rows, the norm before it fuses with its quantizing."""
+    if x.target not in (aten.view.default, aten._unsafe_view.default) or x.meta["val"].dim() != 2:
+        return x
+    source = x.all_input_nodes[0]
+    return source if [*map(str, source.meta["val"].shape[-1:])] == [str(x.meta["val"].shape[-1])] else x
+
+
 def _gains(layer: _Layer, options: Options) -> bool:
     x, weight = layer.x.meta["val"], layer.weight.meta["val"]
     if weight.dim() != len(layer.order) or not (x.is_cpu and x.dtype == weight.dtype and x.dtype in _FLOATS):
@@ -140,9 +151,11 @@ class _Rewriter:
     def replace(self, node: fx.Node, layer: _Layer, precision: str) -> None:
         self._origin, example = node, node.meta["val"]
         with self._graph.inserting_before(node):
-            x = self._call(aten.permute.default, layer.x, layer.order) if layer.window[0] else layer.x
+            x = self._call(aten.permute.default, layer.x, layer.order) if layer.window[0] else _unflattened(layer.x)
             weight = self._call(aten.permute.default, layer.weight, layer.order)
             result = self._call(narrow_product, *self._operands(x, weight, layer, precision), *layer.window)
+            if result.meta["val"].dim() != example.dim():
+                result = self._call(aten.view.default, result, [-1, layer.shape[0]])
             if layer.bias is not None:
                 result = self._call(aten.add.Tensor, result, layer.bias)
             if layer.window[0]:
