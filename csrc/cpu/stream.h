@@ -7,6 +7,7 @@ namespace restride {
 constexpr int LINE = 64;
 template <class T, int N> constexpr int ALIGNMENT = smaller(N * sizeof(T), LINE);
 template <int N = W, class T> RS_INLINE bool is_aligned(const T* p) { return (u64)p % ALIGNMENT<T, N> == 0; }
+template <class T> RS_INLINE void prefetch_if_misaligned(const T* p) { if (!is_aligned(p)) prefetch(p); }
 template <int N, class T> RS_INLINE i64 until_aligned(const T* p) { return -(u64)p % ALIGNMENT<T, N> / sizeof(T); }
 
 // A cache line that gets both streaming and ordinary stores is many times slower. So N elements are streamed only if they

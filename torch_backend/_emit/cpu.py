@@ -1,39 +1,49 @@
 """Print a CPU schedule as C++."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from torch_backend._emit.source import ENTRY, Source
 from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import Buffer, Order
+from torch_backend._ir.expr import Buffer, Const
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.loops import Allocate, Block, For, If, Kind, Statement, band, loops_in, statements
-from torch_backend._ir.machine import Checked, Choice, Compute, Instruction, VectorLoop
-from torch_backend._ir.products import products_in
+from torch_backend._ir.loops import Block, For, If, Kind, Statement, band, loops_in
+from torch_backend._ir.machine import (
+    Accumulator,
+    Address,
+    Aggregate,
+    Call,
+    Cast,
+    Checked,
+    Choice,
+    Compute,
+    Declare,
+    Masked,
+    MethodCall,
+    Operator,
+    Template,
+    VectorLoop,
+)
 from torch_backend._ir.schedule import THREADS, Schedule
 from torch_backend._schedule.cpu.plan import CpuVariant
-from torch_backend._schedule.cpu.select_values import integer
 from torch_backend._symbolic.index import Axis, Div, Lookup, Pick, Sum, product
-from torch_backend._symbolic.node import find
-
-_STACK_BYTES = 1 << 15  # For one local buffer. A larger one goes on the heap.
 
 
 def emit(schedule: Schedule[CpuVariant]) -> Source:
     """A task for each variant, and an entry point that gives the first that applies to the threads."""
     out, kernel = _Code(), schedule.kernel
-    out.add(f'#include "cpu/{"products" if products_in(kernel) else "kernel"}.h"')
-    if find(Order, kernel):
-        out.add('#include "cpu/sort.h"')
+    for header in dict.fromkeys(header for variant in schedule.variants for header in variant.headers):
+        out.add(f'#include "{header}"')
     for number, variant in enumerate(schedule.variants):
         out.add(f"// {variant.tactic}: {variant.reason}.")
         with out.block(f"static int {ENTRY}_{number}(const i64* args, Shares shares) {{"):
             out.declare_buffers(kernel)
             out.declare_sizes(kernel)
-            for buffer in dict.fromkeys(s.buffer for s in statements(variant.code) if isinstance(s, Allocate)):
-                out.allocate(buffer)
             out.statement(variant.code)
             out.add("return 0;")
     with out.block(f'extern "C" __attribute__((visibility("default"))) int {ENTRY}(const i64* args, Team* team) {{'):
@@ -81,25 +91,23 @@ class _Code:
             self._known[size] = f"s{position}"
             self.add(f"const i64 s{position} = args[{len(kernel.buffers) + position}];")
 
-    def allocate(self, buffer: Buffer) -> None:
-        kind, name = NAMES[buffer.dtype], self._name(buffer, "local")
-        if isinstance(buffer.length, int) and buffer.length * buffer.dtype.itemsize <= _STACK_BYTES:
-            self.add(f"{'alignas(64) ' * (buffer.length > 1)}{kind} {name}[{max(buffer.length, 1)}];")
-        else:
-            self.add(f"Heap<{kind}> {name}_heap({self.text(buffer.length)});")
-            self.add(f"if (!{name}_heap.block) return OUT_OF_MEMORY;")
-            self.add(f"{kind}* {name} = {name}_heap.aligned();")
-
     def statement(self, statement: Statement) -> None:
         match statement:
-            case Block() | Allocate():
-                for child in statement.children:
-                    if isinstance(child, Statement):
-                        self.statement(child)
+            case Block(parts):
+                for part in parts:
+                    self.statement(part)
+            case Declare(buffer, on_heap=True):
+                kind, name = NAMES[buffer.dtype], self._name(buffer, "local")
+                self.add(f"Heap<{kind}> {name}_heap({self.text(buffer.length)});")
+                self.add(f"if (!{name}_heap.block) return OUT_OF_MEMORY;")
+                self.add(f"{kind}* {name} = {name}_heap.aligned();")
+            case Declare(Buffer(_, dtype, int(count)) as buffer):
+                alignment = "alignas(64) " if count > 1 else ""
+                self.add(f"{alignment}{NAMES[dtype]} {self._name(buffer, 'local')}[{max(count, 1)}];")
             case For(kind=Kind.CPU_THREAD):
                 with self.block("for (Share share; shares.take(share);) {"):
                     self._shared([loop for loop in band(statement)[0] if loop.kind is Kind.CPU_THREAD], "share")
-            case For(axis, start, _, int(longest), kind, _, body) if kind is Kind.UNROLLED or start != 0:
+            case For(axis, start, _, longest, Kind.UNROLLED | Kind.COUNTED as kind, _, body):
                 length, k = self.text(statement.length), self._name(statement, "k")
                 counted = f"for (i64 {k} = 0, {k}_stop = smaller({length}, {longest}); {k} < {k}_stop; {k}++) {{"
                 unrolled = f"RS_UNROLL for (int {k} = 0; {k} < {longest}; {k}++) if ({k} < {length}) {{"
@@ -115,11 +123,12 @@ class _Code:
                 for opening, arm in ((f"if ({self.text(condition)} >= 0) {{", then), ("else {", otherwise)):
                     with self.block(opening):
                         self.statement(arm)
-            case VectorLoop(macro, axis, operands, lengths, hoisted, body):
+            case VectorLoop(macro, packed, axis, operands, lengths, hoisted, body):
                 tests = " && ".join(f"{self.text(length)} > 0" for length in lengths)
                 with self.block(f"if ({tests}) {{" if tests else "{"):
                     arguments = self._texts([*hoisted, *operands])[len(hoisted) :]
-                    with self.block(f"{macro}{self._name(axis, 'x')}, {', '.join(arguments)},", ")"):
+                    element = f"{NAMES[packed]}, " if packed else ""
+                    with self.block(f"{macro}({element}{self._name(axis, 'x')}, {', '.join(arguments)},", ")"):
                         self.statement(body)
             case Compute(values, effects, body):
                 with self.block("{"):
@@ -143,17 +152,33 @@ class _Code:
         """Adds the lines that compute `x`. An index is the one of a vector's first lane."""
         match x:
             case int():
-                return integer(x)
+                return _integer(x)
             case float() | str():
                 return str(x)
             case _ if x in self._known:
                 return self._known[x]
-            case Instruction(form, operands, declaration):
-                text = form.format(*self._texts(operands))
-                return self._declare(x, declaration, text) if declaration else text
+            case Const():
+                return _literal(x)
+            case Call():
+                return self._declare(x, "const auto", self._call(x)) if x.kept else self._call(x)
+            case Operator(symbol, (operand,)):
+                return f"{symbol}{self._operand(operand)}"
+            case Operator(symbol, (left, right)):
+                return f"{self._operand(left)} {symbol} {self._operand(right)}"
+            case Cast(dtype, Buffer() as buffer):
+                return f"({NAMES[dtype]} const*){self.text(buffer)}"
+            case Cast(dtype, index):
+                return f"({NAMES[dtype]}){self.text(index)}"
+            case Address(buffer, index):
+                return f"{self.text(buffer)} + {self.text(index)}"
+            case Aggregate(kind, members):
+                return f"{_spelled(kind)}{{{', '.join(self._texts(members))}}}"
+            case Accumulator(name, start):
+                return self._declare(x, "auto", f"{self.text(start)} /* {name} */")
+            case Masked(on, mask):
+                return self._declare(x, "const I32", f"active({self.text(on)}) & {self._operand(mask)}")
             case Sum():
-                terms = ([integer(c)] * (c != 1 or not atoms) + self._texts(atoms) for atoms, c in x.terms)
-                text = " + ".join(" * ".join(term) for term in terms)
+                text = " + ".join(self._term(atoms, factor) for atoms, factor in x.terms)
                 return f"({text.replace('+ -1 * ', '- ').replace('+ -', '- ')})"
             case Div():
                 return self._declare(x, "const i64", "floor_div({}, {})".format(*self._texts(x.children)))
@@ -163,7 +188,7 @@ class _Code:
                 return self._declare(x, "const i64", f"lane({self.text(x.value)}, 0)")
             case Choice(condition, then, otherwise, kind):
                 test, name = self.text(condition), self._name(x, "v")
-                self.add(f"{kind} {name};")
+                self.add(f"{_spelled(kind)} {name};")
                 for opening, side in ((f"if ({test} >= 0) {{", then), ("else {", otherwise)):
                     with self.block(opening):
                         self.add(f"{name} = {self.text(side)};")
@@ -175,6 +200,17 @@ class _Code:
             self.add(f"return {x.status};")
         self._known[x] = self.text(x.value)
         return self._known[x]
+
+    def _call(self, call: Call) -> str:
+        operands = self._texts(call.operands)
+        owner = f"{operands.pop(0)}." if isinstance(call, MethodCall) else ""
+        return f"{owner}{_spelled(call.function)}({', '.join(operands)})"
+
+    def _operand(self, x: Any) -> str:
+        return f"({self.text(x)})" if isinstance(x, Operator) and len(x.operands) > 1 else self.text(x)
+
+    def _term(self, atoms: Sequence[Any], factor: int) -> str:
+        return " * ".join(self._texts(atoms if atoms and factor == 1 else (factor, *atoms)))
 
     def _texts(self, nodes: Sequence[Any]) -> list[str]:
         return [self.text(node) for node in nodes]
@@ -188,3 +224,32 @@ class _Code:
         name = self._name(node, "x" if isinstance(node, Axis) else "n" if declaration == "const i64" else "v")
         self.add(f"{declaration} {name} = {text};")
         return name
+
+
+def _spelled(x: Any) -> str:
+    """A name, or a template's parameter."""
+    match x:
+        case Template(name, parameters):
+            return f"{name}<{', '.join(map(_spelled, parameters))}>" if parameters else name
+        case torch.dtype():
+            return NAMES[x]
+        case bool():
+            return "true" if x else "false"
+    return str(x)
+
+
+def _literal(constant: Const) -> str:
+    value = constant.value
+    if constant.dtype == torch.bool:
+        return str(-value)  # True is a mask of all ones.
+    if not constant.dtype.is_floating_point:
+        return _integer(int(value))
+    if math.isnan(value):
+        return '__builtin_nan("")'
+    if math.isinf(value):
+        return "__builtin_inf()" if value > 0 else "-__builtin_inf()"
+    return repr(value)
+
+
+def _integer(value: int) -> str:
+    return str(value) if abs(value) < 2**31 else f"{value}ll" if value > -(2**63) else f"({value + 1}ll - 1)"

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from torch_backend._emit.cuda_values import CudaValues, memory_type
 from torch_backend._emit.source import ENTRY, Source
 from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import Apply, Load
+from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Allocate, Assign, Barrier, Block, For, If, Space, Statement
 from torch_backend._ir.schedule import Schedule
 from torch_backend._schedule.cuda.thread_code import TRUE, Exchange, Put
 from torch_backend._schedule.cuda.variant import CudaVariant
 from torch_backend._symbolic.index import Extent
-from torch_backend._symbolic.node import find
 from torch_backend.errors import Rejected
 
 _ARGUMENT_WORDS = 512  # 4 KB.
@@ -50,9 +49,7 @@ class _Function:
         if len(self.buffers) + len(values.parameters) >= _ARGUMENT_WORDS:
             raise Rejected(f"a CUDA kernel takes fewer than {_ARGUMENT_WORDS} tensors and sizes")
         arguments = f"Arguments<{len(self.buffers)}, {max(len(values.parameters), 1)}>"
-        # Left to aim at full occupancy, ptxas spills around the long argument reduction of these functions.
-        has_trigonometry = any(x.op in ("sin", "cos", "tan") for x in find(Apply, variant.kernel))
-        bounds = f"{variant.threads}, 1" if has_trigonometry else str(variant.threads)
+        bounds = f"{variant.threads}, {variant.least_blocks}" if variant.least_blocks else str(variant.threads)
         lines = [
             f"// {variant.tactic}: {variant.reason}",
             f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(const {arguments} given) {{',

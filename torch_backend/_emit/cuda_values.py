@@ -16,7 +16,16 @@ import torch
 
 from torch_backend._ir.dtypes import NAMES
 from torch_backend._ir.expr import MATH, Apply, Buffer, Check, Const, Failure, Iota, Load
-from torch_backend._schedule.cuda.thread_code import TRUE, Coordinate, Fetch, Holds, Lane, Logic, split_constant
+from torch_backend._schedule.cuda.thread_code import (
+    TRUE,
+    Coordinate,
+    Fetch,
+    Holds,
+    Lane,
+    Logic,
+    split_constant,
+    split_immediate,
+)
 from torch_backend._symbolic.index import Axis, Div, Extent, Index, Ix, Lookup, Pick, Sum, grouped, is_fixed
 from torch_backend._symbolic.node import walk
 from torch_backend._symbolic.ranges import nonnegative
@@ -30,7 +39,6 @@ _LIBM = {op: op for op in (*MATH, "sqrt", "floor", "ceil", "trunc", "copysign", 
     "abs": "fabs",
 }
 _HALVES = (torch.float16, torch.bfloat16)
-_IMMEDIATE = 1 << 19  # A constant below this is added after an index is widened, inside the instruction that uses it.
 
 
 def memory_type(dtype: torch.dtype) -> str:
@@ -67,7 +75,7 @@ class CudaValues:
         return self._buffers.get(buffer, buffer.name)
 
     def signed(self, index: Ix) -> str:
-        base, constant = _split(index)
+        base, constant = split_immediate(index)
         return str(constant) if base == 0 else f"i64(I({self[base]})){f' + {constant}' if constant else ''}"
 
     def __getitem__(self, root: Any) -> str:
@@ -87,13 +95,13 @@ class CudaValues:
             return []
         match node:
             case Fetch():
-                operands = [_split(node.index)[0], node.guard]
+                operands = [split_immediate(node.index)[0], node.guard]
             case Load():
-                operands = [_split(node.index)[0]]
+                operands = [split_immediate(node.index)[0]]
             case Holds():
-                operands = [_split(node.condition)[0]]
+                operands = [split_immediate(node.condition)[0]]
             case Pick():
-                operands = [_split(node.condition)[0], node.then, node.otherwise]
+                operands = [split_immediate(node.condition)[0], node.then, node.otherwise]
             case Lookup():
                 operands = [node.value]
             case _:
@@ -109,7 +117,7 @@ class CudaValues:
         return f"given.values[{self.parameters.setdefault((kind, extent), len(self.parameters))}]"
 
     def _at_least_zero(self, condition: Ix) -> str:
-        base, constant = _split(condition)
+        base, constant = split_immediate(condition)
         return f"I({self[base]}) >= {-constant}"
 
     def _index(self, node: Index) -> str:
@@ -177,11 +185,6 @@ class CudaValues:
         return self._named(f"const {kind}", text)
 
 
-def _split(index: Ix) -> tuple[Ix, int]:
-    base, constant = split_constant(index)
-    return (base, constant) if abs(constant) < _IMMEDIATE else (index, 0)
-
-
 def _applied(node: Apply, args: list[str]) -> str:
     op, kind, source = node.op, NAMES[node.dtype], node.args[0].dtype
     if op == "where":
@@ -196,7 +199,7 @@ def _applied(node: Apply, args: list[str]) -> str:
         return f"{_HELPERS[op]}({', '.join(args)})"
     if source.is_floating_point:
         if op in _LIBM:
-            return f"{_LIBM[op]}{'f' * (source == torch.float32)}({', '.join(args)})"
+            return f"{_LIBM[op]}{_suffix(source)}({', '.join(args)})"
         return f"-{args[0]}" if op == "neg" else f" {_OPERATORS[op]} ".join(args)
     unsigned = [f"u{8 * source.itemsize}({arg})" for arg in args]
     if op in ("neg", "abs"):
@@ -204,6 +207,10 @@ def _applied(node: Apply, args: list[str]) -> str:
     if op == "fma":
         return "{}({} * {} + {})".format(kind, *unsigned)
     return f"{kind}({f' {_OPERATORS[op]} '.join(unsigned if op in _WRAPPING else args)})"
+
+
+def _suffix(dtype: torch.dtype) -> str:
+    return "f" if dtype == torch.float32 else ""
 
 
 def _literal(node: Const) -> str:
@@ -217,7 +224,7 @@ def _literal(node: Const) -> str:
     if not node.dtype.is_floating_point:
         return f"{kind}({value})" if value > -(2**63) else f"{kind}(1ull << 63)"
     if math.isfinite(value):
-        return f"({value!r}{'f' * (node.dtype == torch.float32)})"
+        return f"({value!r}{_suffix(node.dtype)})"
     if node.dtype == torch.float32:
         return f"bitcast<f32>({np.float32(value).view(np.uint32):#x}u)"
     return f"bitcast<f64>({np.float64(value).view(np.uint64):#x}ull)"

@@ -19,6 +19,7 @@ from torch_backend._symbolic.node import Node
 class Kind(enum.Enum):
     SERIAL = "for"
     UNROLLED = "unrolled for"
+    COUNTED = "counted for"  # Serial, by a count from 0 that stays below `longest`. Selection chooses it.
     LET = "let"  # At most one iteration, which gives the axis a value.
     VECTOR = "vector for"
     CPU_THREAD = "parallel for"  # Each thread repeats what lies outside these, which may write only local buffers.

@@ -1,23 +1,87 @@
-"""What instruction selection turns the values and vector loops of a CPU nest into. The emitter only prints these."""
+"""What instruction selection turns the values and loops of a CPU nest into. The emitter only prints these.
+
+An operand is an instruction, an index, a buffer, a constant, or a name that `csrc/cpu` defines.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from torch_backend._ir.expr import Buffer
 from torch_backend._ir.loops import Statement
 from torch_backend._symbolic.index import Axis, Ix
 from torch_backend._symbolic.node import Node
 
+ON = "on"  # A vector loop's active lanes.
+
+
+@dataclass(frozen=True)
+class Template:
+    """A function or a type of `csrc/cpu`. Its `parameters` are numbers, dtypes, names or further templates."""
+
+    name: str
+    parameters: tuple[Any, ...]
+
 
 @dataclass(frozen=True, eq=False)
-class Instruction(Node):
-    """C++ with a `{}` for each operand, which is an instruction, an index or a buffer.
+class Call(Node):
+    """One that is `kept` gets a variable, and is computed once in a scope. Any other is written where it is used."""
 
-    With a `declaration`, its result gets a variable, and is computed once in a scope. Otherwise it is written in place.
-    """
-
-    form: str
+    function: str | Template
     operands: tuple[Any, ...]
-    declaration: str
+    kept: bool
+
+
+@dataclass(frozen=True, eq=False)
+class MethodCall(Call):
+    """Of its first operand."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operator(Node):
+    """With one operand or two."""
+
+    symbol: str
+    operands: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Node):
+    """An index as a scalar of `dtype`, or a buffer as one of such elements that is only read."""
+
+    dtype: torch.dtype
+    operand: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Address(Node):
+    buffer: Buffer | Cast
+    index: Ix
+
+
+@dataclass(frozen=True, eq=False)
+class Aggregate(Node):
+    """A struct made of its members. Without a `type`, it is the array that a function takes."""
+
+    type: str | Template
+    members: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulator(Node):
+    """A variable that its methods change. The `name` tells it from others with the same start."""
+
+    name: str
+    start: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Masked(Node):
+    """Those of the active lanes `on` in which `mask` is set."""
+
+    on: Any
+    mask: Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +91,7 @@ class Choice(Node):
     condition: Ix
     then: Node
     otherwise: Node
-    type: str
+    type: Template
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +105,14 @@ class Checked(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Declare(Statement):
+    """A local buffer for the rest of the task."""
+
+    buffer: Buffer
+    on_heap: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Compute(Statement):
     """Compute `values`, execute `effects`, and run `body`, which may use those values."""
 
@@ -51,12 +123,13 @@ class Compute(Statement):
 
 @dataclass(frozen=True, eq=False)
 class VectorLoop(Statement):
-    """A loop `macro` of `csrc/cpu`, given the axis, `operands` and `body`. It names the active lanes `on`.
+    """A loop `macro` of `csrc/cpu`, given the type of any `packed` elements, the axis, `operands` and `body`.
 
     `hoisted` is computed before it. Neither runs unless all of `lengths` are positive.
     """
 
     macro: str
+    packed: torch.dtype | None
     axis: Axis
     operands: tuple[Any, ...]
     lengths: tuple[Ix, ...]
@@ -64,9 +137,17 @@ class VectorLoop(Statement):
     body: Statement
 
 
-def call(function: str, *operands: Any) -> Instruction:
-    return Instruction(f"{function}({', '.join(['{}'] * len(operands))})", operands, "const auto")
+def template(name: str, *parameters: Any) -> Template:
+    return Template(name, parameters)
 
 
-def in_place(form: str, *operands: Any) -> Instruction:
-    return Instruction(form, operands, "")
+def call(function: str | Template, *operands: Any) -> Call:
+    return Call(function, operands, True)
+
+
+def inline(function: str | Template, *operands: Any) -> Call:
+    return Call(function, operands, False)
+
+
+def method(owner: Node, function: str | Template, *operands: Any) -> Call:
+    return MethodCall(function, (owner, *operands), False)

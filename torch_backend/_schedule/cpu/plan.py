@@ -24,10 +24,11 @@ class Plan:
 class CpuVariant(Variant):
     """It gets a thread for each `grain` of its `work`: the bytes moved, with arithmetic counted as bytes too.
 
-    Stores to `streamed` bypass the caches.
+    Stores to `streamed` bypass the caches. Its `code` needs the `headers` of `csrc/`.
     """
 
     outer: Sequence[Axis] = ()
     work: Extent = 0
     grain: int = 1
     streamed: frozenset[Buffer] = frozenset()
+    headers: tuple[str, ...] = ()

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.dtypes import NAMES
-from torch_backend._ir.expr import Apply, Buffer, Check, Expr, Load, apply, identity
-from torch_backend._ir.kernel import Store
+from torch_backend._ir.expr import Apply, Buffer, Check, Expr, Load, Order, apply, identity
+from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import (
     Allocate,
     Assign,
@@ -29,25 +28,68 @@ from torch_backend._ir.loops import (
     stores_in,
     updated,
 )
-from torch_backend._ir.machine import Compute, Instruction, VectorLoop, call, in_place
+from torch_backend._ir.machine import (
+    ON,
+    Accumulator,
+    Address,
+    Aggregate,
+    Call,
+    Cast,
+    Compute,
+    Declare,
+    MethodCall,
+    Operator,
+    Template,
+    VectorLoop,
+    call,
+    inline,
+    method,
+    template,
+)
+from torch_backend._ir.products import products_in
 from torch_backend._schedule.accesses import scattered_by, unconditional
 from torch_backend._schedule.cpu.packed import packed_nodes
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.rows import neighbours
-from torch_backend._schedule.cpu.select_values import ON, VectorValues
+from torch_backend._schedule.cpu.select_values import VectorValues
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Div, Ix, Lookup, Pick, divide_exactly, hint, stride_along
-from torch_backend._symbolic.node import axes_of, find, substitute, walk
+from torch_backend._symbolic.node import Node, axes_of, find, substitute, walk
 from torch_backend._symbolic.ranges import nonnegative
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 
 def select_instructions(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
-    code = _Selection(variant, target).statement(variant.nest, VectorValues(variant.kernel.failures))
-    yield replace(variant, code=block(code, *[_effect(in_place("end_streaming()"))] * bool(variant.streamed)))
+    selection = _Selection(variant, target)
+    code = selection.statement(variant.nest, VectorValues(variant.kernel.failures))
+    if variant.streamed:
+        code = block(code, _effect(inline("end_streaming")))
+    declarations = (Declare(buffer, _needs_heap(buffer)) for buffer in selection.local_buffers)
+    yield replace(variant, code=block(*declarations, code), headers=_headers(variant.kernel))
 
 
-def _effect(instruction: Instruction) -> Statement:
+def _headers(kernel: Kernel) -> tuple[str, ...]:
+    """No more than it needs, since reading a header can take longer than compiling the kernel."""
+    first = "cpu/products.h" if products_in(kernel) else "cpu/kernel.h"
+    return (first, "cpu/sort.h") if find(Order, kernel) else (first,)
+
+
+def _needs_heap(buffer: Buffer) -> bool:
+    return not isinstance(buffer.length, int) or buffer.length * buffer.dtype.itemsize > TUNING.most_stack_bytes
+
+
+def _loop_kind(loop: For) -> Kind:
+    """The C++ compiler can keep a block in registers if it sees that the loop takes at most so many steps."""
+    if loop.kind is Kind.CPU_THREAD:
+        return loop.kind
+    if not isinstance(loop.longest, int):
+        return Kind.SERIAL
+    if loop.kind is Kind.UNROLLED:
+        return loop.kind
+    return Kind.SERIAL if loop.start == 0 else Kind.COUNTED
+
+
+def _effect(instruction: Node) -> Statement:
     return Compute((), (instruction,), block())
 
 
@@ -61,16 +103,21 @@ class _Selection:
     def __init__(self, variant: CpuVariant, target: CpuTarget) -> None:
         self.lanes, self.streamed = target.lanes, variant.streamed
         self.ragged = self.streamed and self.streamed & {*_misaligned(variant.nest, None)}
-        self.accumulators: dict[Buffer, Instruction] = {}
-        self.tile_bits: dict[Expr, Instruction] = {}
+        self.accumulators: dict[Buffer, Accumulator] = {}
+        self.local_buffers: dict[Buffer, None] = {}
+        self.tile_bits: dict[Expr, Call] = {}
 
     def statement(self, statement: Statement, values: VectorValues) -> Statement:
         with values.scope():
             match statement:
                 case For(kind=Kind.VECTOR):
                     return (self._packed if statement.lanes > self.lanes else self._vector_loop)(statement, values)
+                case For(axis, start, stop, longest, _, lanes, body):
+                    return For(axis, start, stop, longest, _loop_kind(statement), lanes, self.statement(body, values))
                 case Allocate(space=Space.REGISTERS):
                     return (self._tile if values.loop else self._accumulator)(statement, values)
+                case Allocate():
+                    return self._local(statement, values)
                 case Assign(stores):
                     values.note_neighbours(stores)
                     values.note_words(stores)
@@ -95,37 +142,35 @@ class _Selection:
         with values.sharing(fixed) as first:
             hoisted = (*first, *(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed))
         lengths = [each.length for each in (loop, *inner) if axes_of(each.length, each.start).isdisjoint(moving)]
-        macro, aligned = "RS_VECTORS(", []
+        macro, aligned = "RS_VECTORS", []
         if not inner and self._needs_aligning(loop, store := _store_groups(stores, loop.axis)[0][0]):
-            macro, aligned = "RS_ALIGNED_VECTORS(", [values.pointer(store.buffer, _first_index(loop, store))]
+            macro, aligned = "RS_ALIGNED_VECTORS", [values.pointer(store.buffer, _first_index(loop, store))]
         values.enter(loop)
         body = self.statement(loop.body, values)
-        return VectorLoop(macro, loop.axis, (loop.start, loop.stop, *aligned), _unproven(lengths), hoisted, body)
+        return VectorLoop(macro, None, loop.axis, (loop.start, loop.stop, *aligned), _unproven(lengths), hoisted, body)
 
     def _packed(self, loop: For, values: VectorValues) -> Statement:
         (store,) = stores_in(loop)
-        nodes, kind = packed_nodes(store.value, loop.axis), NAMES[store.buffer.dtype]
+        nodes, dtype = packed_nodes(store.value, loop.axis), store.buffer.dtype
         fixed = [x for x in nodes if loop.axis not in x.axes]
         with values.sharing(fixed) as first:
-            packed = {x: call(f"repeated<{kind}>", values.value(x)) for x in fixed}
+            packed: dict[Expr, Node] = {x: call(template("repeated", dtype), values.value(x)) for x in fixed}
         hoisted = (*first, *packed.values())
         for x in (x for x in nodes if x not in packed):
             if isinstance(x, Load):
-                pointer = in_place(f"({kind} const*){{}}", values.pointer(x.buffer, x.index))
-                packed[x] = call(f"load_packed<{stride_along(x.index, loop.axis)}>", pointer, ON)
+                pointer = Address(Cast(dtype, x.buffer), values.scalar(x.index))
+                packed[x] = call(template("load_packed", stride_along(x.index, loop.axis)), pointer, ON)
             else:
                 assert isinstance(x, Apply)
-                args, is_not = [packed[arg] for arg in x.args], (x.op, x.dtype) == ("not", torch.bool)
-                packed[x] = (
-                    args[0] if x.op == "cast" else in_place("({} ^ 1)", *args) if is_not else call(f"v_{x.op}", *args)
-                )
+                packed[x] = _packed_op(x, [packed[arg] for arg in x.args])
         operands = values.pointer(store.buffer, store.index), packed[store.value], ON
-        macro, ends, put = "RS_PACKED", [loop.start, loop.stop], in_place("store_packed({}, {}, {})", *operands)
+        ends: tuple[Any, ...] = loop.start, loop.stop
+        macro, put = "RS_PACKED", inline("store_packed", *operands)
         if store.buffer in self.streamed:  # Its last step must not overlap the one before.
             macro, put = "RS_ALIGNED_PACKED", self._stream("stream_packed", store, loop, operands)
-            ends.append(values.pointer(store.buffer, _first_index(loop, store)))  # type: ignore[arg-type]
+            ends += (values.pointer(store.buffer, _first_index(loop, store)),)
         body = block(*(self._prefetch(each, values) for each in find(Prefetch, loop)), _effect(put))
-        return VectorLoop(f"{macro}({kind}, ", loop.axis, tuple(ends), _unproven([loop.length]), hoisted, body)
+        return VectorLoop(macro, dtype, loop.axis, ends, _unproven([loop.length]), hoisted, body)
 
     def _needs_aligning(self, loop: For, store: Store) -> bool:
         """A store that straddles cache lines takes twice as long, and cannot be streamed."""
@@ -138,34 +183,29 @@ class _Selection:
 
     def _accumulator(self, allocation: Allocate, values: VectorValues) -> Statement:
         """If a vector loop updates it, each lane keeps a partial result. If that loop reads it too, it is a scan."""
-        buffer, kind = allocation.buffer, NAMES[allocation.buffer.dtype]
+        buffer = allocation.buffer
         vectors = [loop for loop in loops_in(allocation) if loop.kind is Kind.VECTOR]
         op = next((store.combine for loop in vectors for store in stores_in(loop) if store.buffer is buffer), None)
         if op is None:
-            return allocation.around(self.statement(allocation.body, values))
-        if buffer.length != 1:
-            return self._dots(allocation, values)
-        scans = Load(buffer, 0) in find(Load, *vectors)
-        template = f"{'Scan' if scans else 'Total'}<by_{op}, Vec<{kind}>>"
-        start = values.value(identity(op, buffer.dtype))
-        total = self.accumulators[buffer] = Instruction(
-            template + "{{{}}} /* {} */", (start, in_place(buffer.name)), "auto"
-        )
-        values.known[Load(buffer, 0)] = in_place("{}.result()", total)
+            return self._local(allocation, values)
+        if buffer.length == 1:
+            name = "Scan" if Load(buffer, 0) in find(Load, *vectors) else "Total"
+            kind = template(name, f"by_{op}", template("Vec", buffer.dtype))
+            total = Accumulator(buffer.name, Aggregate(kind, (values.value(identity(op, buffer.dtype)),)))
+            values.known[Load(buffer, 0)] = method(total, "result")
+        else:  # Several accumulators in one buffer are the sums of products of a register tile.
+            assert isinstance(buffer.length, int)
+            total = Accumulator(buffer.name, inline(template("Dots", buffer.length)))
+            for index in range(buffer.length):
+                values.known[Load(buffer, index)] = method(total, template("result", index))
+        self.accumulators[buffer] = total
         code = Compute((total,), (), self.statement(allocation.body, values))
         del self.accumulators[buffer]
         return code
 
-    def _dots(self, allocation: Allocate, values: VectorValues) -> Statement:
-        """Several accumulators in one buffer are the sums of products of a register tile."""
-        buffer = allocation.buffer
-        assert isinstance(buffer.length, int)
-        dots = self.accumulators[buffer] = Instruction(f"Dots<{buffer.length}>() /* {buffer.name} */", (), "auto")
-        for index in range(buffer.length):
-            values.known[Load(buffer, index)] = in_place(f"{{}}.result<{index}>()", dots)
-        code = Compute((dots,), (), self.statement(allocation.body, values))
-        del self.accumulators[buffer]
-        return code
+    def _local(self, allocation: Allocate, values: VectorValues) -> Statement:
+        self.local_buffers[allocation.buffer] = None
+        return self.statement(allocation.body, values)
 
     def _tile(self, allocation: Any, values: VectorValues) -> Statement:
         """Strided vector loads for adjacent rows become contiguous loads for each lane, and a transpose."""
@@ -179,22 +219,22 @@ class _Selection:
         step, stride = (stride_along(first.index, axis) for axis in (fill.axis, values.loop.axis))
         corner = values.pointer(first.buffer, substitute(first.index, {fill.axis: fill.start}))
         ahead = find(Prefetch, fill)[0].index - first.index
-        kind = f"Tile<{NAMES[first.dtype]}, {step}, {last.index - first.index + 1}>"
+        kind = template("Tile", first.dtype, step, last.index - first.index + 1)
         tile = call(kind, corner, stride, fill.length, ON, ahead)
         for read in (read for read in find(Load, readers) if read.buffer in loads):
             position = loads[read.buffer].index - first.index  # type: ignore[attr-defined]
-            self.tile_bits[read] = in_place("{}.bits({}, {})", tile, read.index, position)
-            values.known[read] = call(f"unpack<{NAMES[read.dtype]}>", self.tile_bits[read])
+            self.tile_bits[read] = method(tile, "bits", read.index, position)
+            values.known[read] = call(template("unpack", read.dtype), self.tile_bits[read])
         return Compute((tile,), (), self.statement(readers, values))
 
     def _prefetch(self, fetch: Prefetch, values: VectorValues) -> Statement:
         with values.sharing([fetch]) as first:
             place = values.address(fetch.buffer, fetch.index)[0]
         if fetch.buffer in self.ragged:  # Only its plain stores need the line.
-            return _after(first, _effect(in_place("if (!is_aligned({0})) prefetch({0})", place)))
+            return _after(first, _effect(inline("prefetch_if_misaligned", place)))
         if fetch.buffer in self.streamed:
             return block()
-        return _after(first, _effect(in_place("prefetch_near({})" if fetch.level == 1 else "prefetch({})", place)))
+        return _after(first, _effect(inline("prefetch_near" if fetch.level == 1 else "prefetch", place)))
 
     def _assign(self, stores: Sequence[Store], values: VectorValues) -> Statement:
         axis = values.loop.axis if values.loop else None
@@ -206,14 +246,14 @@ class _Selection:
         for store in stores:  # An accumulator starts from its identity, so only its updates are left.
             if store.buffer in self.accumulators and store.combine and store.buffer.length != 1:
                 computed += (factors := [values.value(factor) for factor in store.value.children])
-                form = f"{{}}.take<{store.index}>({{}}, {{}}, {{}})"
-                effects.append(in_place(form, self.accumulators[store.buffer], *factors, values.on))
+                take = template("take", store.index)
+                effects.append(method(self.accumulators[store.buffer], take, *factors, values.on))
             elif store.buffer in self.accumulators and store.combine:
                 computed.append(term := values.value(store.value))
-                update = Instruction("{}.take({}, {})", (self.accumulators[store.buffer], term, values.on), "")
+                update = method(self.accumulators[store.buffer], "take", term, values.on)
                 if any(updated(store) is other.value for other in plain):
                     so_far = apply(store.combine, Load(store.buffer, 0), store.value)
-                    values.known[so_far] = Instruction(update.form, update.operands, "const auto")
+                    values.known[so_far] = MethodCall(update.function, update.operands, True)
                 else:
                     effects.append(update)
         for group in _store_groups(plain, axis):
@@ -225,41 +265,43 @@ class _Selection:
         """Several lanes may update one element."""
         pointer, lanes, scale = values.address(store.buffer, store.index)
         operands = pointer, values.value(store.value), values.offsets(lanes), scale, values.on
-        return Compute(
-            operands, (in_place(f"scatter_by<by_{store.combine}>({{}}, {{}}, {{}}, {{}}, {{}})", *operands),), block()
-        )
+        return Compute(operands, (inline(template("scatter_by", f"by_{store.combine}"), *operands),), block())
 
-    def _store(self, group: Sequence[Store], values: VectorValues) -> Instruction:
+    def _store(self, group: Sequence[Store], values: VectorValues) -> Call:
         store, loop, on = group[0], values.loop, values.on
         vectors = [values.stored(each.value) for each in group]
         pointer, lanes, scale = values.address(store.buffer, store.index)
         count = on if lanes else 1
         if len(group) > 1:
-            return in_place(
-                f"store_zipped({{}}, {{{{{', '.join(['{}'] * len(group))}}}}}, {{}})", pointer, *vectors, on
-            )
+            return inline("store_zipped", pointer, Aggregate("", tuple(vectors)), on)
         if lanes not in (0, 1):
-            return in_place("scatter({}, {}, {}, {}, {})", pointer, vectors[0], values.offsets(lanes), scale, on)
+            return inline("scatter", pointer, vectors[0], values.offsets(lanes), scale, on)
         if store.value in self.tile_bits and store.value.dtype.itemsize < 4:  # Only moved, so never widened.
-            return in_place("store_bits({}, {}, {})", pointer, self.tile_bits[store.value], count)
+            return inline("store_bits", pointer, self.tile_bits[store.value], count)
         if lanes and loop and store.buffer in self.streamed:
             return self._stream("stream", store, loop, (pointer, vectors[0], on))
-        return in_place("store({}, {}, {})", pointer, vectors[0], count)
+        return inline("store", pointer, vectors[0], count)
 
-    def _stream(self, function: str, store: Store, loop: For, operands: Sequence[Any]) -> Instruction:
+    def _stream(self, function: str, store: Store, loop: For, operands: Sequence[Any]) -> Call:
         run = (loop.axis - loop.start, loop.stop - loop.axis) if store.buffer in self.ragged else ()
-        return in_place(f"{function}({', '.join(['{}'] * (len(operands) + len(run)))})", *operands, *run)
+        return inline(function, *operands, *run)
 
 
-def _routine_call(microkernel: Microkernel, values: VectorValues) -> Instruction:
+def _packed_op(x: Apply, args: Sequence[Node]) -> Node:
+    if x.op == "cast":
+        return args[0]
+    if x.op == "not" and x.dtype == torch.bool:  # A packed boolean is 0 or 1, and no mask.
+        return Operator("^", (args[0], 1))
+    return call(f"v_{x.op}", *args)
+
+
+def _routine_call(microkernel: Microkernel, values: VectorValues) -> Call:
     def operand(x: Any) -> Any:
         if isinstance(x, Record):
-            return in_place(f"{x.type}{{{{{', '.join(['{}'] * len(x.fields))}}}}}", *map(operand, x.fields))
+            return Aggregate(x.type, tuple(map(operand, x.fields)))
         return values.pointer(x.buffer, x.index) if isinstance(x, Load) else x
 
-    parameters = [str(x).lower() if isinstance(x, bool) else str(x) for x in microkernel.parameters]
-    name = f"{microkernel.routine}<{', '.join(parameters)}>" if parameters else microkernel.routine
-    return in_place(f"{name}({', '.join(['{}'] * len(microkernel.operands))})", *map(operand, microkernel.operands))
+    return inline(Template(microkernel.routine, microkernel.parameters), *map(operand, microkernel.operands))
 
 
 def _unproven(lengths: Sequence[Any]) -> tuple[Any, ...]:

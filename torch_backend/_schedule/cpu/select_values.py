@@ -3,7 +3,6 @@
 A vector load becomes contiguous, broadcast, masked, strided with shuffles, windowed with permutes, or gathered.
 """
 
-import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,15 +10,16 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.dtypes import NAMES, wide
+from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Expr, Failure, Iota, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import For
-from torch_backend._ir.machine import Checked, Choice, Instruction, call, in_place
+from torch_backend._ir.machine import ON, Address, Cast, Checked, Choice, Masked, Operator, call, inline, template
 from torch_backend._schedule.accesses import SHORT, unconditional
 from torch_backend._schedule.cpu.rounding import has_short_nans, is_rounded, is_small_quotient
 from torch_backend._schedule.cpu.rows import neighbours
 from torch_backend._schedule.cpu.shared_values import ALWAYS, shared_values
+from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import (
     Axis,
     Div,
@@ -37,22 +37,7 @@ from torch_backend._symbolic.index import (
 from torch_backend._symbolic.node import Node, find
 from torch_backend._symbolic.ranges import bounds
 
-ON, _RAMP = in_place("on"), in_place("ramp()")
-
-
-def literal(constant: Const) -> str:
-    value = constant.value
-    if constant.dtype == torch.bool:
-        return str(-value)
-    if not constant.dtype.is_floating_point:
-        return integer(int(value))
-    if not math.isfinite(value):
-        return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
-    return repr(value)
-
-
-def integer(value: int) -> str:
-    return str(value) if abs(value) < 2**31 else f"{value}ll" if value > -(2**63) else f"({value + 1}ll - 1)"
+_RAMP = inline("ramp")
 
 
 class VectorValues:
@@ -78,7 +63,7 @@ class VectorValues:
         saved = self.known, self.loop, self.on, self.masked
         self.known = self.known.new_child()
         if mask is not None:
-            self.on, self.masked = Instruction("active({}) & {}", (self.on, mask), "const I32"), True
+            self.on, self.masked = Masked(self.on, mask), True
         yield
         self.known, self.loop, self.on, self.masked = saved
 
@@ -138,34 +123,38 @@ class VectorValues:
             self.known[x] = x.rebuilt([select(x.children[0]), *map(self.scalar, x.children[1:])])
         return self.known[x]
 
-    def vector(self, x: Ix, kind: str) -> Node:
+    def vector(self, x: Ix, dtype: torch.dtype) -> Node:
         """An index in every lane, as i32 or i64. Wrapping in between is harmless if the result fits."""
         if not self._varies(x):
-            return in_place(f"splat<{kind}>(({kind}){{}})", self.scalar(x))
-        if (x, kind) not in self.known:
-            self.known[x, kind] = self._vector_index(x, kind)
-        return self.known[x, kind]
+            return _splat(Cast(dtype, self.scalar(x)), dtype)
+        if (x, dtype) not in self.known:
+            self.known[x, dtype] = self._vector_index(x, dtype)
+        return self.known[x, dtype]
 
-    def _vector_index(self, x: Any, kind: str) -> Node:
+    def _vector_index(self, x: Any, dtype: torch.dtype) -> Node:
         if isinstance(x, Axis):
-            return call("v_add", in_place(f"splat<{kind}>({{}})", x), _converted(_RAMP, "i32", kind))
+            return call("v_add", _splat(x, dtype), _converted(_RAMP, torch.int32, dtype))
         if isinstance(x, Lookup):
-            return _converted(self.value(x.value), NAMES[x.value.dtype], kind)
+            return _converted(self.value(x.value), x.value.dtype, dtype)
         if isinstance(x, Pick):
-            return call("v_where", self._holds(x.condition), self.vector(x.then, kind), self.vector(x.otherwise, kind))
+            return call(
+                "v_where", self._holds(x.condition), self.vector(x.then, dtype), self.vector(x.otherwise, dtype)
+            )
         if isinstance(x, Div):
             own = _index_type(x.dividend, x.divisor)
-            return _converted(call("v_floor_div", self.vector(x.dividend, own), self.vector(x.divisor, own)), own, kind)
+            return _converted(
+                call("v_floor_div", self.vector(x.dividend, own), self.vector(x.divisor, own)), own, dtype
+            )
         fixed, moving = self._parts(x)
-        result = self.vector(fixed, kind)
+        result = self.vector(fixed, dtype)
         for atom, factor in moving:
-            term = self.vector(atom, kind)
-            result = call("v_add", result, term if factor == 1 else call("v_mul", term, self.vector(factor, kind)))
+            term = self.vector(atom, dtype)
+            result = call("v_add", result, term if factor == 1 else call("v_mul", term, self.vector(factor, dtype)))
         return result
 
     def _holds(self, condition: Ix) -> Node:
-        kind = _index_type(condition)
-        return call("v_le", in_place(f"splat<{kind}>(0)"), self.vector(condition, kind))
+        dtype = _index_type(condition)
+        return call("v_le", _splat(0, dtype), self.vector(condition, dtype))
 
     def _parts(self, x: Ix) -> tuple[Ix, list[tuple[Any, Ix]]]:
         """What all lanes share, and each atom that differs between them with its factor."""
@@ -180,10 +169,10 @@ class VectorValues:
                 moving.append((atom, factor * product(rest)))
         return total(fixed), moving
 
-    def pointer(self, buffer: Buffer, index: Ix) -> Instruction:
-        return in_place("{} + {}", buffer, self.scalar(index))
+    def pointer(self, buffer: Buffer, index: Ix) -> Address:
+        return Address(buffer, self.scalar(index))
 
-    def address(self, buffer: Buffer, index: Ix) -> tuple[Instruction, Any, Any]:
+    def address(self, buffer: Buffer, index: Ix) -> tuple[Address, Any, Any]:
         """A pointer, how lanes lie from it (a stride, or a vector of offsets), and the offsets' scale."""
         fixed, moving = self._parts(index)
         match moving:
@@ -191,13 +180,10 @@ class VectorValues:
                 return self.pointer(buffer, index), 0, 0
             case [(atom, factor)] if not self._varies(factor):
                 if isinstance(atom, Axis):
-                    return (
-                        self.pointer(buffer, index),
-                        factor if isinstance(factor, int) else _RAMP,
-                        self.scalar(factor),
-                    )
-                kind = NAMES[atom.value.dtype] if isinstance(atom, Lookup) else _index_type(atom)
-                return self.pointer(buffer, fixed), self.vector(atom, kind), self.scalar(factor)
+                    lanes = factor if isinstance(factor, int) else _RAMP
+                    return self.pointer(buffer, index), lanes, self.scalar(factor)
+                dtype = atom.value.dtype if isinstance(atom, Lookup) else _index_type(atom)
+                return self.pointer(buffer, fixed), self.vector(atom, dtype), self.scalar(factor)
         return self.pointer(buffer, fixed), self.vector(index - fixed, _index_type(index - fixed)), 1
 
     @staticmethod
@@ -220,20 +206,21 @@ class VectorValues:
         """Packing a bfloat16 only drops the low half."""
         if dtype != torch.bfloat16 or is_rounded(x, dtype):
             return self.value(x)
-        return call(f"round_high_half<{int(has_short_nans(x))}>", self.value(x))
+        return call(template("round_high_half", int(has_short_nans(x))), self.value(x))
 
     def _select(self, x: Expr) -> Node:
         match x:
             case Const():
-                return in_place(f"splat<{NAMES[x.dtype]}>({literal(x)})")
+                return _splat(x, x.dtype)
             case Iota():
-                return self.vector(x.index, NAMES[x.dtype])
+                return self.vector(x.index, x.dtype)
             case Load():
                 return self._load(x)
             case Cases():
                 return self._cases(x.condition, x.then, x.otherwise)
             case Check():
-                failed = in_place("lane_bits(~{}) & lane_bits({})", self.value(x.ok), self.on)
+                not_ok = Operator("~", (self.value(x.ok),))
+                failed = Operator("&", (inline("lane_bits", not_ok), inline("lane_bits", self.on)))
                 with self.scope():
                     details = tuple(map(self.value, x.details))
                 return Checked(failed, self.failures.index(x.failure) + 1, details, self.value(x.value))
@@ -242,7 +229,7 @@ class VectorValues:
             case Apply("where", _, (Apply("lt", _, (low, high)), then, otherwise)) if {low, high} == {then, otherwise}:
                 return call("v_larger" if then is high else "v_smaller", self.value(then), self.value(otherwise))
             case Apply("div", _, (dividend, Const() as divisor)) if is_small_quotient(dividend, divisor):
-                return call("small_quotient", self.value(dividend), in_place(literal(divisor)))
+                return call("small_quotient", self.value(dividend), divisor)
             case Apply("add", torch.float32, (Const(value=1), Apply("exp", _, (power,)) as grown)) if (
                 grown not in self.known
             ):
@@ -253,23 +240,23 @@ class VectorValues:
         # `min` and `max` test their first operand for NaN, which is free if it stays the same along the row.
         axis = self.loop and self.loop.axis
         operands = sorted(x.args, key=lambda arg: axis in arg.axes) if x.op in ("min", "max") else x.args
-        return call(f"bitcast<{NAMES[x.dtype]}>" if x.op == "bitcast" else f"v_{x.op}", *map(self.value, operands))
+        return call(template("bitcast", x.dtype) if x.op == "bitcast" else f"v_{x.op}", *map(self.value, operands))
 
     def _cast(self, x: Expr, dtype: torch.dtype) -> Node:
-        if isinstance(x, Iota) and dtype.is_floating_point and _index_type(x.index) == "i32":
-            return call(f"convert<{NAMES[dtype]}>", self.vector(x.index, "i32"))
+        if isinstance(x, Iota) and dtype.is_floating_point and _index_type(x.index) == torch.int32:
+            return call(template("convert", dtype), self.vector(x.index, torch.int32))
         if x.dtype == torch.bool:
-            return _converted(call("v_neg", self.value(x)), "i32", NAMES[dtype])
+            return _converted(call("v_neg", self.value(x)), torch.int32, dtype)
         if dtype != wide(dtype):
             if dtype.is_floating_point and is_rounded(x, dtype):
                 return self.value(x)
-            return call(f"narrow<{NAMES[dtype]}>", self._to_pack(x, dtype))
-        return _converted(self.value(x), NAMES[wide(x.dtype)], NAMES[dtype])
+            return call(template("narrow", dtype), self._to_pack(x, dtype))
+        return _converted(self.value(x), wide(x.dtype), dtype)
 
     def _load(self, x: Load) -> Node:
         if x in self._in_words and not self.masked:
             pointer, lanes, scale = self.address(x.buffer, x.index - self._in_words[x])
-            return call(f"byte_of<{self._in_words[x]}>", call("gather_words", pointer, lanes, scale, self.on))
+            return call(template("byte_of", self._in_words[x]), call("gather_words", pointer, lanes, scale, self.on))
         pointer, lanes, scale = self.address(x.buffer, x.index)
         if lanes == 1:
             return call("load", pointer, self.on)
@@ -278,18 +265,19 @@ class VectorValues:
                 return call("load_one", pointer)
             if isinstance(lanes, int) and abs(lanes) <= SHORT:
                 position, count = self._unzipped.get(x, (0, 1))
-                return call(
-                    f"load_every<{lanes}, {position}, {count}>", in_place("{} - {}", pointer, position), self.on
-                )
+                first = Operator("-", (pointer, position))
+                return call(template("load_every", lanes, position, count), first, self.on)
             match self._parts(x.index)[1]:
                 case [(Lookup(ordered=True) as lookup, stride)] if lookup.value.dtype == torch.int32:
-                    assert self.loop
-                    words = (
-                        abs(hint(lookup.within * stride)) / max(hint(self.loop.axis.extent), 1) * x.dtype.itemsize / 4
-                    )
-                    window = f"Window<{x.dtype.itemsize}, {min(int(words * 1.1) + 1, 16)}>"
+                    window = template("Window", x.dtype.itemsize, self._window_words(x, lookup.within * stride))
                     return call("load", pointer, call(window, lanes, scale, lookup.within, self.on), self.on)
         return call("gather", pointer, self.offsets(lanes), scale, self.on)
+
+    def _window_words(self, x: Load, span: Ix) -> int:
+        """How many words each lane's step covers, if the loop's lookups run evenly through `span` elements."""
+        assert self.loop
+        words = abs(hint(span)) / max(hint(self.loop.axis.extent), 1) * x.dtype.itemsize / 4
+        return min(int(words * TUNING.window_slack) + 1, TUNING.most_window_words)
 
     def _cases(self, condition: Ix, then: Expr, otherwise: Expr) -> Node:
         def side(value: Expr, mask: Node | None = None) -> Node:
@@ -297,20 +285,24 @@ class VectorValues:
                 return self.value(value)
 
         if not self._varies(condition):
-            return Choice(self.scalar(condition), side(then), side(otherwise), f"Vec<{NAMES[then.dtype]}>")
+            return Choice(self.scalar(condition), side(then), side(otherwise), template("Vec", then.dtype))
         mask = self._holds(condition)
-        return call("v_where", mask, side(then, mask), side(otherwise, in_place("~{}", mask)))
+        return call("v_where", mask, side(then, mask), side(otherwise, Operator("~", (mask,))))
+
+
+def _splat(scalar: Any, dtype: torch.dtype) -> Node:
+    return inline(template("splat", dtype), scalar)
 
 
 def _is_widened_int32(x: Expr) -> bool:
     return isinstance(x, Apply) and x.op == "cast" and x.args[0].dtype == torch.int32
 
 
-def _index_type(*indices: Ix) -> str:
+def _index_type(*indices: Ix) -> torch.dtype:
     """The narrowest lanes that are proven to hold these. Inactive lanes may overflow."""
     ends = [end for index in indices for end in bounds(index)]
-    return "i32" if all(isinstance(end, int) and abs(end) < 2**30 for end in ends) else "i64"
+    return torch.int32 if all(isinstance(end, int) and abs(end) < 2**30 for end in ends) else torch.int64
 
 
-def _converted(vector: Node, old: str, new: str) -> Node:
-    return vector if old == new else call(f"convert<{new}>", vector)
+def _converted(vector: Node, old: torch.dtype, new: torch.dtype) -> Node:
+    return vector if old == new else call(template("convert", new), vector)

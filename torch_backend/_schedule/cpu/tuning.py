@@ -31,6 +31,9 @@ class CpuTuning:
     least_joined_blocks: int = 16  # Of joined rows, to repay filling their tables.
     least_table_reuse: int = 8  # Reads of each entry.
     least_table_cost: int = 2  # Instructions that a table must save, since reading it takes one.
+    most_stack_bytes: int = 32 << 10  # Of one local buffer. A larger one goes on the heap.
+    window_slack: float = 1.1  # Times the average step of ordered lookups that a window of loads allows for.
+    most_window_words: int = 16  # For each lane of such a window.
 
     # Prefetching
     most_rows_ahead: int = 6  # For short rows that lie far apart.

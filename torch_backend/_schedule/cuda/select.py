@@ -10,7 +10,7 @@ once. A thread past the end of a loop goes on with its accesses predicated, sinc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch_backend._ir.expr import Buffer, Expr, Load, identity, where
+from torch_backend._ir.expr import Apply, Buffer, Expr, Load, identity, where
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import (
     Allocate,
@@ -59,7 +59,13 @@ def select_instructions(variant: CudaVariant, target: CudaTarget) -> list[CudaVa
     shared = [allocation.buffer for allocation in find(Allocate, code)]
     code = allocated([b for b in find(Buffer, code) if b.length is not None and b not in shared], Space.REGISTERS, code)
     grid, positions = tuple(loop.length for loop in blocks), tuple(selector.positions)
-    return [selector.assumed.variant(code=code, grid=grid, threads=thread.extent, positions=positions)]
+    launch = {"grid": grid, "threads": thread.extent, "least_blocks": _least_blocks(variant)}
+    return [selector.assumed.variant(code=code, positions=positions, **launch)]
+
+
+def _least_blocks(variant: CudaVariant) -> int:
+    """Left to aim at full occupancy, ptxas spills around the long argument reduction of these functions."""
+    return 1 if any(x.op in ("sin", "cos", "tan") for x in find(Apply, variant.kernel)) else 0
 
 
 class _ThreadSelector:

@@ -11,6 +11,7 @@ import torch
 from torch_backend._ir.expr import Buffer, Expr, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Statement
+from torch_backend._schedule.cuda.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Index, Ix, terms_of
 from torch_backend._symbolic.ranges import decide
 
@@ -148,3 +149,9 @@ def split_constant(x: Ix) -> tuple[Ix, int]:
     """The indices of a thread's elements mostly differ only in this."""
     constant = next((factor for monomial, factor in terms_of(x) if not monomial), 0)
     return x - constant, constant
+
+
+def split_immediate(index: Ix) -> tuple[Ix, int]:
+    """A small constant is added after the rest has been widened, inside the instruction that uses the index."""
+    base, constant = split_constant(index)
+    return (base, constant) if abs(constant) < TUNING.immediate else (index, 0)

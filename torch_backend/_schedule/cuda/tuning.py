@@ -13,6 +13,7 @@ class CudaTuning:
     line_bytes: int = 128  # An L1 cache line.
     shared_bytes: int = 48 << 10  # What a block may declare.
     grid_y: int = 65535  # Blocks along the grid's second dimension.
+    immediate: int = 1 << 19  # Elements. An instruction holds an offset below this.
 
     threads: int = 256  # In a block: several blocks then fit a multiprocessor.
     unrolled_nodes: int = 2400  # In a thread's code, which bounds its registers and its build time.

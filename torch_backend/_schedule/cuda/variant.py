@@ -28,6 +28,7 @@ class CudaVariant(Variant):
     team: Team = Team(1, 1)  # Runs each thread loop that lies inside another.
     grid: tuple[Extent, ...] = ()
     threads: int = 1
+    least_blocks: int = 0  # That ptxas must fit on a multiprocessor. With 0, it aims at full occupancy.
     positions: tuple[Extent, ...] = ()  # The greatest indices that threads form, past the ends of their loops.
     index_bits: int = 64
 
