@@ -51,7 +51,8 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
     taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
     before = max((known[source].chain for source in inputs if not known[source].reduces), default=0)
     chain = before + len(find(Expr, view.element))
-    return Summary(strides, min(ops, 1000), min(traffic, 1000), frozenset(sources), reduces, follows, taps, chain)
+    ops, traffic = min(ops, FUSION.most_cost), min(traffic, FUSION.most_cost)
+    return Summary(strides, ops, traffic, frozenset(sources), reduces, follows, taps, chain)
 
 
 def _own_ops(element: Expr) -> int:

@@ -60,8 +60,8 @@ def share_long_reductions(
     columns, over = [*row, *run], [axis for axis in longest.over if axis not in run]
     across = bool(row) and _pace(longest.value, columns[-1]) < min(_pace(longest.value, axis) for axis in over)
     workers = target.cores if isinstance(target, CpuTarget) else target.multiprocessors
-    tasks = max(points(columns) // (8 * FUSION.run if across else 1), 1)
-    parts = min(8 * workers // tasks, points(columns) * points(over) // (tasks * FUSION.least_part))
+    tasks = max(points(columns) // (FUSION.columns_a_task if across else 1), 1)
+    parts = min(FUSION.parts_a_worker * workers // tasks, points(columns) * points(over) // (tasks * FUSION.least_part))
     if any(reduction.upto is not None for reduction in reductions) or not (run or (tasks < 2 * workers and parts > 1)):
         return [kernel]
 
@@ -96,7 +96,7 @@ def share_long_reductions(
     twins = [x for x in fine.outer if x not in row and any(x.extent == axis.extent for axis in run)]
     twins.sort(key=lambda axis: sum(pace(store.index, axis) for store in rest))
     rest = with_row_values(rest, twins[:1], once)
-    return kernels + [pointwise_kernel(fine.outer, rest)] * bool(rest)
+    return [*kernels, pointwise_kernel(fine.outer, rest)] if rest else kernels
 
 
 def _short_run(reductions: Sequence[Reduce], longest: Reduce, row: Sequence[Axis]) -> list[Axis]:
@@ -124,7 +124,8 @@ def _of_rows(readers: Sequence[Any], row: Sequence[Axis]) -> list[Expr]:
 def _one_part(reduction: Reduce, part: Axis) -> Expr:
     value = reduction.value
     over = _in_memory_order(reduction.over, value)
-    axis = next((a for a in over if hint(a.extent) >= 4 * hint(part.stop)), max(over, key=lambda a: hint(a.extent)))
+    long_enough = (axis for axis in over if hint(axis.extent) >= FUSION.least_part_steps * hint(part.stop))
+    axis = next(long_enough, max(over, key=lambda axis: hint(axis.extent)))
     unit = FUSION.run if _pace(value, axis) == 1 else 1
     chunk = Axis(axis.name, 0, ceil_divide(axis.extent, part.stop * unit) * unit)
     at = part * chunk.stop + chunk

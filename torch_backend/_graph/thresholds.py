@@ -16,6 +16,7 @@ class FusionTuning:
     most_resampled_taps: int = 2  # Of a view that is computed inside a resize, where each becomes a gather.
     after_reduction: int = 24  # Ops to compute elsewhere what follows a reduction: another pass over its input.
     most_repeated_bytes: int = 8  # Read again for one element. Else each layer would add up all earlier residuals.
+    most_cost: int = 1000  # Ops or bytes that a view counts as. A value used twice doubles them at each level.
     most_nodes: int = 600  # In a kernel. This limit and the next nine keep compile time linear in the graph's size.
     most_depth: int = 100  # Levels of an expression.
     most_index_depth: int = 24  # Levels of an index.
@@ -33,6 +34,9 @@ class FusionTuning:
     held_bytes: int = 1 << 20  # Of a tensor that a run may keep for longer than it is needed.
     least_part: int = 1 << 15  # Elements of a long reduction, below which a part is not worth a task.
     run: int = 64  # Adjacent elements that one task keeps together, so that it reads whole cache lines.
+    columns_a_task: int = 512  # Of a reduction across rows.
+    parts_a_worker: int = 8  # Of a long reduction, for each core or multiprocessor, so that they finish together.
+    least_part_steps: int = 4  # Along an axis for each part, from which it is the axis that is divided.
 
 
 FUSION = FusionTuning()

@@ -39,10 +39,14 @@ def nest_text(nest: Statement) -> str:
 
 
 def variant_text(variant: Variant) -> str:
-    lines = [f"# {variant.tactic}: {variant.reason}", *[f"# {variant.numbers}"] * (variant.numbers is not None)]
+    lines = [f"# {variant.tactic}: {variant.reason}"]
+    if variant.numbers is not None:
+        lines.append(f"# {variant.numbers}")
     conditions = [f"{size} == {value}" for size, value in variant.sizes.items()]
     conditions += [f"{_bare(str(condition))} >= 0" for condition in variant.requires]
-    return "\n".join([*lines, *[f"# only if {' and '.join(conditions)}"] * bool(conditions), *_lines(variant.nest)])
+    if conditions:
+        lines.append(f"# only if {' and '.join(conditions)}")
+    return "\n".join([*lines, *_lines(variant.nest)])
 
 
 def _under(head: str, body: Statement) -> list[str]:
@@ -65,11 +69,11 @@ def _lines(statement: Statement) -> Iterator[str]:
             limit = stop.otherwise if isinstance(stop, Pick) and stop.then == start + 1 else stop
             yield from _under(f"let {axis} = {_bare(str(start))} if below {_bare(str(limit))}", body)
         case For(axis, start, stop, _, kind, lanes, body):
-            yield from _under(f"{kind.value} {_range(axis, start, stop)}{f' by {lanes}' * (lanes > 1)}", body)
+            yield from _under(f"{kind.value} {_range(axis, start, stop)}{f' by {lanes}' if lanes > 1 else ''}", body)
         case If(condition, then, otherwise):
             values = _Values([condition])
             yield from values.lines
-            yield from _under(f"if {values.alone(condition)}{' >= 0' * (not isinstance(condition, Expr))}", then)
+            yield from _under(f"if {values.alone(condition)}{'' if isinstance(condition, Expr) else ' >= 0'}", then)
             yield from _under("else", otherwise) if otherwise is not block() else ()
         case Allocate(buffer, space, body):
             yield f"{space.value} {buffer}: {NAMES[buffer.dtype]}[{_bare(str(buffer.length))}]"

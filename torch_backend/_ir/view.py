@@ -182,7 +182,7 @@ def reduction(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr])
     """`at(index)` combined over `extents`. Give a view one of these at most, and read other views for more."""
     if is_unrolled(extents):
         terms = [at(index) for index in itertools.product(*(range(hint(n)) for n in extents))]
-        start = [identity(op, terms[0].dtype)] * (op == "add")  # A sum of -0.0 is +0.0.
+        start = [identity(op, terms[0].dtype)] if op == "add" else []  # A sum of -0.0 is +0.0.
         return functools.reduce(lambda a, b: apply(op, a, b), start + terms).to(terms[0].dtype)
     over = indices_over(extents, "r")
     value = at(over)

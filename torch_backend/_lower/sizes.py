@@ -19,7 +19,7 @@ from torch_backend._symbolic.extents import FloorQuotient, Truncated
 from torch_backend._symbolic.index import Div, Extent, Index, Pick, Size, long_divide, product, terms_of, total
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.node import find, replace
-from torch_backend._symbolic.ranges import maximum, minimum, nonnegative
+from torch_backend._symbolic.ranges import ceil_div, maximum, minimum, nonnegative
 from torch_backend.errors import Rejected
 
 _UNKNOWN_HINT = 1024  # For a size that depends on data.
@@ -76,7 +76,7 @@ class Sizes:
                 step = math.gcd(*(factor for _, factor in terms_of(value)))
                 if step < 2 or atom.least is None or atom not in find(Size, value):
                     continue
-                value = step * Size(FloorQuotient(atom.expr, step), -(-atom.least // step), atom.hint // step)
+                value = step * Size(FloorQuotient(atom.expr, step), ceil_div(atom.least, step), atom.hint // step)
             elif atom in find(Div | Pick, value):  # type: ignore[arg-type]
                 continue
             self._equal = {old: replace(new, {atom: value}) for old, new in self._equal.items()} | {atom: value}

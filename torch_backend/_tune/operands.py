@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_backend._ir.graph import leaves
 from torch_backend._symbolic.index import Extent, hint
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
 
 _PATTERN = 4093  # Random values, which then repeat. A prime, so that rows differ.
@@ -30,7 +31,7 @@ def span(shape: Sequence[Extent], strides: Sequence[Extent]) -> int:
 def filled(length: int, dtype: torch.dtype) -> torch.Tensor:
     """Values near 1, which suit a root, a logarithm or a division, and of which none is an outlier."""
     pattern = 1 + torch.rand(min(length, _PATTERN), generator=torch.Generator(), dtype=torch.float32, device="cpu")
-    return pattern.to(dtype).repeat(-(-length // len(pattern)))[:length]
+    return pattern.to(dtype).repeat(ceil_div(length, len(pattern)))[:length]
 
 
 def in_turns(

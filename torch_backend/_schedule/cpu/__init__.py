@@ -15,6 +15,7 @@ from torch_backend._schedule.cpu.products import plan_products
 from torch_backend._schedule.cpu.reduce import reduce
 from torch_backend._schedule.cpu.select_instructions import select_instructions
 from torch_backend._schedule.cpu.stream import stream
+from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.cpu.unroll_cat import unroll_cat
 from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
@@ -26,7 +27,7 @@ def specialize(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
         yield variant
         return
     for sizes, kernel in variants(variant.kernel, target.lanes):
-        yield replace(variant, sizes=sizes, kernel=prepare(kernel, row_cache_bytes=target.l2_bytes // 4))
+        yield replace(variant, sizes=sizes, kernel=prepare(kernel, target.l2_bytes // TUNING.row_cache_parts))
 
 
 def apply_tactic(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:

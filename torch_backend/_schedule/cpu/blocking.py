@@ -45,14 +45,14 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     staged = has_long_rows or (from_memory or collides if is_narrow else is_far and collides and not from_memory)
     staged = chosen("staged block", staged, [not staged])
     height, width = _block_shape(load.dtype.itemsize, from_memory, staged, has_long_rows, target)
-    height = chosen("block height", height, [max(height // 4, 16), height // 2, 2 * height])
+    height = chosen("block height", height, [max(height // 4, TUNING.least_height), height // 2, 2 * height])
     width = chosen("block width", width, [width // 2, 2 * width, 4 * width])
 
     def least_stride(axis: Axis) -> float:
         return min(filter(None, (pace(access.index, axis) for access in (load, *large(accesses(stores))))), default=0)
 
     strides = {loop.axis: least_stride(loop.axis) for loop in others if loop is not down}
-    strides |= {down.axis: height, across.axis: width * 1.001}
+    strides |= {down.axis: height, across.axis: width * 1.001}  # It goes outside in a tie.
     order = sorted(strides, key=lambda axis: -strides[axis])
     width *= 1 if hint(across.longest) > 2 * width else 2
     downwards, is_low = _follows_input(load, down, across, stores, from_memory), hint(down.longest) <= height
@@ -94,12 +94,19 @@ def _block_shape(
     itemsize: int, from_memory: bool, staged: bool, has_long_rows: bool, target: CpuTarget
 ) -> tuple[int, int]:
     """Rows and columns. Streamed stores want long rows, which suit only tiles that use up each line at once."""
-    if staged and has_long_rows:  # Within a quarter of L2.
-        width = PAGE_BYTES // 2 // min(max(itemsize, 2), 4)
-        return min(32 if itemsize < 4 else 128, max(target.l2_bytes // 4 // (width * itemsize) // 16, 1) * 16), width
+    width_bytes = min(max(itemsize, 2), 4)  # What an element counts as in a row's length.
+    if staged and has_long_rows:
+        width = TUNING.long_block_bytes // width_bytes
+        fitting = whole_units(target.l2_bytes // TUNING.far_block_parts // (width * itemsize), TUNING.least_height)
+        return min(fitting, TUNING.most_narrow_height if itemsize < 4 else TUNING.most_height), width
     if staged:  # Square, and twice the first cache in 32-bit elements. With narrow tiles of those, half of it.
-        side = max(math.isqrt(2 * target.l1_bytes // 4) // 64, 1) * 64
+        side = whole_units(math.isqrt(2 * target.l1_bytes // 4), TUNING.block_unit)
         return (side // 4 if itemsize >= 4 and target.vector_bytes < LINE_BYTES else side), side
-    lines, share = (16, 4) if from_memory else (4, 16)
-    width = lines * LINE_BYTES // min(max(itemsize, 2), 4)
-    return max(target.l2_bytes // share // (lines * LINE_BYTES) // 64, 1) * 64, width
+    row_bytes = LINE_BYTES * (TUNING.far_block_lines if from_memory else TUNING.near_block_lines)
+    block_bytes = target.l2_bytes // (TUNING.far_block_parts if from_memory else TUNING.near_block_parts)
+    return whole_units(block_bytes // row_bytes, TUNING.block_unit), row_bytes // width_bytes
+
+
+def whole_units(count: int, unit: int) -> int:
+    """Rounded down to a multiple of `unit`, but never to 0."""
+    return max(count // unit, 1) * unit

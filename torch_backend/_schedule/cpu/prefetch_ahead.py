@@ -44,7 +44,9 @@ def _upcoming(places: Sequence[Load], loops: Sequence[For], target: CpuTarget) -
     lines: list[Load] = []
     for place in places:
         stride, size = stride_along(place.index, loops[-1].axis), place.dtype.itemsize
-        if not isinstance(stride, int) or not 0 < stride <= SHORT or 4 * stride * footprint(place) < target.l2_bytes:
+        if not isinstance(stride, int) or not 0 < stride <= SHORT:
+            continue
+        if stride * footprint(place) < TUNING.least_prefetched_share * target.l2_bytes:
             continue
         if not (distance := _distance(place, loops, stride, target.lookahead_bytes // size)):
             continue
@@ -61,9 +63,9 @@ def _distance(place: Load, loops: Sequence[For], stride: int, least: int) -> int
     for loop in reversed(loops[:-1]):
         step = round(pace(place.index, loop.axis))
         if step <= 2 * run:
-            if 1.25 * run < step <= 8 * least:  # Rows with gaps between them: the same part of a later row.
-                distance += -distance % step
+            if TUNING.gapped_step * run < step <= TUNING.longest_gapped_step * least:
+                distance += -distance % step  # The same part of a later row.
             run = max(run, step * hint(loop.longest))
         elif hint(loop.longest) > SHORT:  # The hardware follows a few rows as separate streams.
             break
-    return distance if run >= 4 * distance else 0
+    return distance if run >= TUNING.least_prefetched_run * distance else 0

@@ -27,6 +27,7 @@ from torch_backend._ir.loops import (
     updated,
 )
 from torch_backend._schedule.accesses import SHORT, accesses, cost, footprint, large, pace
+from torch_backend._schedule.cpu.blocking import whole_units
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.pointwise import pointwise
 from torch_backend._schedule.cpu.precompute import precompute
@@ -123,18 +124,22 @@ def _repays_grouping(nest: Statement, axis: Axis) -> bool:
     return is_cheap and hint(loop.longest) >= 2 * TUNING.terms_at_once
 
 
+def _longest_row(kernel: Kernel) -> int:
+    return max(points(stage.inner) for stage in kernel.stages)
+
+
 def _rows_at_once(kernel: Kernel, target: CpuTarget) -> int:
     """Each stage of a short row waits for the previous one's total. Over several rows those latencies overlap."""
     if any(stage.scans for stage in kernel.stages):
         return 1
-    fitting = target.l1_bytes // (64 * max(points(stage.inner) for stage in kernel.stages) + 1)
+    fitting = target.l1_bytes // (TUNING.l1_bytes_a_term * _longest_row(kernel) + 1)
     most = max(min(target.lanes, points(kernel.outer) // (TUNING.rows_per_core * target.cores)), 1)
     return chosen("rows at once", max(min(fitting, most), 1), [min(rows, most) for rows in (1, 2, 4, 16)])
 
 
 def _next_rows(kernel: Kernel, stage: Stage, count: int, target: CpuTarget) -> list[Load]:
     """What the second stage prefetches. It finds its own rows in cache, and would leave memory idle."""
-    if not kernel.outer or not stage.inner or 16 * points(stage.inner) > target.l2_bytes:
+    if not kernel.outer or not stage.inner or TUNING.l2_bytes_a_term * points(stage.inner) > target.l2_bytes:
         return []
     down, axes = kernel.outer[-1], {*kernel.outer, *stage.inner}
     places = [Load(x.buffer, x.index) for x in large(accesses(kernel.stores)) if x.buffer.length is None]
@@ -166,9 +171,9 @@ def _scans_in_vectors(stage: Stage) -> bool:
 
 def _block_size(kernel: Kernel, axis: Axis, target: CpuTarget) -> int:
     """The most rows that keep the accumulators in L1, a block that is read again in L2, and all cores busy."""
-    size = target.l1_bytes // 32
+    size = target.l1_bytes // TUNING.l1_bytes_a_total
     if sum(bool(stage.inner) for stage in kernel.stages) > 1:
-        size = min(size, target.l2_bytes // (16 * max(points(stage.inner) for stage in kernel.stages) + 1))
-    if points(kernel.outer) < size * 4 * target.cores:
+        size = min(size, target.l2_bytes // (TUNING.l2_bytes_a_term * _longest_row(kernel) + 1))
+    if points(kernel.outer) < size * TUNING.blocks_per_core * target.cores:
         size = min(size, hint(axis.extent) * points([a for a in kernel.outer if a is not axis]) // (2 * target.cores))
-    return max(chosen("rows across", size, [size // 4, size // 2, 2 * size, 4 * size]) // 64, 1) * 64
+    return whole_units(chosen("rows across", size, [size // 4, size // 2, 2 * size, 4 * size]), TUNING.block_unit)

@@ -19,7 +19,7 @@ from torch_backend._schedule.primitives.restructure import reorder, split
 from torch_backend._symbolic.index import Axis, Lookup, grouped, hint, stride_along
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import axes_of, find, rewrite, substitute
-from torch_backend._symbolic.ranges import minimum
+from torch_backend._symbolic.ranges import ceil_div, minimum
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 
@@ -44,7 +44,7 @@ def scatter(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
     piece = 0
     if columns and points(batches) < target.cores:
         line = max(LINE_BYTES // max(own[columns[0]] * store.buffer.dtype.itemsize, 1), 1)
-        piece = max(-(-hint(columns[0].extent) // (target.cores * line)), 1) * line
+        piece = max(ceil_div(hint(columns[0].extent), target.cores * line), 1) * line
     nest = reorder(nest, [*batches, *(axis for axis in (*serial, *columns) if axis is not across), across])
     nest, pieces = split(nest, columns[0], piece) if piece else (nest, [])
     nest = reorder(nest, [*batches, *pieces, *(axis for axis in (*serial, *columns) if axis is not across), across])
@@ -60,7 +60,11 @@ def _vector_axis(axes: Sequence[Axis], store: Store) -> Axis:
     if rows and 2 * hint(rows[0].extent) >= SHORT:
         return rows[0]
     index = max(find(Load, store), key=footprint, default=store).index
-    return min(reversed(axes), key=lambda a: min(pace(index, a) or SHORT, 2 * SHORT) / min(hint(a.extent) or 1, 64))
+
+    def waste(axis: Axis) -> float:
+        return min(pace(index, axis) or SHORT, 2 * SHORT) / min(hint(axis.extent) or 1, TUNING.long_scattered_row)
+
+    return min(reversed(axes), key=waste)
 
 
 def _upcoming_rows(store: Store, axis: Axis, loops: Sequence[For], columns: Sequence[Axis]) -> list[Load]:

@@ -34,6 +34,7 @@ class CpuTuning:
     most_stack_bytes: int = 32 << 10  # Of one local buffer. A larger one goes on the heap.
     window_slack: float = 1.1  # Times the average step of ordered lookups that a window of loads allows for.
     most_window_words: int = 16  # For each lane of such a window.
+    long_scattered_row: int = 64  # Elements, past which a longer axis suits a scatter's vectors no better.
 
     # Prefetching
     most_rows_ahead: int = 6  # For short rows that lie far apart.
@@ -43,14 +44,32 @@ class CpuTuning:
     block_rows_ahead: int = 4  # In a staged block, for the operands that are not transposed.
     short_run_lines: int = 8  # A run of no more cache lines ends before its own prefetch arrives.
     lookups_ahead: int = 12  # Of a scatter, for which the rows that they choose are fetched.
+    least_prefetched_share: float = 0.25  # Of L2, that an access must cover for its straight runs to be prefetched.
+    least_prefetched_run: int = 4  # Prefetch distances. In a shorter run, too many prefetches fall past its end.
+    gapped_step: float = 1.25  # Row lengths, from which a step leaves a gap that a prefetch must not land in.
+    longest_gapped_step: int = 8  # Prefetch distances, up to which it then goes to a later row.
 
     # Transposes
     longest_tile_step: int = 4  # Elements between a tile's rows, such as a pixel's channels.
     most_unrolled_tile_cost: int = 6  # Instructions for each row. More would spill the tile's registers.
     least_long_row: int = 1024  # Bytes of the output, from which a staged block may be low and wide.
     long_for_its_height: int = 24  # Columns for each row, from which tiles go along the output.
+    block_unit: int = 64  # Elements. A block's side is a multiple of this, so that it has whole lines of any type.
+    far_block_lines: int = 16  # Cache lines in a block's row, for data that comes from memory,
+    near_block_lines: int = 4  # and for data that does not.
+    far_block_parts: int = 4  # A block takes one of so many parts of L2, for data that comes from memory,
+    near_block_parts: int = 16  # and for data that does not.
+    long_block_bytes: int = 2048  # In a row of a low, wide block.
+    least_height: int = 16  # Rows of such a block,
+    most_height: int = 128
+    most_narrow_height: int = 32  # and the most for 8- and 16-bit elements.
 
-    # Reductions across rows
+    # Reductions
+    row_cache_parts: int = 4  # What two passes over a row share may take one of so many parts of L2.
+    l1_bytes_a_term: int = 64  # Allowed for each element of the short rows that go through a stage together.
+    l2_bytes_a_term: int = 16  # Allowed for each element of rows that a later stage reads again.
+    l1_bytes_a_total: int = 32  # Allowed for each row of a block whose vectors run across the rows.
+    blocks_per_core: int = 4  # With fewer such blocks, they shrink.
     float32_run: int = 32  # Terms that are summed in float32 before they join a float64 total.
     terms_at_once: int = 4  # For each load and store of the accumulators.
     most_grouped_cost: int = 12  # Instructions of a term, past which those loads and stores no longer matter.

@@ -16,7 +16,7 @@ from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant
 from torch_backend._schedule.cuda.vectors import most_points
 from torch_backend._symbolic.index import Axis, hint
 from torch_backend._symbolic.node import axes_of, substitute
-from torch_backend._symbolic.ranges import ceil_divide, negative
+from torch_backend._symbolic.ranges import ceil_div, ceil_divide, negative
 from torch_backend._target import CudaTarget
 
 
@@ -56,7 +56,7 @@ def _medium(assumed: Assumptions, lanes: int) -> CudaVariant | None:
         return None
     assumed.require(*conditions)
     longest = row.extent if isinstance(row.extent, int) else TUNING.medium_row
-    numbers = ThreadShare(TUNING.warp * -(-longest // (2 * lanes * TUNING.warp)), lanes)
+    numbers = ThreadShare(TUNING.warp * ceil_div(longest, 2 * lanes * TUNING.warp), lanes)
     half, thread = Axis("half", 0, 2 * channel.extent), Axis("thread", 0, numbers.threads)
     vectors = coalesce(assumed, [row], lanes, substitute(assign(assumed.kernel.stores), {channel: half // 2}))
     loops = [*((axis, Kind.GPU_BLOCK) for axis in (*batch, half)), (thread, Kind.GPU_THREAD)]

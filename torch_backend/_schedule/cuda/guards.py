@@ -139,7 +139,7 @@ def branched(code: Assign, depth: int = TUNING.branch_depth) -> Statement:
     outermost = list(dict.fromkeys(reversed(tests))) if depth and total > 2 * saving else []
     for test in outermost[: TUNING.branch_candidates]:
         arms = [replace(code, {test: outcome}) for outcome in (TRUE, FALSE)]
-        if total - max(map(_work, arms)) >= max(saving, total // 4):
+        if total - max(map(_work, arms)) >= max(saving, total // TUNING.branch_share):
             return If(test, branched(arms[0], depth - 1), branched(arms[1], depth - 1))
     return code
 

@@ -22,7 +22,7 @@ from torch_backend._schedule.cuda.variant import Assumptions, CudaVariant, Team
 from torch_backend._schedule.cuda.vectors import most_points, power_of_two_above, streams, widest_lanes
 from torch_backend._symbolic.index import Axis, Extent, Ix, hint, product
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.ranges import ceil_divide
+from torch_backend._symbolic.ranges import ceil_div, ceil_divide
 from torch_backend._target import CudaTarget
 
 _ONCE = Axis("once", 0, 1)  # Leaves a stage without axes to the team's first thread.
@@ -51,7 +51,7 @@ def reduce(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
     found = [_in_teams(assumed, shape)]
     if not variant.speculative and not isinstance(length, int) and shape.team.size < TUNING.threads // 2:
         roomy = _shape(grown := Assumptions(variant), items, TUNING.grown_row_hint, target)
-        grown.require(length - max(TUNING.grown_row, 4 * hint(length)))
+        grown.require(length - max(TUNING.grown_row, TUNING.growth * hint(length)))
         found.insert(0, _in_teams(grown, dataclasses.replace(roomy, shares=shape.shares)))
     return found
 
@@ -66,7 +66,7 @@ def _shape(assumed: Assumptions, items: Sequence[Access], length: int, target: C
 
     def team_size(least: int, row_lanes: int, inner_lanes: int) -> int:
         """Enough threads for one pass over the row, and more if the rows are too few to fill the device."""
-        size = max(least, power_of_two_above(-(-length * row_lanes // TUNING.pass_elements)))
+        size = max(least, power_of_two_above(ceil_div(length * row_lanes, TUNING.pass_elements)))
         while size * rows < target.multiprocessors * TUNING.busy_threads * row_lanes and size * inner_lanes < length:
             size *= 2
         return size
@@ -80,7 +80,7 @@ def _shape(assumed: Assumptions, items: Sequence[Access], length: int, target: C
         return RowShape(Team(step, min(size, most // step)), lanes, 1, "across")
     step = TUNING.sector_bytes // itemsize if across else 1
     lanes = min((_inner_lanes(assumed, stage, budget) for stage in kernel.stages if stage.inner), default=1)
-    size = team_size(min(warp // step, max(warp // lanes, 1), power_of_two_above(-(-length // lanes))), 1, lanes)
+    size = team_size(min(warp // step, max(warp // lanes, 1), power_of_two_above(ceil_div(length, lanes))), 1, lanes)
     return RowShape(Team(step, min(size, most // step)), 1, lanes, "along and across" if across else "along")
 
 
@@ -115,12 +115,14 @@ def _in_teams(assumed: Assumptions, shape: RowShape) -> CudaVariant:
             stages, spills = (fused, {}) if (fused := fuse_scan(stages)) else spill_scan(stages, kernel.outer)
         stage, *stages = stages
         starts = [Store(s.buffer, 0, identity(s.combine, s.buffer.dtype), None) for s in stage.stores if s.combine]
-        parts += [assign(starts), _passes(assumed, shape, stage, 0 if stages else share), *[Barrier()] * bool(spills)]
+        parts += [assign(starts), _passes(assumed, shape, stage, 0 if stages else share)]
+        if spills:
+            parts.append(Barrier())
         totals += [store.buffer for store in starts]
         scratch |= spills
     rows = coalesce(assumed, kernel.outer, shape.row_lanes, allocated(totals, Space.REGISTERS, block(*parts)))
     nest = looped([(share, Kind.GPU_BLOCK)], to_grid(rows, max(TUNING.threads // team.size, team.step)))
-    reason = f"{shape.direction} rows, with {team.size} thread{'s' * (team.size > 1)} a row"
+    reason = f"{shape.direction} rows, with {team.size} {'threads' if team.size > 1 else 'thread'} a row"
     needs = tuple(scratch.items())
     return assumed.variant(tactic="reduce", reason=reason, numbers=shape, nest=nest, team=team, scratch=needs)
 
@@ -133,7 +135,7 @@ def _passes(assumed: Assumptions, shape: RowShape, stage: Stage, share: Ix) -> S
         assumed.assume_divides(lanes, length)
     chunks, elements = length // lanes, lanes * shape.row_lanes
     most = max(min(TUNING.resident_elements, most_points(assumed.kernel)) // elements, 1)
-    repeats = -(-hint(chunks) // size)
+    repeats = ceil_div(hint(chunks), size)
     count: Extent = 1
     if shares == 1 and 0 < repeats <= most and (assumed.speculative or isinstance(chunks, int)):
         assumed.require(repeats * size - chunks, chunks - 1)  # An empty row has no element for a hoisted load to read.

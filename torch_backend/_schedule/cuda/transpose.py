@@ -84,7 +84,8 @@ def transpose(variant: CudaVariant, target: CudaTarget) -> list[CudaVariant]:
     held = {item: tile for item, tile in tiles.items() if isinstance(item, Load)}
     stores = [replace(Store(tiles[s].buffer, _SLOT, s.value, None) if s in tiles else s, held) for s in kernel.stores]
     compute = _sweep(assumed, sides, sides[0], thread, stores)
-    body = block(*fills, *[Barrier()] * bool(fills), compute, *[Barrier()] * bool(drains), *drains)
+    body = block(*fills, Barrier(), compute) if fills else compute
+    body = block(body, Barrier(), *drains) if drains else body
     body = allocated([tile.buffer for tile in tiles.values()], Space.SHARED, looped([(thread, Kind.GPU_THREAD)], body))
 
     place = [axis for axis in kernel.outer if not any(axis in side.axes for side in sides)]
@@ -133,7 +134,7 @@ def _choose_sizes(assumed: Assumptions, sides: Sequence[_Side]) -> SharedTile:
     volume = TUNING.large_tile if roomy and staged_bytes <= TUNING.large_tile_bytes else TUNING.small_tile
     for side in sides:
         length, full = points(side.axes), TUNING.tile_side
-        wasteful = -length % full - -length % (full // 2) > length // 8
+        wasteful = -length % full - -length % (full // 2) > length // TUNING.least_tile_saving
         side.size = min(power_of_two_above(length), full // 2 if wasteful else full)
     while math.prod(side.size for side in sides) > volume:
         max(reversed(sides), key=lambda side: side.size).size //= 2

@@ -22,6 +22,7 @@ class CudaTuning:
     scalar_nodes_factor: int = 8  # A copy without vectors has its own indices, and counts as this many.
 
     branch_saving: int = 32  # Instructions that a branch must skip to beat predication.
+    branch_share: int = 4  # It must also skip one in so many of all the instructions.
     load_cost: int = 4  # Instructions that a load counts as in that saving.
     most_hoisted_tests: int = 32  # In the guard of a load that is staged, since each becomes a case again.
     branch_depth: int = 3  # Nested branches, each of which doubles the code.
@@ -34,7 +35,8 @@ class CudaTuning:
     large_tile: int = 64 * 64  # Elements: 16 a thread.
     large_tile_bytes: int = 8  # Staged for each element. With more, too few blocks fit a multiprocessor.
     small_tile: int = 32 * 32  # Elements: 4 a thread.
-    tile_side: int = 64  # Elements: 16 threads' float32 vectors. Halved where that saves much padding.
+    tile_side: int = 64  # Elements: 16 threads' float32 vectors. Halved where that saves much padding,
+    least_tile_saving: int = 8  # which is one element for so many of the side's length.
     tile_sides: int = 3  # With more, a side is too short to fill a sector.
     long_side: int = 512  # Elements. From this length a last, partial tile wastes little, so a side stops growing.
 
@@ -46,7 +48,8 @@ class CudaTuning:
     pass_elements: int = 16  # A thread's part of one pass over a longer row.
     pass_repeats: int = 4  # Loads of one operand that a pass keeps in flight.
     float32_passes: int = 16  # A longer running sum is kept in float64, to stay as accurate as eager.
-    grown_row: int = 1024  # Elements. A symbolic row of this length, and 4 times the traced one, gets a larger team.
+    grown_row: int = 1024  # Elements. A symbolic row of this length gets a larger team,
+    growth: int = 4  # if it is also so many times as long as in tracing.
     grown_row_hint: int = 8192  # Elements that this larger team is sized for.
 
 

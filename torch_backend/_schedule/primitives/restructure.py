@@ -43,7 +43,8 @@ def split(nest: Statement, axis: Axis, size: int, peel: bool = False) -> tuple[S
         start = loop.start + blocks * size
         inner = loop.between(start, start + size if peel else minimum(start + size, loop.stop), size)
         rest = loop.between(maximum(loop.start + count * size, loop.start), loop.stop, size)
-        return block(loop_over(blocks, inner).between(0, count), *[rest] * (peel and rest.length != 0))
+        whole = loop_over(blocks, inner).between(0, count)
+        return block(whole, rest) if peel and rest.length != 0 else whole
 
     return each_loop(nest, axis, blocked), [blocks]
 
