@@ -2,6 +2,8 @@
 
 Under `dynamic=True` even an image's 3 channels are a symbol, which hides a short axis from the tactics.
 Only such sizes are fixed in a variant, or else those of short rows; long extents stay symbolic in every one.
+
+for p in 0..s0: for c in 0..s1: ...    =>    if s1 == 3: { for p in 0..s0: for c in 0..3: ... } else: as before
 """
 
 from torch_backend._ir.expr import Expr, Reduce
