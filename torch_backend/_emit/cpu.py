@@ -17,12 +17,12 @@ from torch_backend._ir.machine import (
     Accumulator,
     Address,
     Aggregate,
-    Call,
     Cast,
     Checked,
     Choice,
     Compute,
     Declare,
+    FunctionCall,
     Masked,
     MethodCall,
     Operator,
@@ -159,7 +159,7 @@ class _Code:
                 return self._known[x]
             case Const():
                 return _literal(x)
-            case Call():
+            case FunctionCall():
                 return self._declare(x, "const auto", self._call(x)) if x.kept else self._call(x)
             case Operator(symbol, (operand,)):
                 return f"{symbol}{self._operand(operand)}"
@@ -201,7 +201,7 @@ class _Code:
         self._known[x] = self.text(x.value)
         return self._known[x]
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: FunctionCall) -> str:
         operands = self._texts(call.operands)
         owner = f"{operands.pop(0)}." if isinstance(call, MethodCall) else ""
         return f"{owner}{_spelled(call.function)}({', '.join(operands)})"

@@ -25,7 +25,7 @@ class Template:
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Node):
+class FunctionCall(Node):
     """One that is `kept` gets a variable, and is computed once in a scope. Any other is written where it is used."""
 
     function: str | Template
@@ -34,7 +34,7 @@ class Call(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class MethodCall(Call):
+class MethodCall(FunctionCall):
     """Of its first operand."""
 
 
@@ -141,13 +141,13 @@ def template(name: str, *parameters: Any) -> Template:
     return Template(name, parameters)
 
 
-def call(function: str | Template, *operands: Any) -> Call:
-    return Call(function, operands, True)
+def call(function: str | Template, *operands: Any) -> FunctionCall:
+    return FunctionCall(function, operands, True)
 
 
-def inline(function: str | Template, *operands: Any) -> Call:
-    return Call(function, operands, False)
+def inline(function: str | Template, *operands: Any) -> FunctionCall:
+    return FunctionCall(function, operands, False)
 
 
-def method(owner: Node, function: str | Template, *operands: Any) -> Call:
+def method(owner: Node, function: str | Template, *operands: Any) -> FunctionCall:
     return MethodCall(function, (owner, *operands), False)

@@ -33,10 +33,10 @@ from torch_backend._ir.machine import (
     Accumulator,
     Address,
     Aggregate,
-    Call,
     Cast,
     Compute,
     Declare,
+    FunctionCall,
     MethodCall,
     Operator,
     Template,
@@ -105,7 +105,7 @@ class _Selection:
         self.ragged = self.streamed and self.streamed & {*_misaligned(variant.nest, None)}
         self.accumulators: dict[Buffer, Accumulator] = {}
         self.local_buffers: dict[Buffer, None] = {}
-        self.tile_bits: dict[Expr, Call] = {}
+        self.tile_bits: dict[Expr, FunctionCall] = {}
 
     def statement(self, statement: Statement, values: VectorValues) -> Statement:
         with values.scope():
@@ -267,7 +267,7 @@ class _Selection:
         operands = pointer, values.value(store.value), values.offsets(lanes), scale, values.on
         return Compute(operands, (inline(template("scatter_by", f"by_{store.combine}"), *operands),), block())
 
-    def _store(self, group: Sequence[Store], values: VectorValues) -> Call:
+    def _store(self, group: Sequence[Store], values: VectorValues) -> FunctionCall:
         store, loop, on = group[0], values.loop, values.on
         vectors = [values.stored(each.value) for each in group]
         pointer, lanes, scale = values.address(store.buffer, store.index)
@@ -282,7 +282,7 @@ class _Selection:
             return self._stream("stream", store, loop, (pointer, vectors[0], on))
         return inline("store", pointer, vectors[0], count)
 
-    def _stream(self, function: str, store: Store, loop: For, operands: Sequence[Any]) -> Call:
+    def _stream(self, function: str, store: Store, loop: For, operands: Sequence[Any]) -> FunctionCall:
         run = (loop.axis - loop.start, loop.stop - loop.axis) if store.buffer in self.ragged else ()
         return inline(function, *operands, *run)
 
@@ -295,7 +295,7 @@ def _packed_op(x: Apply, args: Sequence[Node]) -> Node:
     return call(f"v_{x.op}", *args)
 
 
-def _routine_call(microkernel: Microkernel, values: VectorValues) -> Call:
+def _routine_call(microkernel: Microkernel, values: VectorValues) -> FunctionCall:
     def operand(x: Any) -> Any:
         if isinstance(x, Record):
             return Aggregate(x.type, tuple(map(operand, x.fields)))
