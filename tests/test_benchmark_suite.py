@@ -11,7 +11,7 @@ import torch
 from support import DEVICE, agrees_with_eager
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import common, kernels
+from benchmarks import common, hashes, kernels
 from benchmarks.workloads import SETS
 
 
@@ -58,3 +58,13 @@ def test_the_suites_language_model_agrees_with_eager():
     del model.to(DEVICE).layers[1:]
     model(tokens.to(DEVICE))  # Lets it install its hooks, which would break the graph.
     assert agrees_with_eager(lambda tokens: model(tokens)[0], tokens, tolerance=1e-3).kernels
+
+
+def test_hashes_are_listed_for_every_target_with_no_compiler(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    monkeypatch.setattr(sys, "argv", ["hashes", "backward.pad_reflect"])
+    hashes.main()
+    kernels_of = {target: names for _, target, *names in map(str.split, capsys.readouterr().out.splitlines())}
+    assert list(kernels_of) == list(hashes.TARGETS)
+    assert all(len(names) >= 2 for names in kernels_of.values()), "a forward kernel and a backward one"
+    assert kernels_of["avx2"] != kernels_of["avx512"] != kernels_of["cuda"]
