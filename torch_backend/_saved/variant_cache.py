@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_backend._capture.warm.patches import torch_functions
+from torch_backend._capture.warm.torch_functions import torch_functions
 from torch_backend._ir import pickling
 from torch_backend._observe import progress
 from torch_backend._options import Options

@@ -21,8 +21,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import attention
 from torch.utils._pytree import tree_leaves
 
-from torch_backend._capture.warm.patches import torch_functions
 from torch_backend._capture.warm.size_guards import SizeGuards, spelled
+from torch_backend._capture.warm.torch_functions import torch_functions
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options
 from torch_backend._runtime.cache import make_key
