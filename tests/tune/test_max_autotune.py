@@ -195,7 +195,7 @@ def test_a_bad_budget_is_named(monkeypatch):
 
 def test_a_saved_model_is_tuned_only_for_targets_that_run_here(races, tmp_path, monkeypatch):
     x, y, path = torch.randn(300, 200), torch.randn(300), tmp_path / "model.restride"
-    monkeypatch.setattr(search, "cpu_target_names", lambda: ("generic",))
+    monkeypatch.setattr(search, "can_run", lambda name: name == "generic")
     torch_backend.save(turned, (x, y), path, targets=_target.family_of_targets()[1:], options=TUNED)
     assert not races
     torch_backend.save(turned, (x, y), path, targets=["generic"], options=TUNED)
