@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_backend._choices import Picks, chosen, picking
+from torch_backend._ir.expr import const
 from torch_backend._ir.graph import Opaque, leaves
+from torch_backend._ir.view import computed
 from torch_backend._lower.library.forms import is_valid, may_be_empty
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import scaled_dot_product
@@ -47,6 +50,8 @@ def generated(site: Site, forms: Forms | None) -> Any:
     """The node's value. Raises Rejected with the reason to call the library instead."""
     node = site.node
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), site.values.__getitem__)
+    if node.target is narrow_product and 0 in (shape := site.builder.sizes.shape(site.example.shape)):
+        return computed(shape, torch.float32, lambda _: const(0, torch.float32))  # No library has this op.
     given = leaves([args, *kwargs.values()])
     if any(isinstance(leaf, Opaque | complex) or may_be_empty(leaf) for leaf in given) or not is_valid(node, args):
         raise Rejected("an operand is empty, is not a dense tensor, or is one that eager may refuse")
