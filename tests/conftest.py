@@ -42,6 +42,12 @@ def only_on_the_cpu():
 
 
 @pytest.fixture
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def describe_cpu(monkeypatch):
     """A function that changes fields of the CPU's description."""
 

@@ -3,16 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compile_recorded
+from narrow_support import ERROR, MARKS, error, narrowed, products
 from torch import nn, randn
 
 from torch_backend._ir.loops import Microkernel
-from torch_backend._ops.narrow import narrow_product
 from torch_backend._symbolic.node import find
 from torch_backend._target import can_run
 
-pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
-ERROR = {"bfloat16": 0.004, "int8": 0.015, "int4": 0.1}
+pytestmark = MARKS
 
 
 @pytest.fixture(params=["avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic"])
@@ -21,24 +19,6 @@ def any_target(request, monkeypatch):
         pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
-
-
-def narrowed(fn, precision, dynamic=False, **options):
-    return compile_recorded(fn, dynamic, {"precision": precision, "strict": True} | options)
-
-
-def products(record):
-    return [node for graph in record.graphs for node in graph.module.graph.nodes if node.target is narrow_product]
-
-
-def error(got, expected):
-    return float((got - expected).norm() / expected.norm())
 
 
 def plainly(record, weights, *inputs):

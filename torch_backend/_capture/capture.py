@@ -24,8 +24,10 @@ from torch_backend._capture.autograd import (
 from torch_backend._capture.bundle import BackwardCompiler, HeldBackward, HeldCode, bundle_bytes, bundling
 from torch_backend._capture.captured import Captured
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
+from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
 from torch_backend._capture.floats import restart_if_floats_are_fixed
+from torch_backend._capture.kept_weights import mark_kept_weights
 from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.modes import amend_autograd_function
 from torch_backend._capture.overlap import entangled, watch_for
@@ -65,6 +67,7 @@ class _Abandoned(Exception):
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
     rejoin_lerps(module)
+    mark_kept_weights(module, inputs, options)
     return Capture(module, inputs, options, observe).function()
 
 
@@ -134,7 +137,8 @@ class Capture:
         if self._marks is not None:
             compiled = without_wrapper(self._forward.run, self._marks)
         body = self._bundle if self._marks is None else (executable, self._marks)
-        self.captured = Captured(body, views.links, watch_for(examples, self._mutated), executable.summary)
+        watch = watch_for(examples, self._mutated)
+        self.captured = Captured(body, views.links, watch, executable.summary, notices(self._forward.module.graph))
         return self.captured.around(compiled, self._source)
 
     def _compile_forward(self, phase: str, graph: fx.GraphModule, _: Any) -> HeldCode:
@@ -144,7 +148,11 @@ class Capture:
                 self._mutated.update(_mutated_inputs(count))
                 if entangled(self._inputs, self._mutated):
                     raise Rejected(OVERLAP)
-                self._forward = compiled = compile_graph(graph, self._options, _frozen_inputs(self._options, phase))
+                weights, is_trained = _weight_inputs(), phase != "inference"
+                if self._options.precision != "float32":
+                    exempt_weights(graph.graph, self._module.graph, weights, is_trained, self._options)
+                frozen = weights if self._options.freezing and not is_trained else frozenset()
+                self._forward = compiled = compile_graph(graph, self._options, frozen)
         except Exception as error:
             try:
                 self._observe(Outcome(phase, graph, None, excuse(error, self._source, self._options)))
@@ -221,12 +229,10 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(young, *older)
 
 
-def _frozen_inputs(options: Options, phase: str) -> frozenset[int]:
+def _weight_inputs() -> frozenset[int]:
     """Parameters and buffers, which Dynamo marks as static."""
     facts = traced_facts()
-    if not options.freezing or phase != "inference" or facts is None:
-        return frozenset()
-    return frozenset(facts.static_input_indices)
+    return frozenset(() if facts is None else facts.static_input_indices)
 
 
 def _changed_in_tracing(examples: Sequence[Any]) -> list[int]:

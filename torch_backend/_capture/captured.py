@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_backend._capture.aliases import Links
 from torch_backend._capture.direct import Marks, without_wrapper
-from torch_backend._capture.fallback import DUAL, OVERLAP, OVERRIDDEN, LazyModule, announced
+from torch_backend._capture.fallback import DUAL, OVERLAP, OVERRIDDEN, LazyModule, announced, say_once
 from torch_backend._capture.modes import has_tangents
 from torch_backend._capture.overlap import Watch, guarded
 from torch_backend._ir.executable import Executable
@@ -19,15 +19,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Captured:
-    """`body` is an executable that needs no wrapper, or AOTAutograd's bundle, or None if it cannot be stored."""
+    """`body` is an executable that needs no wrapper, or AOTAutograd's bundle, or None if it cannot be stored.
+
+    The `notices` are warnings for each process that uses it.
+    """
 
     body: tuple[Executable, Marks] | bytes | None
     links: Links
     watch: Watch | None
     summary: tuple[str, ...]
+    notices: tuple[str, ...]
 
     def around(self, compiled: Callable[..., Any], source: LazyModule) -> Callable[..., Any]:
         """`compiled` is the body as a function, and `source` is Dynamo's graph."""
+        for notice in self.notices:
+            say_once(notice)
         compiled = guarded(self.links.linked(compiled), announced(source, source, OVERLAP), self.watch)
         dual, overridden = announced(source, source, DUAL), announced(source, source, OVERRIDDEN)
         overrides_changed = watcher(overrides())

@@ -45,6 +45,12 @@ def announced(graph: LazyModule, source: LazyModule, reason: str) -> Callable[..
     return run
 
 
+def say_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warn(message)
+
+
 def _place_of(module: fx.GraphModule) -> str:
     lines = lines_of(module.graph.nodes)
     return f"The graph at {lines[0].file}:{lines[0].number}: " if lines else ""

@@ -7,13 +7,14 @@ It takes an ATen graph, as AOTAutograd or `torch.export` gives it. Eager on the 
 
 import math
 import operator
-import re
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from torch_backend._lower.library.freezing import constant_nodes
 from torch_backend._lower.nodes import is_view, packet_of
@@ -25,7 +26,23 @@ _LEAST_INPUTS = 16  # Of a pixel or a row. A first or a depthwise convolution ha
 _LEAST_DEPTH, _LEAST_OUTPUTS = 64, 32  # A smaller layer would spend more on quantizing than it saves.
 _MOST_DEPTH = 1 << 17  # Terms that a 32-bit sum is sure to hold.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
+_MATRIX_PRODUCTS = (aten.mm, aten.bmm, aten.matmul)
+_LAYERS = (*_CONVOLUTIONS, *_MATRIX_PRODUCTS, aten.linear, aten.addmm)
+_VERDICT, _EXEMPT = "restride_verdict", "restride_exempt"  # In the `meta` of a layer, and of a weight.
+
+NAMED = "keep_float32 names it"
+TRAINED = "the graph needs gradients; call the model under torch.no_grad()"
+NOT_ON_THE_CPU = "only the CPU has narrow kernels"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The type that a layer multiplies in, and the reason if that is not the one that was asked for."""
+
+    precision: str
+    reason: str
+    is_narrowed: bool
 
 
 @dataclass(frozen=True)
@@ -46,62 +63,131 @@ class _Layer:
 
 def narrow(module: fx.GraphModule, weights: Collection[fx.Node], options: Options) -> None:
     """`weights` are the inputs that are frozen."""
-    graph, constants = module.graph, constant_nodes([*module.graph.nodes], weights)
-    layers = {node: layer for node in graph.nodes if (layer := _layer_of(node)) and layer.weight in constants}
-    inner, rewriter = _feeding(layers), _Rewriter(graph)
+    graph = module.graph
+    chosen, rewriter = judge_layers(graph, weights, options), _Rewriter(graph)
+    unused = {node for node in graph.nodes if not node.users}  # These are there for their effects.
     for node in [*graph.nodes]:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if _written_by(node):
             rewriter.forget()
-        elif node in layers and _gains(layers[node], options) and not _is_kept(node, options.keep_float32):
-            # Four bits lose too much in a convolution, and in a model's last layer.
-            is_sensitive = bool(layers[node].window[0]) or node not in inner
-            rewriter.replace(
-                node, layers[node], "int8" if options.precision == "int4" and is_sensitive else options.precision
-            )
-    graph.eliminate_dead_code()
+        elif node in chosen and (layer := _layer_of(node)):  # Read now, since its input may have been replaced.
+            rewriter.replace(node, layer, node.meta[_VERDICT].precision)
+    graph.eliminate_dead_code(lambda node: node in unused or node.is_impure())
     module.recompile()
 
 
-def module_path(node: fx.Node) -> str:
-    """The innermost module that ran the node, as in `named_modules`, after any names that Dynamo gave its root."""
-    path, *_ = [("",), *node.meta.get("nn_module_stack", {}).values()][-1]
-    return ".".join(word for word in re.findall(r"\w+", path) if word != "_modules")
+def exempt(weights: Iterable[fx.Node], reason: str) -> None:
+    """The layers that read these inputs of a graph will stay as they are."""
+    for node in weights:
+        node.meta[_EXEMPT] = reason
 
 
-def _is_kept(node: fx.Node, names: Iterable[str]) -> bool:
-    return any(f".{name}." in f".{module_path(node)}." for name in names)
+def verdicts(graph: fx.Graph) -> dict[fx.Node, Verdict]:
+    """For each product of a graph that has been judged."""
+    return {node: node.meta[_VERDICT] for node in graph.nodes if _VERDICT in node.meta}
 
 
-def _layer_of(node: fx.Node) -> _Layer | None:
-    if node.target not in (*_CONVOLUTIONS, aten.linear.default, aten.addmm.default, *_MATRIX_PRODUCTS):
-        return None
-    given = {each.name: each.default_value for each in node.target._schema.arguments}  # type: ignore[union-attr]
+def has_layers(graph: fx.Graph) -> bool:
+    """Whether it has products that are large enough to narrow."""
+    layers = (_layer_of(node) for node in graph.nodes if packet_of(node) in _LAYERS)
+    return any(layer and not _fault_of_shape(layer) for layer in layers)
+
+
+def judge_layers(graph: fx.Graph, weights: Collection[fx.Node], options: Options) -> set[fx.Node]:
+    """Give each product a verdict. Returns those that are to be narrowed."""
+    constants = constant_nodes([*graph.nodes], weights, _overwritten(graph))
+    products = {node: _layer_of(node) for node in graph.nodes if packet_of(node) in _LAYERS}
+    inner = _sources([node for node, layer in products.items() if layer and layer.weight in constants])
+    chosen = set()
+    for node, layer in products.items():
+        if layer is None:
+            reason = "it is transposed, scaled or unbatched, or its padding is uneven or symbolic"
+        elif layer.weight not in constants:
+            reason = "its second operand is no parameter or buffer, or is one that changes"
+        elif layer.x in constants:
+            reason = "both of its operands are weights"
+        else:
+            reason = _exemption(layer) or _fault_of_shape(layer) or _fault_of_type(layer, options)
+        if reason or layer is None:
+            node.meta[_VERDICT] = Verdict(str(node.meta["val"].dtype).removeprefix("torch."), reason, False)
+            continue
+        chosen.add(node)
+        precision = options.precision
+        if precision == "int4" and (layer.window[0] or node not in inner):
+            precision, reason = "int8", "four bits lose too much in a convolution, and in a graph's last layer"
+        node.meta[_VERDICT] = Verdict(precision, reason, True)
+    return chosen
+
+
+def _exemption(layer: _Layer) -> str:
+    if not layer.x.meta["val"].is_cpu:
+        return NOT_ON_THE_CPU
+    return next((node.meta[_EXEMPT] for node in (layer.weight, *_sources([layer.weight])) if _EXEMPT in node.meta), "")
+
+
+def _fault_of_shape(layer: _Layer) -> str:
+    if layer.weight.meta["val"].dim() != len(layer.order) or not all(isinstance(n, int) for n in layer.shape):
+        return "its weight is not one matrix of a fixed size"
+    if free_unbacked_symbols(layer.x.meta["val"]):
+        return "the size of its input depends on data"
+    outputs, *taps, inputs = layer.shape
+    depth = inputs * math.prod(taps)
+    if inputs < _LEAST_INPUTS or depth < _LEAST_DEPTH or outputs // layer.groups < _LEAST_OUTPUTS:
+        return "it has too few inputs or outputs to gain"
+    return "its sums could overflow 32 bits" if depth > _MOST_DEPTH else ""
+
+
+def _fault_of_type(layer: _Layer, options: Options) -> str:
+    dtype = layer.x.meta["val"].dtype
+    if dtype not in _FLOATS or dtype != layer.weight.meta["val"].dtype:
+        return "its operands are not both float32, bfloat16 or float16"
+    if options.precision != "bfloat16":
+        return ""
+    if options.winograd and layer.shape[1:-1] == [3, 3] and layer.window[0] == layer.window[2] == [1, 1]:
+        return "Winograd's algorithm saves more than the shorter type does"
+    return "" if dtype == torch.float32 else "it has 16 bits already"
+
+
+def _layer_of(node: Any) -> _Layer | None:
+    op, given = packet_of(node), {each.name: each.default_value for each in node.target._schema.arguments}
     args: Any = given | dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
-    if node.target is aten.linear.default:
+    if node.target._overloadname not in ("default", "padding"):
+        return None
+    if op is aten.linear:
         return _Layer(args["input"], args["weight"], args["bias"], (0, 1))
-    if node.target is aten.addmm.default:
+    if op is aten.addmm:
         return _Layer(args["mat1"], args["mat2"], args["self"], (1, 0)) if args["alpha"] == args["beta"] == 1 else None
-    if node.target in _MATRIX_PRODUCTS:
-        x, weight, *_ = args.values()
-        return _Layer(x, _unexpanded(weight), None, (1, 0))
+    if op in _MATRIX_PRODUCTS:
+        x, weight = args.values()
+        return _Layer(x, _unexpanded(weight) if op is aten.bmm else weight, None, (1, 0))
     rank = args["weight"].meta["val"].dim()
-    window = tuple([*args[name]] * ((rank - 2) // len(args[name])) for name in ("stride", "padding", "dilation"))
-    is_static = all(isinstance(n, int) for n in (args["groups"], *window[0], *window[1], *window[2]))
-    if args.get("transposed") or not is_static or args["input"].meta["val"].dim() != rank:
+    window = _window(args, args["weight"].meta["val"].shape[2:])
+    if window is None or args.get("transposed") or args["input"].meta["val"].dim() != rank:
         return None
     return _Layer(args["input"], args["weight"], args["bias"], (0, *range(2, rank), 1), window, args["groups"])
 
 
-_MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.matmul.default)
+def _window(args: Any, taps: Any) -> tuple[list[Any], ...] | None:
+    """A convolution's stride, padding and dilation, with a number for each side."""
+    padding = [0] if isinstance(args["padding"], str) else args["padding"]
+    stride, padding, dilation = ([*x] * (len(taps) // len(x)) for x in (args["stride"], padding, args["dilation"]))
+    if not all(isinstance(n, int) for n in (args["groups"], *stride, *padding, *dilation, *taps)):
+        return None
+    if args["padding"] != "same":
+        return stride, padding, dilation
+    spans = [gap * (n - 1) for gap, n in zip(dilation, taps, strict=True)]
+    return None if any(span % 2 for span in spans) else (stride, [span // 2 for span in spans], dilation)
 
 
 def _unexpanded(weight: fx.Node) -> fx.Node:
     """Where a linear layer's input cannot be flattened, torch repeats the weight for each of its matrices."""
-    node, matrix = weight, weight.meta["val"]
-    while node.meta["val"].dim() > 2 and packet_of(node) in (aten.expand, aten.view, aten._unsafe_view):
+    node = weight
+    while node.meta["val"].dim() > 2:
+        if packet_of(node) not in (aten.expand, aten.view, aten._unsafe_view):
+            return weight
         node = node.all_input_nodes[0]
-    found = node.meta["val"]
-    return node if found.dim() == 2 and [*map(str, found.shape)] == [*map(str, matrix.shape[-2:])] else weight
+        if [*map(str, node.meta["val"].shape[-2:])] != [*map(str, weight.meta["val"].shape[-2:])]:
+            return weight
+    return node
 
 
 def _unflattened(x: fx.Node) -> fx.Node:
@@ -112,29 +198,35 @@ def _unflattened(x: fx.Node) -> fx.Node:
     return source if [*map(str, source.meta["val"].shape[-1:])] == [str(x.meta["val"].shape[-1])] else x
 
 
-def _gains(layer: _Layer, options: Options) -> bool:
-    x, weight = layer.x.meta["val"], layer.weight.meta["val"]
-    if weight.dim() != len(layer.order) or not (x.is_cpu and x.dtype == weight.dtype and x.dtype in _FLOATS):
-        return False
-    if not all(isinstance(n, int) for n in layer.shape):
-        return False
-    outputs, *taps, inputs = layer.shape
-    if options.precision == "bfloat16":  # Winograd's algorithm saves more than the shorter type does.
-        suits_winograd = options.winograd and taps == [3, 3] and layer.window[0] == layer.window[2] == [1, 1]
-        if x.dtype != torch.float32 or suits_winograd:
-            return False
-    is_large = inputs >= _LEAST_INPUTS and outputs // layer.groups >= _LEAST_OUTPUTS
-    return is_large and _LEAST_DEPTH <= inputs * math.prod(taps) <= _MOST_DEPTH
-
-
-def _feeding(layers: Collection[fx.Node]) -> set[fx.Node]:
-    """The nodes whose results reach another layer."""
+def _sources(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes whose results reach one of these."""
     found: set[fx.Node] = set()
-    stack = [*layers]
+    stack = [*nodes]
     while stack:
         new = [node for node in stack.pop().all_input_nodes if node not in found]
         found.update(new)
         stack += new
+    return found
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    """The operands that it may change. An exported graph has ops in place, also inside its nested graphs."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.all_input_nodes
+    if not (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):
+        return []
+    parameters = node.target._schema.arguments
+    given = dict(zip((each.name for each in parameters), node.args, strict=False)) | dict(node.kwargs)
+    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, fx.Node)]
+
+
+def _overwritten(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose memory may change after they are computed."""
+    found = {operand for node in graph.nodes for operand in _written_by(node)}
+    for node in reversed(graph.nodes):
+        if node in found and (is_view(node) or node.target is operator.getitem):
+            found.add(node.all_input_nodes[0])
     return found
 
 
@@ -154,6 +246,7 @@ class _Rewriter:
             x = self._call(aten.permute.default, layer.x, layer.order) if layer.window[0] else _unflattened(layer.x)
             weight = self._call(aten.permute.default, layer.weight, layer.order)
             result = self._call(narrow_product, *self._operands(x, weight, layer, precision), *layer.window)
+            result.meta[_VERDICT] = node.meta[_VERDICT]
             if result.meta["val"].dim() != example.dim():
                 result = self._call(aten.view.default, result, [-1, layer.shape[0]])
             if layer.bias is not None:

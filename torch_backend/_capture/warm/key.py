@@ -21,6 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import attention
 from torch.utils._pytree import tree_leaves
 
+from torch_backend._capture.kept_weights import KEPT
 from torch_backend._capture.warm.size_guards import SizeGuards, spelled
 from torch_backend._capture.warm.torch_functions import torch_functions
 from torch_backend._ops.overrides import overrides
@@ -141,7 +142,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[str]:
         if node.op in ("get_attr", "call_module"):
             raise Rejected(f"it holds the object {node.target}")
         target = "" if node.op in ("placeholder", "output") else _callee(node.target)
-        notes = [node.meta.get(name) for name in ("custom", "recompute", "ac_graph_id")]
+        notes = [node.meta.get(name) for name in ("custom", "recompute", "ac_graph_id", KEPT)]
         notes.append(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
         yield f"{node.op} {target} {_text((node.args, node.kwargs, notes), positions)}"
 

@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch_backend._capture.captured import Captured
 from torch_backend._capture.fallback import LazyModule
 from torch_backend._capture.floats import restart_with_constants
+from torch_backend._capture.kept_weights import mark_kept_weights
 from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.warm.key import environment, gpus, graph_key
 from torch_backend._capture.warm.size_guards import SizeGuards
@@ -47,6 +48,7 @@ def recall(
 ) -> tuple[Callable[..., Any], Captured | None]:
     """The function, and its data if that has a key. A `snapshot` gets data even without one."""
     rejoin_lerps(module)
+    mark_kept_weights(module, inputs, options)
     start, guards, key, slot = time.perf_counter(), SizeGuards(), None, 0
     later = functools.partial(recall_backward, lambda: module, options)
     try:
