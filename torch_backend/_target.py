@@ -138,6 +138,10 @@ def widest_target(base: str) -> str:
     return "+".join([base, *(name for name, flag in extensions.items() if flag in _cpu_flags())])
 
 
+def with_all_extensions(base: str) -> str:
+    return "+".join([base, *_INSTRUCTION_SETS[base].extensions])
+
+
 def family_of_targets() -> tuple[str, ...]:
     """The instruction sets of this machine's architecture, weakest first."""
     return ("generic", "avx2", "avx512") if platform.machine() in ("x86_64", "AMD64") else cpu_target_names()

@@ -1,15 +1,18 @@
 """`torch_backend.save`."""
 
+import functools
 import gc
 import inspect
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torch_backend._ir import pickling
+from torch_backend._ir.tiles import TILES
 from torch_backend._observe import progress
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
@@ -17,9 +20,10 @@ from torch_backend._runtime.identity import builder
 from torch_backend._saved import archive
 from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.exported import export_graphs
+from torch_backend._saved.narrow_weights import narrowed
 from torch_backend._saved.retrace import Retraced, compile_variants, retrace
 from torch_backend._saved.weight_table import WeightTable
-from torch_backend._target import can_build, family_of_targets, target_for
+from torch_backend._target import can_build, family_of_targets, target_for, with_all_extensions
 from torch_backend.errors import FallbackError, Rejected, RestrideError, warn
 
 
@@ -37,7 +41,7 @@ def save(
 
     `dynamic_shapes` is torch.export's. `targets` are the instruction sets to build for; by default, this machine's.
     """
-    chosen, targets = parse(None, {"freezing": True, **(options or {})}), _targets(targets)
+    chosen, asked = parse(None, {"freezing": True, **(options or {})}), _targets(targets)
     if chosen.verify:
         raise ValueError("restride: a saved model cannot have the option 'verify'")
     if torch._C._is_any_autocast_enabled():
@@ -52,14 +56,20 @@ def save(
             exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
         graphs, members, traces = _traced(exported, table, chosen)
         _mark_changed_weights(graphs, traces, table)
+        if chosen.precision != "float32" and len(traces) == len(graphs):  # Or else any weight may change.
+            exported, table = narrowed([(graph, members[graph["member"]]) for graph in graphs], table, chosen)
+            graphs, members, traces = _traced(exported, table, chosen)
+            _mark_changed_weights(graphs, traces, table)
+        as_traced = replace(chosen, precision="float32")  # The graphs are narrow by now, as `load` will find them.
+        build = functools.partial(compile_variants, [*traces.values()], table.described, as_traced)
+        may_extend = targets is not None and any(map(_has_narrow_types, traces.values()))
         features = {}
-        for target in targets:
-            variants = compile_variants([*traces.values()], table.described, chosen, target)
+        for target, variants in _builds(asked, build, may_extend).items():
             features[target] = _features_used(variants, target)
             members[f"builds/{target}"] = pickling.dumps(dict(zip(traces, variants, strict=True)))
         settings = {"freezing": chosen.freezing, "winograd": chosen.winograd}
         manifest = {"arguments": names, "graphs": graphs, "weights": table.described, "options": settings}
-        builds = {"builder": builder(), "targets": targets, "features": features}
+        builds = {"builder": builder(), "targets": [*features], "features": features}
         archive.write(file, manifest | builds, {**members, **table.members})
     gc.collect()  # Tracing leaves cycles that refer to the model, and would keep it after the caller drops it.
 
@@ -69,9 +79,31 @@ def _targets(targets: Sequence[str] | None) -> list[str]:
         targets = target_for(torch.device("cpu")).name
     names = [targets] if isinstance(targets, str) else [*dict.fromkeys(targets)]
     if unknown := [name for name in names if not (isinstance(name, str) and can_build(name))]:
-        known = ", ".join(family_of_targets())
+        known = ", ".join(dict.fromkeys((*family_of_targets(), *map(with_all_extensions, family_of_targets()))))
         raise ValueError(f"restride: this machine cannot build for the target {unknown[0]!r}; choose from {known}")
     return names
+
+
+def _builds(
+    targets: Sequence[str], build: Callable[[str], list[CompiledVariant]], may_extend: bool
+) -> dict[str, list[CompiledVariant]]:
+    """If it `may_extend`, a plain instruction set also gets builds with the extensions that its kernels would use."""
+    builds = {target: build(target) for target in targets}
+    for base in (target for target in targets if may_extend and "+" not in target):
+        target = with_all_extensions(base)
+        while target != base:
+            variants = builds[target] if target in builds else build(target)
+            if (used := _features_used(variants, target)) == base:
+                break
+            builds.setdefault(used, variants)
+            target = used.rpartition("+")[0]  # A processor may lack the last, which is the newest.
+    return builds
+
+
+def _has_narrow_types(trace: Retraced) -> bool:
+    """Whether it has tensors of a type that some extension multiplies."""
+    types = {dtype for tile in TILES if tile.needs for dtype in tile.types}
+    return any(getattr(node.meta.get("val"), "dtype", None) in types for node in trace.module.graph.nodes)
 
 
 def _features_used(variants: Sequence[CompiledVariant], target: str) -> str:

@@ -43,7 +43,7 @@ def export_graphs(
         unsaved.update(capture.unsaved)
         if unsaved:
             require_no_effect(module, (args, kwargs), example, unsaved)
-        return graph, _without_weights(capture.program)
+        return graph, without_weights(capture.program)
 
     if isinstance(dynamic_shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
@@ -91,12 +91,12 @@ def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: 
         if isinstance(example, torch.Tensor):
             inputs[-1] |= {"dtype": str(example.dtype).removeprefix("torch."), "order": stride_order(example.stride())}
     results = describe_results(program.call_spec.out_spec)
-    described = {"inputs": inputs, "weights": weights, "results": results, "ops": _custom_ops(program)}
+    described = {"inputs": inputs, "weights": weights, "results": results, "ops": custom_ops(program)}
     described["default_dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")
     return described | _symbols_and_conditions(program, symbolic)
 
 
-def _custom_ops(program: ExportedProgram) -> list[str]:
+def custom_ops(program: ExportedProgram) -> list[str]:
     ops = {node.target for module in program.graph_module.modules() for node in module.graph.nodes}
     return sorted(str(op) for op in ops if isinstance(op, torch._ops.OpOverload) and op.namespace != "aten")
 
@@ -120,7 +120,7 @@ def _symbols_and_conditions(program: ExportedProgram, sizes: Mapping[tuple[int, 
     return {"symbols": symbols, "conditions": [*dict.fromkeys(map(python_text, guards))]}
 
 
-def _without_weights(program: ExportedProgram) -> bytes:
+def without_weights(program: ExportedProgram) -> bytes:
     """Nor does it keep the example, the model's source lines, or the classes of its arguments and results."""
     for state in (program.state_dict, program.constants):
         for name, weight in state.items():

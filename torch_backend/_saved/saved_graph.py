@@ -23,12 +23,16 @@ class SavedGraph(NamedTuple):
     assigned: tuple[int, ...]
 
 
+def read_program(data: bytes) -> torch.export.ExportedProgram:
+    register_our_ops()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch warns of its own read-only buffers.
+        return torch.export.load(io.BytesIO(data))
+
+
 def read_graph(data: bytes, described: Mapping[str, Any]) -> SavedGraph:
     with plain_inference():
-        register_our_ops()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Torch warns of its own read-only buffers.
-            module = torch.export.load(io.BytesIO(data)).graph_module
+        module = read_program(data).graph_module
         if module.graph.find_nodes(op="call_function", target=aten._has_compatible_shallow_copy_type.default):
             raise RestrideError("restride: torch.export drops an assignment to a tensor's `.data`: use `copy_`")
         assigned = _return_assignments(module.graph, described)

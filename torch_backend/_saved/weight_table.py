@@ -17,13 +17,13 @@ def require_plain(x: Any, what: str) -> None:
 
 
 class WeightTable:
-    """`described` is for the manifest, and `members` for the archive."""
+    """`described` is for the manifest, and `members` for the archive. `tensors` are the weights, by number."""
 
     def __init__(self) -> None:
         self.described: list[dict[str, Any]] = []
         self.members: dict[str, torch.Tensor] = {}
+        self.tensors: list[torch.Tensor] = []
         self._numbers: dict[int, int] = {}  # By identity: one of two tensors in the same place may be assigned to.
-        self._seen: dict[int, torch.Tensor] = {}  # Keeps those identities in use.
         self._blocks: dict[int, str] = {}
 
     def number(self, weight: Any, name: str) -> int:
@@ -33,10 +33,10 @@ class WeightTable:
         block = self._blocks.setdefault(storage._cdata, f"weights/{len(self._blocks)}")
         self.members.setdefault(block, torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
         place = block, str(x.dtype).removeprefix("torch."), tuple(x.shape), x.stride(), x.storage_offset()
-        self._seen[id(weight)] = weight
         if self._numbers.setdefault(id(weight), len(self.described)) == len(self.described):
             fields = dict(zip(("block", "dtype", "shape", "strides", "offset"), place, strict=True))
             self.described.append({"name": name, **fields, "changes": False})
+            self.tensors.append(weight)
         return self._numbers[id(weight)]
 
 
