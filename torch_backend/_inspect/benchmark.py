@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_backend._inspect.timing import Call, compile_apart, first_call, peak_bytes, race
+from torch_backend._options import parse
 from torch_backend.errors import VerificationError
 
 # Limits on the norm of the difference over the norm of eager's result. A deep model amplifies rounding.
@@ -65,10 +66,12 @@ def benchmark(
 
     With `train`, a call includes the backward pass; without it, calls run under `no_grad`. `options` are restride's,
     and if they turn on freezing, so is Inductor's. The arguments and a module's buffers are left as they were.
-    Raises VerificationError if restride's results differ from eager's. A fault of Inductor's becomes a note.
+    Raises VerificationError if restride's results differ from eager's. A fault of Inductor's becomes a note, and
+    so does the error that the option `precision` brings.
     """
     if isinstance(backends, str) or rounds < 1:
         raise ValueError("`backends` must be a list of names, and `rounds` at least 1")
+    ours = parse(None, options)
     with _restoring_buffers(model) as restore:
         task = _Task(model, args, kwargs, train)
 
@@ -90,10 +93,13 @@ def benchmark(
 
         for name in dict.fromkeys(name for name in backends if name != "eager"):
             try:
-                with _settings_for(name, dict(options or {})) as chosen:
+                with _settings_for(name, dict(options or {}), ours.freezing) as chosen:
                     call, results, seconds = start(compile_apart(model, backend=name, dynamic=dynamic, options=chosen))
-                difference = _difference(results, expected) if checkable else None
-                if difference is not None and not difference <= limit:
+                is_narrow = name == "restride" and ours.precision != "float32" and not train
+                difference = _difference(results, expected, is_narrow) if checkable else None
+                if is_narrow and difference is not None and difference < math.inf:
+                    notes.append(f"In {ours.precision}, restride's error is {difference:.2%} of the result's norm.")
+                elif difference is not None and not difference <= limit:
                     advice = '; options={"verify": True} names the kernel' if name == "restride" else ""
                     raise VerificationError(f"{name} differs from eager by {difference:.1e} of the norm{advice}")
                 entries[name] = call, seconds, difference
@@ -148,8 +154,8 @@ class _Task:
 
 
 @contextlib.contextmanager
-def _settings_for(backend: str, options: dict[str, Any]) -> Iterator[dict[str, Any] | None]:
-    if backend == "inductor" and options.get("freezing"):
+def _settings_for(backend: str, options: dict[str, Any], freezing: bool) -> Iterator[dict[str, Any] | None]:
+    if backend == "inductor" and freezing:
         from torch._inductor import config
 
         with config.patch(freezing=True):  # Dynamo reads the global setting, and Inductor the option.
@@ -190,7 +196,7 @@ def _tolerance(expected: _Results, train: bool) -> float:
     return _GRADIENT_TOLERANCE if train else _TOLERANCE
 
 
-def _difference(got: _Results, expected: _Results) -> float:
+def _difference(got: _Results, expected: _Results, is_narrow: bool = False) -> float:
     """The worst over the outputs, and the gradients taken together: one that should be 0 is all rounding."""
     if len(got[0]) != len(expected[0]):
         return math.inf
@@ -199,15 +205,19 @@ def _difference(got: _Results, expected: _Results) -> float:
         for a, b in zip(got[1], expected[1], strict=True)
         if a is not None or b is not None
     ]
-    return max(_relative_norm(pairs) for pairs in (*([pair] for pair in zip(got[0], expected[0])), gradients))
+    outputs = [[pair] for pair in zip(got[0], expected[0])]
+    return max(_relative_norm(pairs, is_narrow) for pairs in (*outputs, gradients))
 
 
-def _relative_norm(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> float:
+def _relative_norm(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], is_narrow: bool) -> float:
+    """Narrow layers may change whole numbers, such as an argmax. Their error is then the share that differ."""
     error = size = 0.0
     for got, expected in pairs:
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return math.inf
         got, expected = got.to_dense(), expected.to_dense()
+        if is_narrow and not (got.is_floating_point() or got.is_complex()):
+            return int((got != expected).sum()) / max(got.numel(), 1)
         rounds = got.isfinite() & expected.isfinite() & (got.is_floating_point() or got.is_complex())
         if not (rounds | (got == expected) | (got.isnan() & expected.isnan())).all():
             return math.inf

@@ -44,14 +44,16 @@ def _scales(rows: Tensor) -> Tensor:
     return top * (1 / LARGEST_CODE) + (top - top)
 
 
-def _quantize_rows(x: Tensor, groups: int, depth: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The last dimension holds a row for each of `groups`. Each gets `depth` codes and a scale."""
+def plain_rows(x: Tensor, groups: int, depth: int, dtype: torch.dtype, nudge: float = 0) -> tuple[Tensor, Tensor]:
+    """The last dimension holds a row for each of `groups`. Each gets `depth` codes and a scale.
+
+    `verify` adds a `nudge` before rounding, to find the codes that could round either way.
+    """
     rows = x.float().unflatten(-1, (groups, x.shape[-1] // groups))
     rows = rotated(F.pad(rows, (0, depth - rows.shape[-1])), rotation_of(depth))
     scales = _scales(rows)
-    codes = (rows * scales.reciprocal()[..., None]).round().nan_to_num(0) + (
-        UNSIGNED_ZERO if dtype == torch.uint8 else 0
-    )
+    codes = (rows * scales.reciprocal()[..., None] + nudge).round().nan_to_num(0).clamp(-LARGEST_CODE, LARGEST_CODE)
+    codes += UNSIGNED_ZERO if dtype == torch.uint8 else 0
     return codes.to(dtype).contiguous(), scales.contiguous()
 
 
@@ -107,10 +109,13 @@ def _narrow_product(
     padding: Sequence[int],
     dilation: Sequence[int],
 ) -> Tensor:
-    """From [..., group, input] and [output, *taps, input] to [..., output] in float32. Without taps it is linear."""
-    values = x.float() - (UNSIGNED_ZERO if x.dtype == torch.uint8 else 0)
+    """From [..., group, input] and [output, *taps, input] to [..., output] in float32. Without taps it is linear.
+
+    `verify` gives it operands in float64, to learn its rounding error, and gets that type back.
+    """
+    values = x.to(torch.promote_types(x.dtype, torch.float32)) - (UNSIGNED_ZERO if x.dtype == torch.uint8 else 0)
     values = (values if x_scales is None else values * x_scales[..., None]).flatten(-2)
-    weight = _widened_weight(weight, scales, group_scales)
+    weight = _widened_weight(weight, scales, group_scales).to(values.dtype)
     with torch.autocast("cpu", enabled=False):
         if not stride:
             return F.linear(values, weight)
@@ -141,7 +146,7 @@ _library = torch.library.Library("restride", "FRAGMENT")
 for _schema, _function, _traced in (
     (
         "quantize_rows(Tensor x, int groups, int depth, ScalarType dtype) -> (Tensor, Tensor)",
-        _quantize_rows,
+        plain_rows,
         _traced_rows,
     ),
     ("quantize_weight(Tensor weight, int bits) -> (Tensor, Tensor, Tensor)", _quantize_weight, _traced_weight),

@@ -1,6 +1,7 @@
 """What there is to say about one compiled graph, as plain records."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch_backend._compile import Compiled
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Memory, buffers_in, leaves
 from torch_backend._lower.nodes import is_view
+from torch_backend._lower.precision import verdicts
 from torch_backend._observe.lines import Line, lines_of
 from torch_backend._observe.origins import Origins, op_name
 from torch_backend._symbolic.index import hint
@@ -65,6 +67,17 @@ class EagerOp:
     is_library: bool
 
 
+@dataclass(frozen=True, eq=False)
+class LayerFacts:
+    """What `precision` made of a product. `reason` tells why it has another precision than was asked for, if so."""
+
+    module: str
+    precision: str
+    is_narrowed: bool
+    reason: str
+    lines: list[Line]
+
+
 @dataclass(frozen=True)
 class GraphBreak:
     reason: str
@@ -87,6 +100,7 @@ class GraphFacts:
     steps: list[KernelFacts | EagerOp]
     edges: list[tuple[Any, Any, str]] = field(default_factory=list, repr=False)
     script: str = field(default="", repr=False)
+    layers: list[LayerFacts] = field(default_factory=list, repr=False)
 
 
 def describe(
@@ -127,7 +141,18 @@ def describe(
         shown, labels = [n for n in range(len(names)) if n not in weights], ("input", "output")
     inputs = {compiled.translation.inputs[n]: Port(labels[0]) for n in shown}
     outputs = {buffer: Port(labels[1]) for buffer in buffers_in(fused.outputs[:returned])}
-    return GraphFacts(phase, ordered, _edges(fused, steps, inputs, outputs), compiled.script.text)
+    layers = [
+        LayerFacts(_module_path(node), verdict.precision, verdict.is_narrowed, verdict.reason, lines_of([node]))
+        for node, verdict in verdicts(compiled.module.graph).items()
+    ]
+    return GraphFacts(phase, ordered, _edges(fused, steps, inputs, outputs), compiled.script.text, layers)
+
+
+def _module_path(node: fx.Node) -> str:
+    """The innermost module that ran the node, as in `named_modules`, from the variable that Dynamo found it in."""
+    path, *_ = [("",), *node.meta.get("nn_module_stack", {}).values()][-1]
+    variable, *names = [word for word in re.findall(r"\w+", path) if word != "_modules"][1:] or [""]
+    return ".".join(names) or variable
 
 
 def _kernels(

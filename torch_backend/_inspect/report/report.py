@@ -24,6 +24,7 @@ class Report:
         self.kernels = [step for step in steps if isinstance(step, KernelFacts)]
         self.fallbacks = [step for step in steps if isinstance(step, EagerOp) and not step.is_library]
         self.library_ops = [step for step in steps if isinstance(step, EagerOp) and step.is_library]
+        self.layers = [layer for graph in graphs for layer in graph.layers]
 
     def text(self, code: bool = False) -> str:
         """With `code`, each kernel's source follows it."""
@@ -69,6 +70,9 @@ class Report:
             "graph break": self.graph_breaks,
         }
         lines = [", ".join(counted(len(items), noun) for noun, items in counts.items()) + "."]
+        if self.layers:
+            narrowed = sum(layer.is_narrowed for layer in self.layers)
+            lines.append(f"Narrowed: {narrowed} of {counted(len(self.layers), 'layer')}.")
         if not self.graphs:
             lines.append("Dynamo captured no graph, so everything ran in eager.")
         if self.kernels:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from torch_backend._inspect.report.wording import Entry, Section
 
-_STYLES = {"kernel": "bold green", "fallback": "bold red", "break": "bold magenta"}
+_STYLES = {"kernel": "bold green", "fallback": "bold red", "break": "bold magenta", "layers": "bold blue"}
 _PRE = '<pre style="margin: 0; line-height: 1.3; font-family: Menlo, Consolas, monospace">{code}</pre>'
 
 

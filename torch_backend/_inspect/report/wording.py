@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from torch_backend._inspect.report.facts import EagerOp, GraphBreak, GraphFacts, KernelFacts
+from torch_backend._inspect.report.facts import EagerOp, GraphBreak, GraphFacts, KernelFacts, LayerFacts
 from torch_backend._observe.lines import Line
 
-_MOST_LINES = 8
+_MOST_LINES, _MOST_MODULES = 8, 12
 _WIDTH = 110
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A kernel, a fallback or a graph break. `rows` are (label, text), and `source` is a kernel's code."""
+    """A kernel, a fallback, a graph break or some layers. `rows` are (label, text), and `source` is a kernel's code."""
 
     kind: str
     title: str
@@ -69,6 +69,8 @@ def sections(graphs: Sequence[GraphFacts], graph_breaks: Sequence[GraphBreak]) -
         library = Counter((op.op, op.reason) for op in eager if op.is_library)
         calls = (f"{op}{_times(count)}: {reason}" for (op, reason), count in library.items())
         result.append(Section(title, entries, printable("library ops: " + "; ".join(calls) if library else "")))
+    if layers := [layer for graph in graphs for layer in graph.layers]:
+        result.append(Section("Precision", _layers(layers)))
     if graph_breaks:
         entries = [_problem("break", "graph break", cut.reason, cut.advice, cut.lines) for cut in graph_breaks]
         result.append(Section("Graph breaks", entries))
@@ -104,6 +106,23 @@ def _kernel(number: int, launches: Sequence[KernelFacts]) -> Entry:
         ours, copy = sum(t.seconds for t in timings), sum(t.copy_seconds for t in timings)
         rows.append(("time", f"{duration(ours / len(timings))}, {copy / ours:.0%} of a copy's speed"))
     return _entry("kernel", f"kernel {number}: {kernel.name}{_times(len(launches))}", rows, kernel.source)
+
+
+def _layers(layers: Sequence[LayerFacts]) -> list[Entry]:
+    """An entry for each outcome, with the narrowed layers first."""
+    alike: dict[tuple[bool, str, str], list[LayerFacts]] = {}
+    for layer in sorted(layers, key=lambda layer: not layer.is_narrowed):
+        alike.setdefault((layer.is_narrowed, layer.precision, layer.reason), []).append(layer)
+    entries = []
+    for (is_narrowed, precision, reason), group in alike.items():
+        names = [*dict.fromkeys(layer.module for layer in group if layer.module)]
+        if len(names) > _MOST_MODULES:
+            names[_MOST_MODULES:] = [f"and {len(names) - _MOST_MODULES} more"]
+        lines = [*dict.fromkeys(line for layer in group if not layer.module for line in layer.lines)]
+        rows = [("modules", ", ".join(names)), *_lines(lines), ("reason", reason)]
+        title = f"{'narrowed to' if is_narrowed else 'left in'} {precision}: {counted(len(group), 'layer')}"
+        entries.append(_entry("layers", title, [(label, text) for label, text in rows if text]))
+    return entries
 
 
 def _problem(kind: str, title: str, reason: str, advice: str, lines: Sequence[Line]) -> Entry:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map
 
+from torch_backend._ops.narrow import LARGEST_CODE, plain_rows, quantize_rows
+
 # By type: the plain tolerance, and the relative size of a disturbance.
 _ROUNDING = {
     torch.float64: (1e-12, 2.0**-48),
@@ -50,7 +52,7 @@ def compare(excerpt: fx.GraphModule, operands: Sequence[Any], results: Sequence[
         for trial in range(_TRIALS):
             if (error <= slack + _MARGIN * spread).all():
                 break
-            spread = spread.maximum(_rerun(excerpt, operands, number, wanted, _disturbance(trial)))
+            spread = spread.maximum(_rerun(excerpt, operands, number, wanted, _disturbance(trial), (-1) ** trial))
         wrong = error > slack + _MARGIN * spread
         if wrong.any():
             worst = tuple(int(i) for i in torch.unravel_index((error.where(wrong, 0)).argmax(), got.shape or (1,)))
@@ -94,7 +96,7 @@ def _own_error(excerpt: fx.GraphModule, operands: Sequence[Any], number: int, ex
             return value.double()
         return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
-    error = _rerun(excerpt, operands, number, expected, widened, everywhere=True)
+    error = _rerun(excerpt, operands, number, expected, widened, 0, everywhere=True)
     return error + error.nan_to_num(posinf=0).mean() * expected.is_floating_point()
 
 
@@ -119,15 +121,21 @@ def _rerun(
     number: int,
     expected: Tensor,
     change: Callable[[Any], Any],
+    lean: int,
     everywhere: bool = False,
 ) -> Tensor:
     """How far an output moves when `change` is applied to each op's operands and results.
 
     Unless `everywhere`, an op without a floating result, such as a comparison, sees its operands as they are.
+    A quantized value that lies within the plain tolerance of a tie is rounded in the direction of `lean`.
     """
 
     class Changed(fx.Interpreter):
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            if target is quantize_rows:
+                x, groups, depth, dtype = args
+                codes, scales = plain_rows(change(x), groups, depth, dtype, lean * LARGEST_CODE * _ROUNDING[x.dtype][0])
+                return codes, change(scales)
             if not everywhere:
                 result = target(*args, **kwargs)
                 first = result[0] if isinstance(result, list | tuple) and result else result
