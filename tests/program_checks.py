@@ -17,6 +17,9 @@ from torch.fx.experimental.symbolic_shapes import eval_guards, fx_placeholder_va
 from torch_backend._capture import retarget
 from torch_backend._capture.autograd import DECOMPOSITIONS
 from torch_backend._compile import compile_graph
+from torch_backend._context import Context
+from torch_backend._lower.precision import narrow
+from torch_backend._lower.translate import translate
 from torch_backend._ops import whole
 from torch_backend._options import Options
 from torch_backend._runtime import script
@@ -53,6 +56,13 @@ def traced(fn, args, symbolic=False):
         module = make_fx(torch.func.functionalize(fn), DECOMPOSITIONS, tracing_mode=mode)(*duplicate(args, "cpu"))
     module.graph.eliminate_dead_code()
     return module
+
+
+def narrow_translation(fn, args, precision, target):
+    """For a function of one input and then its weights."""
+    module, options = traced(fn, args), Options(precision=precision)
+    narrow(module, module.graph.find_nodes(op="placeholder")[1:], options)
+    return translate(module, Context(options, {torch.device("cpu"): target}), frozenset(range(1, len(args))))
 
 
 def calls_of(program, seed, count):

@@ -1,6 +1,8 @@
 """Kernels cross-compiled for aarch64 and run under qemu-user, with the interpreter as their reference."""
 
+import functools
 import io
+import operator
 import os
 import shutil
 import subprocess
@@ -12,9 +14,11 @@ import pytest
 import torch
 from program_checks import traced
 from support import TOLERANCE
+from torch.utils._pytree import tree_map_only
 
 from torch_backend._graph.fuse import fuse
 from torch_backend._ir.expr import Reduce
+from torch_backend._ir.graph import EagerCall, Opaque
 from torch_backend._ir.interpreter import interpret, to_array
 from torch_backend._lower.translate import translate
 from torch_backend._runtime.cpu import recipe
@@ -24,7 +28,8 @@ from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import find
 
 GCC, CLANG = "aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"
-QEMU = ("qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu")  # Armv8.0, with no later extension.
+QEMU = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
+PLAIN_CPU, CPU_WITH_EXTENSIONS = "cortex-a53", "max"  # The first is Armv8.0, and refuses any later instruction.
 
 
 def require_cross_tools(compiler=GCC):
@@ -68,14 +73,31 @@ def _terms(kernel):
     return max((points([*kernel.outer, *stage.inner, *each.over]) for stage, each in sums), default=0)
 
 
+def _frozen_value(body, weights):
+    values = dict(zip(body.signature.inputs, weights, strict=True))
+    for call in body.steps:
+        args, kwargs = tree_map_only(Opaque, lambda x: values[x.name], (call.args, call.kwargs))
+        values[call.name] = call.target(*args, **kwargs)
+    return values[body.outputs[0].name]
+
+
 def cases_of(fn, args, target, symbolic=False, context="", most_terms=None):
+    return cases_in(translate(traced(fn, args, symbolic)), args, target, context, most_terms)
+
+
+def cases_in(translation, args, target, context="", most_terms=None):
     """A case for each kernel, up to the first whose reference would hold more than `most_terms`."""
-    translation = translate(traced(fn, args, symbolic))
     assert not translation.refusals
     program, given = fuse(translation.graph, lambda device: target), dict(zip(translation.inputs, args))
     tensors = {buffer: _storage(memory, given.get(buffer.name)) for buffer, memory in program.memory.items()}
     cases = []
-    for kernel in (step.kernel for step in program.steps):
+    for step in program.steps:
+        if isinstance(step, EagerCall):
+            value = _frozen_value(step.target, [given[operand.memory.buffer.name] for operand in step.args])
+            for place, memory in step.results:
+                tensors[memory.buffer] = _storage(memory, functools.reduce(operator.getitem, place.items, value))
+            continue
+        kernel = step.kernel
         if most_terms and _terms(kernel) > most_terms:
             break
         before = [tensors[buffer] for buffer in kernel.buffers]
@@ -99,7 +121,8 @@ class Machine:
         source.write_text("\n".join(dict.fromkeys(case.code.source.text for case in cases)))
         output_of(*how.command, source, "-o", library, *how.libraries)
         launches, environment = b"".join(map(_launch, cases)), os.environ | ({"WITH_SLEEF": "1"} if with_sleef else {})
-        results = io.BytesIO(output_of(*QEMU, self.driver, library, input=launches, env=environment))
+        cpu = CPU_WITH_EXTENSIONS if target.features[1:] else PLAIN_CPU
+        results = io.BytesIO(output_of(*QEMU, "-cpu", cpu, self.driver, library, input=launches, env=environment))
         for case in cases:
             for _ in range(2):
                 assert results.read(1) == b"\0", f"the kernel failed\n{case.context}"

@@ -6,7 +6,8 @@ import platform
 import pytest
 import torch
 import torch.nn.functional as F
-from aarch64_support import CLANG, GCC, Machine, cases_of, require_cross_tools
+from aarch64_support import CLANG, GCC, Machine, cases_in, cases_of, require_cross_tools
+from program_checks import narrow_translation
 from random_programs import generate
 from test_cpu_math import ULPS, assert_error_bound, assert_same_bits, error_samples, rounding_samples
 from torch import randn
@@ -101,6 +102,21 @@ def test_products(machine, symbolic):
     assert {"product", "attention"} <= {case.code.schedule.tactic for case in cases}
     assert symbolic or {"winograd", "depthwise"} <= {case.code.schedule.tactic for case in cases}
     machine.check(cases, NEON)
+
+
+@pytest.mark.parametrize("features", [("neon", "dot"), ("neon",)], ids="+".join)
+def test_narrow_products(machine, features):
+    def fn(x, inner, last, filters):
+        convolved = F.conv1d(x.t()[None], filters, padding=1)
+        return F.linear(F.linear(x, inner), last), F.linear(F.linear(x[:1], inner), last), convolved
+
+    target = dataclasses.replace(NEON, features=features)
+    args = randn(13, 100), randn(70, 100) / 10, randn(33, 70) / 8, randn(35, 100, 3) / 17
+    cases = cases_in(narrow_translation(fn, args, "int4", target), args, target)
+    text = "".join(case.code.source.text for case in cases)
+    assert all(word in text for word in ("rotate", "NIBBLES", "Groups"))
+    assert ("add_neon_dots" in text) == ("dot" in features)
+    machine.check(cases, target)
 
 
 def test_tensors_that_outgrow_the_caches(machine):

@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from program_checks import traced
+from program_checks import narrow_translation, traced
 
 from torch_backend._graph.fuse import fuse
+from torch_backend._ir.graph import FusedKernel
 from torch_backend._ir.interpreter import interpret, to_array
 from torch_backend._ir.loops import Microkernel
 from torch_backend._lower.translate import translate
@@ -28,6 +29,21 @@ PROGRAMS = [
 ]
 
 
+def narrow_layers(x, inner, last, filters):
+    """Under int4 they have nibbles in groups, bytes, and bytes in a group for each tap."""
+    return F.linear(F.linear(x, inner), last), F.conv1d(x.t()[None], filters, padding=1)
+
+
+NARROW_SHAPES = (7, 80), (64, 80), (33, 64), (32, 80, 2)
+
+
+def random_contents(shape, dtype):
+    """No tile is given a code of -128."""
+    if dtype.is_floating_point:
+        return torch.randn(shape).flatten().to(dtype)
+    return torch.randint(-127, 128, shape).flatten().to(dtype)
+
+
 def microkernels_in_the_source():
     files = (toolchain.include_folder().parent / "torch_backend/_schedule").rglob("*.py")
     return {name for file in files for name in re.findall(r'Microkernel\(\s*"(\w+)"', file.read_text())}
@@ -36,21 +52,28 @@ def microkernels_in_the_source():
 def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
     monkeypatch.setattr("torch_backend._lower.products.correlations.winograd_wins", lambda *_: True)
     target, kernels = target_for(CPU), []
-    for fn, *shapes in PROGRAMS:
-        fused = fuse(translate(traced(fn, [torch.empty(shape) for shape in shapes])).graph, target_for)
-        kernels += [(generate(step.kernel, target), fused.memory, step.kernel.buffers) for step in fused.steps]
+    translations = [translate(traced(fn, [*map(torch.empty, shapes)])) for fn, *shapes in PROGRAMS]
+    translations.append(narrow_translation(narrow_layers, [*map(torch.empty, NARROW_SHAPES)], "int4", target))
+    for translation in translations:
+        fused = fuse(translation.graph, target_for)
+        steps = [step for step in fused.steps if isinstance(step, FusedKernel)]
+        kernels += [(generate(step.kernel, target), fused.memory, step.kernel.buffers) for step in steps]
     kernels = [each for each in kernels if find(Microkernel, each[0].schedule.traced.nest)]
     for (code, memory, buffers), function in zip(kernels, build([code for code, *_ in kernels], CPU), strict=True):
-        tensors = [torch.randn(memory[buffer].shape).flatten().to(buffer.dtype) for buffer in buffers]
+        tensors = [random_contents(memory[buffer].shape, buffer.dtype) for buffer in buffers]
         if code.schedule.tactic == "winograd":
             fill_winograd_weights(tensors, [memory[buffer].shape for buffer in buffers])
         arrays = dict(zip(buffers, map(to_array, tensors)))
         interpret(code.schedule.traced.nest, arrays, {})
         assert function(*(tensor.data_ptr() for tensor in tensors)) == 0
         for tensor, array in zip(tensors, arrays.values(), strict=True):
-            torch.testing.assert_close(tensor, torch.from_numpy(array), rtol=2e-4, atol=2e-4)
+            expected = torch.from_numpy(array).to(tensor.dtype)
+            size = max(1, float(expected.float().abs().max()) / 100)  # Sums of codes are large, and may cancel.
+            limits = {"rtol": 2e-4, "atol": 2e-4 * size} if tensor.is_floating_point() else {}
+            torch.testing.assert_close(tensor, expected, **limits)
     tested = {each.routine for code, *_ in kernels for each in find(Microkernel, code.schedule.traced.nest)}
     assert tested == microkernels_in_the_source()
+    assert all(any(word in code.source.text for code, *_ in kernels) for word in ("NIBBLES", "ByRow", "ByColumn"))
 
 
 def fill_winograd_weights(tensors, shapes):

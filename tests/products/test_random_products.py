@@ -7,8 +7,10 @@ import sys
 
 import pytest
 import torch
+from narrow_support import ERROR, error, narrowed, products
 from program_checks import check_static, check_symbolic
 from random_products import generate_with_products
+from torch import nn
 
 from torch_backend._runtime import toolchain
 from torch_backend._schedule.cpu.tuning import TUNING
@@ -51,6 +53,25 @@ def test_small_blocks(cpu_target, long, describe_cpu, monkeypatch):
 def test_symbolic(cpu_target, long):
     chosen = seeds(f"symbolic {cpu_target}", 60 if long else 3)
     assert sum(check_symbolic(seed, generate=generate_with_products) for seed in chosen) >= len(chosen) / 2
+
+
+@torch.no_grad()
+def test_narrow_layers_in_small_blocks(cpu_target, long, describe_cpu):
+    describe_cpu(cores=64, l1_bytes=2048, l2_bytes=8192)
+    if cpu_target != "avx2" and not long:
+        pytest.skip("the other targets are for --long")
+    for seed in seeds(f"narrow {cpu_target}", 20 if long else 1):
+        pick = random.Random(seed).randint
+        inputs, hidden, outputs = pick(64, 300), pick(64, 200), pick(32, 100)
+        inner, last = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+        convolution = nn.Conv1d(inputs, outputs, pick(2, 5), pick(1, 2), padding=2)
+
+        def fn(x, layers=(inner, last, convolution)):
+            return layers[1](layers[0](x)), layers[1](layers[0](x[:1])), layers[2](x.t()[None])
+
+        compiled, record = narrowed(fn, "int4")
+        x = torch.randn(pick(2, 70), inputs)
+        assert all(error(*pair) < ERROR["int4"] for pair in zip(compiled(x), fn(x))) and len(products(record)) == 5
 
 
 def test_under_address_sanitizer(long):
