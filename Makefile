@@ -21,7 +21,7 @@ lint: $(VENV)/installed-dev
 
 # Every figure in the README, into build/benchmarks/.
 bench: $(VENV)/installed-benchmark
-	$(RUN) -m pip install --quiet --no-deps openvino # Which would otherwise bring a telemetry package.
+	$(RUN) -m pip install --quiet --no-deps openvino nncf # Which would otherwise bring a telemetry package.
 	$(RUN) -m benchmarks all $(ARGS)
 
 test-long: $(VENV)/installed-dev

@@ -12,7 +12,9 @@ HEADERS = {
 }
 EXPLAIN = ["pygraphviz>=2", "rich>=13"]  # From version 2, the wheels of pygraphviz carry Graphviz.
 MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
-BENCHMARK = [*MEASURING, "onnx", "onnxruntime"]
+PEERS = ["onnx", "onnx-ir", "onnxruntime", "gguf", "llama-cpp-python", "torchao"]
+FOR_NNCF = ["psutil", "pydot", "tabulate"]  # The Makefile installs it without its dependencies.
+BENCHMARK = [*MEASURING, *PEERS, *FOR_NNCF, "pillow", "scikit-learn"]
 DEV = [*EXPLAIN, *MEASURING, "expecttest", "hypothesis", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
 
 setup(

@@ -13,15 +13,32 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Keeps the profiler quiet.
 
 import torch  # noqa: E402
 
-from benchmarks import common, generate, kernels, models, restart, runtimes, saved, startup, sweep, training  # noqa: E402
+from benchmarks import (  # noqa: E402
+    accuracy,
+    common,
+    generate,
+    int8,
+    kernels,
+    models,
+    restart,
+    runtimes,
+    saved,
+    startup,
+    sweep,
+    tokens,
+    training,
+)
 from torch_backend._runtime import ninja  # noqa: E402
 from torch_backend._target import usable_cores  # noqa: E402
 
-MODULES = runtimes, kernels, sweep, startup, restart, saved, models, training, generate
+MODULES = runtimes, int8, tokens, accuracy, kernels, sweep, startup, restart, saved, models, training, generate
 BENCHMARKS = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 HEADLINES = {
     "runtimes": "runtimes",
     "runtimes-live": "runtimes --live",
+    "int8": "int8",
+    "tokens": "tokens",
+    "accuracy": "accuracy",
     "kernels": "kernels",
     "kernels-dynamic": "kernels --dynamic",
     "kernels-others": "kernels --set others",

@@ -41,8 +41,12 @@ class Int8Linear(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def add_arguments(parser):
+def add_model_argument(parser):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
+
+
+def add_arguments(parser):
+    add_model_argument(parser)
     parser.add_argument("--prompts", type=int, nargs="+", default=[7, 24, 61], metavar="LENGTH", help="in tokens")
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate for each prompt")
     parser.set_defaults(rounds=3)
@@ -119,32 +123,36 @@ def compiled_forward(model, backend):
 
 def generate(model, forward, prompts, cache, count):
     """Each prompt's new tokens, the seconds from each token to the next, and the scores for each first token."""
-    tokens, gaps, stamps, firsts = [], [], [], []
-
-    def stamp(input_ids, scores):
-        scores[0, 0].item()  # Waits for a GPU.
-        firsts.extend([] if stamps else [scores.nan_to_num(neginf=0)])
-        stamps.append(time.perf_counter())
-        return scores
-
     model.forward = forward
     vars(model).pop("_cache", None)  # generate() keeps a static cache, whose length would depend on who ran before.
     try:
-        for prompt in prompts:
-            stamps.clear()
-            output = model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                do_sample=False,
-                min_new_tokens=count,
-                max_new_tokens=count,
-                cache_implementation=cache,
-                disable_compile=True,  # Or transformers would bring in Inductor by itself.
-                logits_processor=[stamp],
-                pad_token_id=0,
-            )
-            tokens.append(output[0, prompt.shape[1] :].tolist())
-            gaps += [after - before for before, after in itertools.pairwise(stamps)]
+        tokens, stamps, firsts = zip(*(timed_tokens(model, prompt, cache, count) for prompt in prompts))
     finally:
         del model.forward
-    return tokens, gaps, torch.cat(firsts)
+    gaps = [after - before for each in stamps for before, after in itertools.pairwise(each)]
+    return [*tokens], gaps, torch.cat(firsts)
+
+
+def timed_tokens(model, prompt, cache, count):
+    """The new tokens, the moment of each, and the scores for the first."""
+    stamps, firsts = [], []
+
+    def stamp(input_ids, scores):
+        scores[0, 0].item()  # Waits for a GPU.
+        if not stamps:
+            firsts.append(scores.nan_to_num(neginf=0))
+        stamps.append(time.perf_counter())
+        return scores
+
+    output = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        min_new_tokens=count,
+        max_new_tokens=count,
+        cache_implementation=cache,
+        disable_compile=True,  # Or transformers would bring in Inductor by itself.
+        logits_processor=[stamp],
+        pad_token_id=0,
+    )
+    return output[0, prompt.shape[1] :].tolist(), stamps, firsts[0]

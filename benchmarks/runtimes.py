@@ -5,21 +5,12 @@ downloaded, except for a UNet with random weights.
 """
 
 import functools
-import multiprocessing
-import os
-import statistics
 import tempfile
-import time
-import warnings
 
 import torch
 
-from benchmarks import common
+from benchmarks import common, turns
 from benchmarks.models import FirstOutput
-from torch_backend._inspect.timing import seconds_per_call
-from torch_backend._runtime import ninja
-
-TURN_SECONDS, SPINNING_SECONDS = 0.15, 0.1
 
 
 def add_arguments(parser):
@@ -30,7 +21,6 @@ def add_arguments(parser):
 def run(options):
     from benchmarks import architectures
 
-    os.environ |= {"OMP_PROC_BIND": "false", "ORT_DISABLE_TELEMETRY": "1"}
     runtimes = ["eager", "openvino", "onnxruntime", *common.backends(options), *common.tuned(options)]
     columns = {f"{name} ms": common.cell("seconds", name, 1e3, 1) for name in runtimes}
     table = common.Table(options, columns | {"vs best peer": common.versus_best_peer(options.backend)})
@@ -39,65 +29,53 @@ def run(options):
 
 
 def measure(build, runtimes, options):
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    with tempfile.TemporaryDirectory() as folder, ninja.unbound():
-        onnx_file, (model, x) = f"{folder}/model.onnx", built(build)
-        torch.onnx.export(model, (x,), onnx_file, input_names=["x"], dynamo=False, opset_version=17)
-        for runtime in runtimes:
-            pipes[runtime], theirs = context.Pipe()
-            context.Process(target=serve, args=(theirs, runtime, build, onnx_file, options), daemon=True).start()
-            theirs.close()
-            difference = pipes[runtime].recv()
-            assert difference < 1e-4, f"{runtime} differs from eager by {difference:.0e}"
-    samples = {runtime: [] for runtime in runtimes}
-    for _ in range(options.rounds):
-        for runtime, pipe in pipes.items():
-            time.sleep(SPINNING_SECONDS)
-            pipe.send(True)
-            samples[runtime].append(pipe.recv())
-    for pipe in pipes.values():
-        pipe.send(False)
-    return {"seconds": {runtime: statistics.median(times) for runtime, times in samples.items()}}
+    with tempfile.TemporaryDirectory() as folder:
+        export_onnx(*built(build), onnx_file := f"{folder}/model.onnx")
+        contestants = {name: functools.partial(contestant, name, build, onnx_file, options) for name in runtimes}
+        differences, seconds = turns.take_turns(contestants, options)
+    for runtime, difference in differences.items():
+        assert difference < 1e-4, f"{runtime} differs from eager by {difference:.0e}"
+    return {"seconds": seconds}
 
 
 def built(build):
-    import transformers
-
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
+    turns.quiet_inference()
     model, x = build()
     return FirstOutput(model).eval(), x
 
 
-def serve(pipe, runtime, build, onnx_file, options):
-    """Sends the difference from eager, and then a time whenever it is asked."""
-    if not options.stock_malloc:
-        common.keep_freed_memory()
+def export_onnx(model, x, path):
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=17)
+
+
+def contestant(runtime, build, onnx_file, options):
     model, x = built(build)
-    expected, call = model(x), prepare(runtime, model, x, onnx_file, options)
-    difference = float((torch.as_tensor(call()) - expected).norm() / expected.norm())
-    repeats = max(1, int(TURN_SECONDS / seconds_per_call(call, 2)))
-    pipe.send(difference)
-    while pipe.recv():
-        pipe.send(seconds_per_call(call, repeats))
+    expected, call = model(x), functools.partial(prepare(runtime, model, onnx_file, options), x)
+    return float((torch.as_tensor(call()) - expected).norm() / expected.norm()), turns.repeating(runtime, call)
 
 
-def prepare(runtime, model, x, onnx_file, options):
+def in_openvino(model, settings):
+    import openvino
+
+    compiled = openvino.Core().compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY"} | settings)
+    request = compiled.create_infer_request()
+    return lambda x: request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]
+
+
+def in_onnxruntime(path):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"x": x.numpy()})[0]
+
+
+def prepare(runtime, model, onnx_file, options):
+    """A function from an input to the model's result."""
     if runtime == "openvino":
-        import openvino
-
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-        request = openvino.Core().compile_model(onnx_file, "CPU", settings).create_infer_request()
-        return lambda: request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]
+        return in_openvino(onnx_file, {"INFERENCE_PRECISION_HINT": "f32"})
     if runtime == "onnxruntime":
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        session = onnxruntime.InferenceSession(onnx_file, providers=["CPUExecutionProvider"])
-        return lambda: session.run(None, {"x": x.numpy()})[0]
+        return in_onnxruntime(onnx_file)
     if runtime == "inductor":
         import torch._inductor.config as config
 
@@ -108,4 +86,4 @@ def prepare(runtime, model, x, onnx_file, options):
         )
     elif runtime != "eager":
         model = torch.compile(model, backend=runtime, options={"freezing": runtime == "inductor" or not options.live})
-    return functools.partial(model, x)
+    return model

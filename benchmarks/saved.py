@@ -27,7 +27,7 @@ def run(options):
         model, x = runtimes.built(build)
         with tempfile.TemporaryDirectory() as folder:
             torch.save((x, model(x)), f"{folder}/call")
-            torch.onnx.export(model, (x,), f"{folder}/onnxruntime", input_names=["x"], dynamo=False, opset_version=17)
+            runtimes.export_onnx(model, x, f"{folder}/onnxruntime")
             torch_backend.save(model, x, f"{folder}/restride")
             variables = common.caches_in(folder) | {"PATH": "", "OMP_PROC_BIND": "false", "ORT_DISABLE_TELEMETRY": "1"}
             turns = [[restart.in_new_process("saved", [r, folder], variables) for r in RUNTIMES] for _ in range(3)]

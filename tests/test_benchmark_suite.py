@@ -11,7 +11,7 @@ import torch
 from support import DEVICE, agrees_with_eager
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import common, hashes, kernels
+from benchmarks import accuracy, common, hashes, int8, kernels, tokens
 from benchmarks.workloads import SETS
 
 
@@ -46,6 +46,21 @@ def test_the_summary_takes_each_rows_best_peer():
     assert [summary[key] for key in ("vs_best_peer", "worst_vs_best_peer", "share_of_copy")] == pytest.approx(
         [2, 0.5, 0.5]
     )
+
+
+def test_narrow_runs_are_compared_with_the_faster_peer():
+    row = {"seconds": {"openvino": 4, "onnxruntime": 6, "option": 2}, "error": {"openvino": 8, "onnxruntime": 1}}
+    row["error"]["option"] = 2
+    assert [*int8.summary([row], ["option"]).values()] == pytest.approx([2, 2, 0.25])
+    seconds = {"llama.cpp": 6, "step": 2, "generate": 3, "llama.cpp prompt": 40, "generate prompt": 10}
+    figures = tokens.summary({"int4": {"seconds": seconds, "error": {"llama.cpp": 2, "ours": 1}}}, "ours")
+    assert figures == {"int4_step": 3, "int4_generate": 2, "int4_prompt": 4, "int4_error_over_peer": 0.5}
+
+
+def test_accuracy_scores_each_prediction_against_the_next_token():
+    scores = torch.eye(4)[[1, 2, 0, 0]] * 20
+    figures = accuracy.judged(scores, scores, torch.arange(4))
+    assert figures == pytest.approx({"error": 0, "agreement": 1, "accuracy": 2 / 3, "loss": 20 / 3}, abs=1e-4)
 
 
 @torch.no_grad()
