@@ -109,3 +109,28 @@ def test_two_products_are_chained_with_no_softmax(cpu_target, dynamic):
 
     record = agrees_with_eager(fn, randn(2, 261, 24), randn(2, 300, 24), randn(2, 300, 19), dynamic=dynamic)
     assert record.tactics == ["attention"]
+
+
+@pytest.mark.parametrize("queries", [1, 2, 40])
+def test_only_the_filled_part_of_a_cache_is_read(queries):
+    def fn(q, k, v, last):
+        mask = torch.arange(600) <= last - torch.arange(queries)[:, None]
+        first = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        return F.scaled_dot_product_attention(first, k, v, mask, enable_gqa=True)
+
+    compiled, record = compile_recorded(fn, options={"strict": True})
+    q, k, v = randn(2, 4, queries, 24), randn(2, 2, 600, 24), randn(2, 2, 600, 24)
+    for last in (599, 77, 0, -1):
+        unfilled = torch.arange(600)[:, None] > max(last, 0)
+        got = compiled(q, *(x.masked_fill(unfilled, torch.nan) for x in (k, v)), torch.tensor(last))
+        torch.testing.assert_close(got, fn(q, k, v, last), rtol=1e-4, atol=1e-4)
+    assert len(record.graphs) == 1 and not record.library_calls
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_query_takes_vectors_along_its_keys_and_values(cpu_target, causal):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    calls = [(randn(1, 6, 1, 40), randn(1, 3, n, 40), randn(1, 3, n, 40)) for n in (70, 301, 9)]
+    assert set(agrees_on_calls(fn, calls).tactics) == {"product", "reduce"}

@@ -50,8 +50,8 @@ class View:
         return self if self.shape == tuple(shape) else self.reindexed(shape, lambda i: i[len(i) - self.rank :])
 
     @functools.cached_property
-    def derived(self) -> dict[Any, View]:
-        """Views that rules have made of this one, and that another op may need again."""
+    def derived(self) -> dict[Any, Any]:
+        """What rules have made of this one, and that another op may need again."""
         return {}
 
     def __str__(self) -> str:

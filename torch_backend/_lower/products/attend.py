@@ -3,18 +3,21 @@
 import math
 from typing import Any, cast
 
+import sympy
 import torch
 from torch import fx
 
-from torch_backend._ir.expr import Apply, Expr, apply, iota
+from torch_backend._ir.expr import Apply, Expr, apply, cases, const, iota
 from torch_backend._ir.products import Attention, Softmax
-from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View
+from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View, computed
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import is_library, is_view
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.sums import finished, summed
-from torch_backend._lower.table import aten
-from torch_backend._symbolic.index import Axis, hint
+from torch_backend._lower.rules.softmax import safe_softmax
+from torch_backend._lower.table import Spec, aten
+from torch_backend._ops.helper_calls import visible_keys
+from torch_backend._symbolic.index import Axis, Extent, Ix, Size, hint
 from torch_backend._symbolic.layout import dense_strides
 from torch_backend._symbolic.node import axes_of
 from torch_backend._symbolic.ranges import ceil_div
@@ -42,30 +45,64 @@ def scaled_dot_product(
         raise Rejected("attention with dropout, one key, or keys that are broadcast is not generated")
     group = heads // k.shape[1]
     rows, lanes = hint(queries * group), target.lanes
-    require_faster(
-        target,
-        q.dtype,
-        rows,
-        hint(keys),
-        2 * hint(width),
-        hint(batch * k.shape[1]),
-        ceil_div(rows, lanes) * lanes / rows,
-    )
+    is_few = isinstance(queries * group, int) and 2 * rows <= lanes
+    idle = 1 if is_few else ceil_div(rows, lanes) * lanes / rows
+    require_faster(target, q.dtype, rows, hint(keys), 2 * hint(width), hint(batch * k.shape[1]), idle)
+    mask = attn_mask and attn_mask.broadcast((batch, heads, queries, keys))
+    keys = _filled(site, queries, keys)
     shape = (batch, heads, queries, keys)
     sums = summed(shape, [width], lambda i, e: (q[(*i[:3], *e)], k[(i[0], i[1] // group, i[3], *e)]))
     factor = scale if scale is not None else 1 / math.sqrt(width) if isinstance(width, int) else None
 
     def score(i: Indices) -> Expr:
         scaled = sums[i] * factor if factor is not None else sums[i] / apply("sqrt", iota(width).to(torch.float32))
-        return scaled if attn_mask is None else scaled + attn_mask.broadcast(shape)[i]
+        return scaled if mask is None else scaled + mask[i]
+
+    def value(i: Indices, key: Ix) -> Expr:
+        return v[i[0], i[1] // group, key, i[3]]
+
+    def visible(i: Indices, key: Ix) -> Ix:
+        return i[2] - key if causal else 0
 
     def at(i: Indices) -> Expr:
         key = Axis("key", 0, keys)
-        value = v[i[0], i[1] // group, key, i[3]].to(torch.float32)
-        return Attention((key,), score((*i[:3], key)), value, torch.float32, i[2] - key if causal else 0, Softmax.ZERO)
+        weighed = score((*i[:3], key)), value(i, key).to(torch.float32)
+        return Attention((key,), *weighed, torch.float32, visible(i, key), Softmax.ZERO)
 
-    result = (batch, heads, queries, v.shape[3])
-    return [finished(Multiplied(result, torch.float32, at, dense_strides(result, (0, 2, 1, 3))), q.dtype), None]
+    result, order = (batch, heads, queries, v.shape[3]), (0, 2, 1, 3)
+    if not is_few:
+        return [finished(Multiplied(result, torch.float32, at, dense_strides(result, order)), q.dtype), None]
+    # Few queries would leave lanes idle, and give threads only heads to share. Their scores are small enough to store.
+    hidden = const(-math.inf, torch.float32)
+    scores = computed(shape, torch.float32, lambda i: cases(visible(i, i[3]), score(i), hidden))
+    weights = safe_softmax(Spec(shape, torch.float32, site.device, target), scores, -1)
+    return [
+        finished(summed(result, [keys], lambda i, k: (weights[(*i[:3], *k)], value(i, k[0])), order), q.dtype),
+        None,
+    ]
+
+
+def _filled(site: Site, queries: Extent, keys: Extent) -> Extent:
+    """How many keys to read. A long cache is often filled only in part, and a boolean mask then hides the rest."""
+    match site.node.kwargs.get("attn_mask"):
+        case fx.Node(target=aten.where.self, args=(fx.Node() as shown, *choices)) if [*map(_number, choices)] == [
+            0,
+            -math.inf,
+        ]:
+            mask = site.values[shown]
+        case _:
+            return keys
+    is_long = isinstance(keys, int) and keys >= max(CHOICE.least_trimmed_keys, 2 * hint(queries))
+    if not (is_long and isinstance(mask, View) and mask.shape[-1:] == (keys,)):
+        return keys
+    if visible_keys not in mask.derived:  # All layers share it.
+        count = site.builder.call(visible_keys, [site.builder.as_traced(mask)], {}, 0, may_alias=False)
+        mask.derived[visible_keys] = Size(sympy.Symbol(count.name, integer=True), 1, hint(keys))
+    return mask.derived[visible_keys]
+
+
+def _number(node: Any) -> Any:
+    return node.args[0] if node.target is aten.scalar_tensor.default else None
 
 
 def written_out(site: Site, weights: View, values: View) -> View | None:

@@ -23,6 +23,7 @@ class ChoiceTuning:
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
     least_chained: int = 256  # if there are so many queries and keys.
+    least_trimmed_keys: int = 512  # From which it repays a call to find how many of them a mask shows.
     least_packed_rows: int = 12  # From which frozen weights are packed. Fewer rows stream them as they are.
     least_repacked_rows: int = 256  # From which a convolution's live weights are packed again in every call.
 
