@@ -49,10 +49,8 @@ def _quantize_rows(x: Tensor, groups: int, depth: int, dtype: torch.dtype) -> tu
     rows = x.float().unflatten(-1, (groups, x.shape[-1] // groups))
     rows = rotated(F.pad(rows, (0, depth - rows.shape[-1])), rotation_of(depth))
     scales = _scales(rows)
-    codes = (rows * scales.reciprocal()[..., None]).round().nan_to_num(0) + (
-        UNSIGNED_ZERO if dtype == torch.uint8 else 0
-    )
-    return codes.to(dtype).contiguous(), scales.contiguous()
+    codes = (rows * scales.reciprocal()[..., None]).round() + (UNSIGNED_ZERO if dtype == torch.uint8 else 0)
+    return codes.nan_to_num(0).to(dtype).contiguous(), scales.contiguous()
 
 
 def _quantize_weight(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
