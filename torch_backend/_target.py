@@ -162,10 +162,11 @@ def cpu_target(name: str) -> CpuTarget:
     return CpuTarget(tuple(name.split("+")), l1, l2, last, cores, lookahead)
 
 
-def half_product_speed(dtype: torch.dtype, target: CpuTarget) -> int:
-    """How many times the float32 rate the processor's dot products in `dtype` reach, which only the library uses."""
+def library_speed(dtype: torch.dtype, target: CpuTarget) -> int:
+    """How many times the float32 rate the processor's dot products in `dtype` reach in the library."""
     speeds = {
         ("avx512", torch.bfloat16): {"amx_bf16": 8, "avx512_bf16": 2},
+        ("avx512", torch.int8): {"amx_int8": 16},
         ("avx512", torch.float16): {"amx_fp16": 8},
         ("neon", torch.bfloat16): {"bf16": 2},
     }.get((target.features[0], dtype), {})

@@ -54,7 +54,7 @@ def test_the_tactic_follows_the_rows(rows, way):
 
 
 def test_the_library_gets_large_half_products_where_the_processor_has_them(monkeypatch):
-    monkeypatch.setattr(choice, "half_product_speed", lambda dtype, target: 8)
+    monkeypatch.setattr(choice, "library_speed", lambda dtype, target: 8)
     large, small = (randn(n, 512).div(9).bfloat16() for n in (512, 3))
     ((_, reason),) = agrees_with_eager(lambda a, b: (a @ a.t(), b @ b.t()), large, small).library_calls
     assert "bfloat16 dot products" in reason

@@ -1,5 +1,7 @@
 """`precision`: kernels agree with the plain forms of the narrow ops, and stay near float32."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from support import compile_recorded
 from torch import nn, randn
 
 from torch_backend._ir.loops import Microkernel
+from torch_backend._ops.helper_calls import onednn_product
 from torch_backend._ops.narrow import narrow_product
 from torch_backend._symbolic.node import find
 from torch_backend._target import can_run
@@ -121,3 +124,32 @@ def test_a_block_is_quantized_once_for_the_layers_that_read_it():
     compiled, record = narrowed(fn, "int8")
     assert error(compiled(x := randn(2, 9, 128)), fn(x)) < ERROR["int8"]
     assert record.tactics == ["reduce", "product"] * 3
+
+
+@pytest.mark.skipif(not can_run("avx512+vnni"), reason="it needs VNNI")
+def test_large_layers_go_to_the_library_where_it_has_amx(monkeypatch):
+    monkeypatch.setattr("torch_backend._lower.products.narrowed.library_speed", lambda dtype, target: 16)
+    record = check_side_by_side([(nn.Linear(100, 33), randn(2, 40, 100)), (nn.Linear(64, 48), randn(9, 64))], "int8")
+    calls = [step for step in record.graphs[0].fused.steps if getattr(step, "target", None) is onednn_product]
+    assert len(calls) == 1
+
+
+@contextlib.contextmanager
+def medium_precision():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(not can_run("avx512+bf16"), reason="it needs bfloat16 dots")
+@pytest.mark.parametrize("freezing", [False, True])
+def test_bfloat16_dots_serve_autocast_and_medium_precision(freezing, always_generate):
+    layer, x = nn.Linear(256, 192), randn(90, 256)
+    exact = layer(x)
+    for context in (torch.autocast("cpu"), medium_precision()):
+        compiled, record = compile_recorded(lambda x: layer(x), options={"freezing": freezing})
+        with context:
+            assert 0 < error(compiled(x), exact) < ERROR["bfloat16"]
+        assert any("add_bfloat_dots" in code.source.text for code in record.kernels)

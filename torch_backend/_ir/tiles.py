@@ -33,6 +33,11 @@ class Tile:
     def __str__(self) -> str:
         return f"isa::{self.routine}"
 
+    @property
+    def speed(self) -> float:
+        """As a multiple of float32's."""
+        return self.packed * FLOAT_TILE.cycles / self.cycles
+
     def fits(self, rows: int, vectors: int, target: CpuTarget) -> bool:
         """Whether so many sums leave room for the panel's vectors, a broadcast word and a temporary."""
         return rows * vectors + self.registers * (vectors + 2) - 1 <= target.registers

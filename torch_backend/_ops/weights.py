@@ -16,11 +16,13 @@ WINOGRAD = (
 )
 
 
-def pack_panels(weight: Tensor, order: tuple[int, ...], width: int, terms: int = 1) -> Tensor:
+def pack_panels(
+    weight: Tensor, order: tuple[int, ...], width: int, terms: int = 1, dtype: torch.dtype | None = None
+) -> Tensor:
     """With its dimensions in `order`, as [panel, ..., word, column, term]: `width` columns, and `terms` to a word."""
     ordered = weight.permute(order)
     words = ordered.unflatten(-1, (ordered.shape[-1] // terms, terms)).unflatten(0, (len(ordered) // width, width))
-    return words.movedim(1, -2).clone(memory_format=torch.contiguous_format)
+    return words.movedim(1, -2).to(dtype or weight.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def pack_narrow(

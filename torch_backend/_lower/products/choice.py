@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from torch_backend._choices import chosen
+from torch_backend._ir.tiles import fastest_tile
 from torch_backend._lower.library.site import Site
-from torch_backend._target import CpuTarget, half_product_speed
+from torch_backend._target import CpuTarget, library_speed
 from torch_backend.errors import Rejected
 
 
@@ -24,6 +25,7 @@ class ChoiceTuning:
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
     least_chained: int = 256  # if there are so many queries and keys.
     least_trimmed_keys: int = 512  # From which it repays a call to find how many of them a mask shows.
+    least_amx_rows: int = 64  # From which the library's matrix unit repays a call, and an epilogue of its own.
     least_packed_rows: int = 12  # From which frozen weights are packed. Fewer rows stream them as they are.
     least_repacked_rows: int = 256  # From which a convolution's live weights are packed again in every call.
 
@@ -45,10 +47,10 @@ def require_faster(
 ) -> None:
     """For `count` products of these traced sizes. The generated form does `waste` times the multiplications."""
     peak = count * rows * columns * depth / (2 * target.lanes)
-    speed, few = half_product_speed(dtype, target), max(min(rows, columns), 1)
+    speed, few = library_speed(dtype, target), max(min(rows, columns), 1)
     library = peak / speed / CHOICE.library_share * (1 + CHOICE.library_rows / few)
     library += CHOICE.call + count * (rows * columns + few * depth) * dtype.itemsize * CHOICE.byte
-    generated = peak * waste / CHOICE.generated_share
+    generated = peak * waste / fastest_tile(dtype, dtype, target).speed / CHOICE.generated_share
     if library < generated and chosen("estimate", True, [False]):
         cause = (
             f"the processor has {str(dtype).removeprefix('torch.')} dot products"

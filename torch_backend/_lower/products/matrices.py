@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from torch_backend._ir.tiles import fastest_tile
 from torch_backend._ir.view import View, computed
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import chained, written_out
@@ -9,6 +12,7 @@ from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.packing import in_panels, panel_width, permuted
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._symbolic.index import hint, product
+from torch_backend._target import CpuTarget
 
 
 def multiplied(site: Site, a: View, b: View) -> View:
@@ -45,7 +49,15 @@ def _sums(site: Site, a: View, b: View) -> View:
     require_faster(target, a.dtype, hint(rows), hint(columns), hint(depth), hint(product(batch)))
     if (batch or rows != 1) and columns != 1 and (attention := written_out(site, a, b) or chained(site, a, b)):
         return attention
+    if _may_round(a.dtype, target) and hint(rows) >= CHOICE.least_packed_rows:
+        a, b = (computed(x.shape, torch.bfloat16, x.__getitem__) for x in (a, b))
     width = panel_width(columns, target)
     if not batch and width and site.freezer.holds(node) and hint(rows) >= CHOICE.least_packed_rows:
         b = permuted(in_panels(site, b, (1, 0), width, node), (1, 0))  # type: ignore[arg-type]
     return summed(shape, [depth], lambda i, k: (a[(*i[:-1], *k)], b[(*i[:-2], *k, i[-1])]))
+
+
+def _may_round(dtype: torch.dtype, target: CpuTarget) -> bool:
+    """Whether `set_float32_matmul_precision("medium")` allows bfloat16 factors, and those are faster."""
+    is_allowed = torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+    return dtype == torch.float32 and is_allowed and fastest_tile(torch.bfloat16, torch.bfloat16, target).speed > 1

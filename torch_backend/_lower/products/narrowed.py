@@ -20,11 +20,13 @@ from torch_backend._lower.products.choice import CHOICE, cpu_of
 from torch_backend._lower.products.integers import byte_tile, sign_offset, summed_in_groups, with_sign
 from torch_backend._lower.products.packing import by_column, narrow_width, stored
 from torch_backend._lower.products.sums import summed
+from torch_backend._ops.helper_calls import onednn_product, pack_for_onednn
 from torch_backend._ops.narrow import NIBBLE_GROUP, NIBBLE_ZERO, UNSIGNED_ZERO
 from torch_backend._ops.weights import pack_narrow
 from torch_backend._symbolic.index import Ix, hint, product
 from torch_backend._symbolic.layout import dense_strides
 from torch_backend._symbolic.ranges import ceil_div
+from torch_backend._target import library_speed
 from torch_backend.errors import Rejected
 
 _NIBBLE_BYTES = 4  # That hold the low and the high halves of one word.
@@ -42,6 +44,10 @@ class _NarrowLayer:
         self.width = narrow_width(self.per_group, self.target)
         self.padded = ceil_div(self.per_group, self.width) * self.width
         self.shape = (*self.result[:-1], self.groups * self.padded)
+
+    def unpad(self) -> None:
+        """For a weight that is not kept in panels."""
+        self.padded, self.shape = self.per_group, self.result
 
     def packed(self, terms: int, zero_point: int = 0) -> list[View]:
         """The weight, what each tap's sum starts from, and the two kinds of scales, each by output."""
@@ -81,7 +87,7 @@ def _in_bfloat16(layer: _NarrowLayer, weight: View) -> View:
     x, tile = layer.x, fastest_tile(torch.bfloat16, torch.bfloat16, layer.target)
     terms = 1 if hint(x.shape[-1]) % tile.packed else tile.packed
     if terms == 1 and hint(product(layer.result[:-1])) < CHOICE.least_packed_rows:  # They are streamed as they lie.
-        layer.padded, layer.shape = layer.per_group, layer.result
+        layer.unpad()
     else:
         weight = layer.packed(terms)[0]
 
@@ -93,6 +99,9 @@ def _in_bfloat16(layer: _NarrowLayer, weight: View) -> View:
 
 def _in_bytes(layer: _NarrowLayer, x_scales: View) -> View:
     x, (tile, dtype) = layer.x, byte_tile(layer.x.dtype, layer.target)
+    has_amx = "vnni" in layer.target.features and library_speed(torch.int8, layer.target) > tile.speed
+    if has_amx and not layer.taps and hint(product(layer.result[:-1])) >= CHOICE.least_amx_rows:
+        return _in_the_library(layer, x_scales)
     zero_point = (UNSIGNED_ZERO if x.dtype == torch.uint8 else 0) + sign_offset(x.dtype, dtype)
     weight, starts, scales, _ = layer.packed(tile.packed, zero_point)
     depth, only_tap = (*layer.taps, x.shape[-1]), [0] * len(layer.taps)
@@ -116,6 +125,14 @@ def _in_bytes(layer: _NarrowLayer, x_scales: View) -> View:
     else:
         sums = summed_in_groups(layer.shape, depth, of_a_tap)
     return computed(layer.shape, torch.float32, scaled)
+
+
+def _in_the_library(layer: _NarrowLayer, x_scales: View) -> View:
+    site = layer.site
+    layer.unpad()
+    packed = site.freezer.once(pack_for_onednn, site.node.args[2:4], {})
+    sums = site.call(onednn_product, site.builder.as_traced(layer.x), packed)
+    return computed(layer.result, torch.float32, lambda i: sums[i] * x_scales[(*i[:-1], 0)])
 
 
 def _in_nibbles(layer: _NarrowLayer, x_scales: View) -> View:

@@ -48,8 +48,8 @@ def stored(site: Site, shape: Sequence[Extent], dtype: torch.dtype, at: Callable
     return view
 
 
-def _frozen(site: Site, pack: Any, node: fx.Node, shape: Sequence[Extent], *args: Any) -> View:
-    return site.freezer.once(pack, (node, *args), {}, node.meta["val"].new_empty(shape))
+def _frozen(site: Site, pack: Any, node: fx.Node, shape: Sequence[Extent], dtype: torch.dtype, *args: Any) -> View:
+    return site.freezer.once(pack, (node, *args), {}, node.meta["val"].new_empty(shape, dtype=dtype))
 
 
 def by_column(panels: View) -> View:
@@ -68,7 +68,9 @@ def in_panels(site: Site, weight: View, order: Sequence[int], width: Extent, nod
     terms = 1 if divide_exactly(inputs, tile.packed) is None else tile.packed
     shape = (columns // width, *rest, inputs // terms, width, terms)
     if node is not None:
-        return by_column(_frozen(site, pack_panels, node, shape, tuple(order), width, terms))
+        return by_column(
+            _frozen(site, pack_panels, node, shape, weight.dtype, tuple(order), width, terms, weight.dtype)
+        )
 
     def at(i: Indices) -> Expr:
         return ordered[(i[0] * width + i[-2], *i[1:-3], i[-3] * terms + i[-1])]
@@ -84,7 +86,9 @@ def for_winograd(site: Site, weight: View, width: int, node: fx.Node | None) -> 
     """The taps as [output, 3, 3, input], and the first of the 36 points as [output, input]."""
     outputs, inputs = weight.shape[:2]
     if node is not None:
-        both = by_column(_frozen(site, pack_winograd, node, (outputs // width, 45, inputs, width, 1), width))
+        both = by_column(
+            _frozen(site, pack_winograd, node, (outputs // width, 45, inputs, width, 1), weight.dtype, width)
+        )
         taps = both.reindexed((outputs, 3, 3, inputs), lambda i: (i[0], 36 + 3 * i[1] + i[2], i[3]))
         return taps, both.reindexed((outputs, inputs), lambda i: (i[0], 0, i[1]))
     taps = in_panels(site, weight, (0, 2, 3, 1), width, None)
