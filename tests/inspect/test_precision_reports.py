@@ -58,6 +58,7 @@ def test_verify_allows_codes_to_round_either_way(precision, dtype, monkeypatch):
     monkeypatch.setattr(verifier, "compare", lambda *args: checked.extend(args[0].graph.nodes) or usual(*args))
     x = randn(4, 400, 256, dtype=dtype)
     x[0, 0, 0] = torch.inf
+    x[1, 0, :1].view(torch.uint8).fill_(255)  # A NaN with other bits than the usual one.
     narrowed(Block().to(dtype), precision, verify=True)[0](x)
     ops = [node.target for node in checked]
     assert ops.count(narrow_product) >= 3 and (quantize_rows in ops) == (precision != "bfloat16")
@@ -67,8 +68,7 @@ def test_verify_allows_codes_to_round_either_way(precision, dtype, monkeypatch):
 def test_verify_finds_a_wrong_narrow_kernel(fault, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     if fault == "quantize_rows":
-        usual = quantizing.apply
-        monkeypatch.setattr(quantizing, "apply", lambda op, *args: usual("floor" if op == "round" else op, *args))
+        monkeypatch.setattr(quantizing, "_ROUNDER", quantizing._ROUNDER + 1)
     else:
         monkeypatch.setattr(lowering, "UNSIGNED_ZERO", 127)
     with pytest.raises(VerificationError, match=f"the kernel \\S*{fault}"):

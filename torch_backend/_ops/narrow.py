@@ -52,9 +52,9 @@ def plain_rows(x: Tensor, groups: int, depth: int, dtype: torch.dtype, nudge: fl
     rows = x.float().unflatten(-1, (groups, x.shape[-1] // groups))
     rows = rotated(F.pad(rows, (0, depth - rows.shape[-1])), rotation_of(depth))
     scales = _scales(rows)
-    codes = (rows * scales.reciprocal()[..., None] + nudge).round().nan_to_num(0).clamp(-LARGEST_CODE, LARGEST_CODE)
+    codes = (rows * scales.reciprocal()[..., None] + nudge).round().clamp(-LARGEST_CODE, LARGEST_CODE)
     codes += UNSIGNED_ZERO if dtype == torch.uint8 else 0
-    return codes.to(dtype).contiguous(), scales.contiguous()
+    return codes.nan_to_num(0).to(dtype).contiguous(), scales.contiguous()
 
 
 def _quantize_weight(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:

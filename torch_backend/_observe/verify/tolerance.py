@@ -128,6 +128,7 @@ def _rerun(
 
     Unless `everywhere`, an op without a floating result, such as a comparison, sees its operands as they are.
     A quantized value that lies within the plain tolerance of a tie is rounded in the direction of `lean`.
+    The codes of a row that is not finite are moved far, since any will do.
     """
 
     class Changed(fx.Interpreter):
@@ -135,7 +136,7 @@ def _rerun(
             if target is quantize_rows:
                 x, groups, depth, dtype = args
                 codes, scales = plain_rows(change(x), groups, depth, dtype, lean * LARGEST_CODE * _ROUNDING[x.dtype][0])
-                return codes, change(scales)
+                return codes.masked_fill(scales.isnan()[..., None], LARGEST_CODE), change(scales)
             if not everywhere:
                 result = target(*args, **kwargs)
                 first = result[0] if isinstance(result, list | tuple) and result else result
