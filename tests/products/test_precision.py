@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from narrow_support import ERROR, MARKS, error, narrowed, products
+from support import compile_recorded
 from torch import nn, randn
 
 from torch_backend._ir.loops import Microkernel

@@ -1,15 +1,17 @@
 """What `docs/precision.md` promises of narrow layers, whatever their kernels."""
 
+import itertools
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from narrow_support import ERROR, MARKS, error, is_exact, narrowed, products
-from support import compile_recorded
+from support import assert_values, compile_recorded
 from torch import nn, randn
 
 from torch_backend._capture import capture, fallback
+from torch_backend._capture.fused_layers import UNFUSED
 
 pytestmark = MARKS
 
@@ -120,6 +122,38 @@ def test_only_products_with_one_settled_weight_are_narrowed():
     got = compiled(x, y)
     model.state.neg_()
     assert all(map(is_exact, got, fn(x, y))) and not products(record)
+
+
+def test_the_layers_inside_torchs_fused_encoder_are_narrowed():
+    layer, x = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval(), randn(2, 5, 64)
+
+    def fn(x):
+        return layer(x), layer.self_attn(x, x, x, need_weights=False)
+
+    compiled, record = narrowed(fn, "int8")
+    (encoded, (attended, weights)), expected = compiled(x), fn(x)
+    assert error(encoded, expected[0]) < ERROR["int8"] and error(attended, expected[1][0]) < 2 * ERROR["int8"]
+    assert weights is None and len(products(record)) >= 5
+
+
+@pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_the_forms_of_torchs_fused_ops_agree_with_them(settings, monkeypatch):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings).eval(), randn(3, 5, 8)
+    for weight in layer.parameters():
+        weight.normal_()
+    causal, padding = torch.ones(5, 5, dtype=torch.bool).triu(1), torch.arange(5) >= torch.tensor([[5], [2], [0]])
+
+    def results():
+        for mask, hidden in itertools.product((None, causal), (None, padding)):
+            yield layer(x, mask, hidden)
+            for need_weights, average in itertools.product((False, True), repeat=2):
+                yield layer.self_attn(x, x, x, hidden, need_weights, mask, average)
+        yield torch._native_multi_head_attention(x, -x, x * 2, 8, 2, *layer.self_attn.parameters())
+
+    expected = [*results()]
+    for op, form in UNFUSED.items():
+        monkeypatch.setattr(torch, op.__name__, form)
+    assert_values([*results()], expected)
 
 
 def test_the_default_is_exact():

@@ -29,7 +29,7 @@ from torch_backend._ops import whole
 Replacements = dict[Any, Callable[..., Any]]
 
 
-def retarget(gm: GraphModule) -> GraphModule:
+def retarget(gm: GraphModule, more: Replacements | None = None) -> GraphModule:
     """A copy of `gm` with the calls swapped, or `gm` itself if there are none. `gm` is never changed.
 
     Single ATen ops that trace with a false dtype or order of dimensions are put right in the fake mode instead.
@@ -40,6 +40,7 @@ def retarget(gm: GraphModule) -> GraphModule:
     # torch.func's transforms have no rules for our ops, and a failure inside one leaves its state broken.
     # A flex_attention with no block mask makes one with vmap, and its replacement has none of our ops.
     table = {flex_attention: _flex_attention} | ({} if any(map(_is_functorch, nodes)) else _REPLACEMENTS)
+    table |= more or {}
     return _swapped(gm, table) if any(_replacement(node, table) for node in nodes) else gm
 
 
