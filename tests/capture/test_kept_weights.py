@@ -48,6 +48,10 @@ def exact_results(compiled, model):
         return [name for name, expected in model(x).items() if is_exact(got[name], expected)]
 
 
+def call(model, x):
+    return model(x)
+
+
 def in_place(model, **settings):
     model.compile(**settings)
     return model
@@ -91,6 +95,16 @@ def test_blocks_that_share_code_after_a_graph_break_are_told_apart(name, monkeyp
         assert [each for each in exact if "blocks" in each] == [name]
         counts.append(len(graphs))
     assert counts[0] == counts[1]
+
+
+def test_a_function_that_is_compiled_ahead_of_time_keeps_them(tmp_path):
+    model = Model()
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled = torch.compile(call, fullgraph=True, **settings("tail")).aot_compile(((model, randn(3, 64)), {}))
+        compiled.save_compiled_function(tmp_path / "call")
+        with open(tmp_path / "call", "rb") as file:
+            loaded = torch.compiler.load_compiled_function(file)
+    assert exact_results(lambda x: loaded(model, x), model) == ["tail"]
 
 
 def test_a_name_that_no_module_has_is_an_error():

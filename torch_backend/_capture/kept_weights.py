@@ -30,6 +30,10 @@ class KeptWeights:
         if names and (unknown := self._look_up()):
             raise ValueError(f"restride: 'keep_float32' names {unknown[0]!r}, but no module holds one of that name")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`aot_compile` pickles the guards."""
+        return KeptWeights, (self._names,)
+
     def __contains__(self, weight: torch.Tensor) -> bool:
         if self._names and id(weight) not in self._seen:  # Of a newer model, which Dynamo offers the same graph.
             self._look_up()

@@ -56,7 +56,9 @@ def save(
             exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
         graphs, members, traces = _traced(exported, table, chosen)
         _mark_changed_weights(graphs, traces, table)
-        if chosen.precision != "float32" and len(traces) == len(graphs):  # Or else any weight may change.
+        if chosen.precision != "float32" and len(traces) < len(graphs):
+            warn("'precision' is not applied, since a graph that runs in eager may change any weight")
+        elif chosen.precision != "float32":
             exported, table = narrowed([(graph, members[graph["member"]]) for graph in graphs], table, chosen)
             graphs, members, traces = _traced(exported, table, chosen)
             _mark_changed_weights(graphs, traces, table)
