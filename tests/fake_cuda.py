@@ -1,6 +1,7 @@
 """CUDA's semantics with no GPU: graphs are traced with fake CUDA tensors, and their kernels run in the emulator."""
 
 import contextlib
+import copy
 import ctypes
 import os
 from dataclasses import replace
@@ -74,6 +75,6 @@ def emulated_as_cuda(fn, *args):
 
 def in_host_memory(graph):
     """A function that runs the graph on a list of CPU tensors."""
-    names = {name: Device("cpu") if isinstance(x, Device) else x for name, x in graph.script.names.items()}
-    executable = replace(graph.executable, script=replace(graph.script, names=names))
+    with mock.patch.object(Device, "__deepcopy__", lambda *_: Device("cpu"), create=True):
+        executable = replace(graph.executable, program=copy.deepcopy(graph.program))
     return link(executable, {n: kernel.function for n, kernel in graph.kernels.items()})

@@ -70,20 +70,24 @@ def assert_agree(program, got, expected):
 
 
 def _fenced_runner(module):
-    """Runs the compiled graph twice, to fence both ends. Yields the results and the arguments after each run."""
-    at_end = True
+    """Runs the compiled graph twice, to fence both ends: natively, and then as under the profiler, where arenas are
+    tensors too. Yields the results and the arguments after each run."""
+    at_end = False
 
     def allocate(shape, strides, dtype):
         return fenced(shape, strides, dtype, at_end)
 
-    with mock.patch.dict(script.HELPERS, empty=allocate, empty_large=allocate):
+    fencing = mock.patch.dict(script.HELPERS, empty=allocate, empty_large=allocate)
+    with fencing:
         compiled = compile_graph(module, Options(strict=True))
 
     def run(args):
         nonlocal at_end
-        for at_end in (True, False):  # noqa: B007
+        for at_end in (False, True):
             ours = [allocate(x.shape, x.stride(), x.dtype).copy_(x) for x in args]
-            yield compiled.run(list(ours)), ours
+            with fencing, mock.patch("torch.autograd.profiler._is_profiler_enabled", at_end):
+                results = compiled.run(list(ours))
+            yield results, ours
 
     return run
 

@@ -2,21 +2,19 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import fx
 
 from torch_backend._choices import picking
 from torch_backend._context import Context
-from torch_backend._emit import python
 from torch_backend._graph.fuse import fuse
 from torch_backend._graph.linearize import linearize
 from torch_backend._graph.long_reductions import split_long_reductions
-from torch_backend._ir.executable import Executable, Launched, Script
-from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel
+from torch_backend._ir.executable import Executable, Launched
+from torch_backend._ir.graph import BoundKernel, EagerCall, FusedGraph, FusedKernel
 from torch_backend._ir.program import Program
 from torch_backend._lower.saved import Orders
 from torch_backend._lower.translate import Translation, translate
@@ -26,9 +24,11 @@ from torch_backend._observe.verify.verifier import verifier
 from torch_backend._observe.watch import Watcher
 from torch_backend._ops.denormals import keeping_denormals
 from torch_backend._options import Options
+from torch_backend._runtime.cpu import with_runtime
 from torch_backend._runtime.kernels import Code, Loaded, build, generate, stored_form
 from torch_backend._runtime.link import link
-from torch_backend._runtime.script import Run, load_script, with_launchers
+from torch_backend._runtime.printer import Script, print_program
+from torch_backend._runtime.script import Loader, Run
 from torch_backend._runtime.settings import tuning_seconds
 from torch_backend._tune.kernel_trials import tune_kernels
 from torch_backend._tune.operands import has_traced_sizes
@@ -46,13 +46,17 @@ class Generated:
     translation: Translation
     fused: FusedGraph
     bodies: list[Part]
-    program: Program
+    launches: list[BoundKernel]
     codes: dict[int, Code]
     executable: Executable
 
     @property
+    def program(self) -> Program:
+        return self.executable.program
+
+    @property
     def script(self) -> Script:
-        return self.executable.script
+        return print_program(self.program)
 
 
 @dataclass(frozen=True)
@@ -85,19 +89,18 @@ def generate_graph(
     fused = _fuse_with_bodies(translation, context, parts)
     log.stage("fused program", stages.fused_program, translation, fused)
 
-    program, constants = linearize(fused)  # Plain data, from which all the rest follows.
-    codes = _generate_kernels(program, context)
+    linearized = linearize(fused)
+    program, kernels = linearized.program, linearized.kernels
+    codes = _generate_kernels(kernels, context)
     if budget:
-        codes = tune_kernels([graph for _, graph in parts], program.launches, codes, sized, start + budget)
-    log.stage("loop nests", stages.loop_nests, program, codes)
-    log.stage("kernel sources", stages.sources, program, codes)
-
-    script = python.emit(program)
-    log.stage("Python script", lambda: script.text)
+        codes = tune_kernels([graph for _, graph in parts], kernels, codes, sized, start + budget)
+    log.stage("loop nests", stages.loop_nests, kernels, codes)
+    log.stage("kernel sources", stages.sources, kernels, codes)
+    log.stage("Python script", lambda: print_program(program).text)
 
     launches = {number: launch for part in parts for number, launch in _launches(*part, codes).items()}
-    executable = Executable(script, constants, launches, {}, stages.counts(translation, len(codes)))
-    return Generated(module, translation, fused, parts[1:], program, codes, executable)
+    executable = Executable(program, linearized.constants, launches, {}, stages.counts(translation, len(codes)))
+    return Generated(module, translation, fused, parts[1:], kernels, codes, executable)
 
 
 def compile_graph(
@@ -105,16 +108,16 @@ def compile_graph(
 ) -> Compiled:
     start = time.perf_counter()
     made = generate_graph(module, Context(options), frozen, saved)
-    kernels = _load_kernels(made.program, made.codes)
-    executable = replace(made.executable, code={x.code.source.name: stored_form(x) for x in kernels.values()})
+    kernels = _load_kernels(made.launches, made.codes)
+    code = with_runtime({x.code.source.name: stored_form(x) for x in kernels.values()})
+    executable = replace(made.executable, code=code)
     functions = {number: loaded.function for number, loaded in kernels.items()}
     plain = link(executable, functions)
     log.summary("compiled a graph", time.perf_counter() - start, executable.summary)
 
     @functools.cache
-    def stepwise() -> Run:
-        script = python.emit(linearize(made.fused, in_runs=False)[0], watched=True)
-        return load_script(replace(executable, script=script), functions)
+    def watched() -> Callable[..., Any]:
+        return Loader(executable, functions).load(linearize(made.fused, joined=False).program, "watched")
 
     watchers = [verifier(made.translation, made.fused, kernels)] if options.verify else []
 
@@ -122,8 +125,7 @@ def compile_graph(
         if not watchers:
             return plain(args)
         watcher = watchers[-1]()
-        watched = {n: functools.partial(watcher.launch, n, function) for n, function in functions.items()}
-        return with_launchers(stepwise(), watched, watch=watcher.step)(args)
+        return watched()(args, watcher.launch, watcher.step)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return Compiled(**vars(replace(made, executable=executable)), kernels=kernels, run=run, watchers=watchers)
@@ -133,16 +135,16 @@ def _generate_excerpt(
     context: Context, module: fx.GraphModule, frozen: frozenset[int]
 ) -> tuple[str, Callable[[], Run]]:
     """A graph that is only timed, and so is left out of the log."""
-    program, constants = linearize(_fuse_with_bodies(translate(module, context, frozen), context, []))
+    made = linearize(_fuse_with_bodies(translate(module, context, frozen), context, []))
     with picking({}):  # The kernels' own choices are timed later, in the real graph.
-        codes, script = _generate_kernels(program, context), python.emit(program)
+        codes = _generate_kernels(made.kernels, context)
 
     def load() -> Run:
-        functions = {number: loaded.function for number, loaded in _load_kernels(program, codes).items()}
+        functions = {number: loaded.function for number, loaded in _load_kernels(made.kernels, codes).items()}
         launches = {number: Launched(code.source.name, "cpu", "", ()) for number, code in codes.items()}
-        return link(Executable(script, constants, launches, {}, ()), functions)
+        return link(Executable(made.program, made.constants, launches, {}, ()), functions)
 
-    return script.text + repr([code.source.name for code in codes.values()]), load
+    return repr((made.program, [code.source.name for code in codes.values()])), load
 
 
 def _fuse_with_bodies(translation: Translation, context: Context, parts: list[Part]) -> FusedGraph:
@@ -157,14 +159,14 @@ def _fuse_with_bodies(translation: Translation, context: Context, parts: list[Pa
     return fused
 
 
-def _generate_kernels(program: Program, context: Context) -> dict[int, Code]:
+def _generate_kernels(launches: Sequence[BoundKernel], context: Context) -> dict[int, Code]:
     """Equal kernels are scheduled and printed once."""
-    distinct = dict.fromkeys((launch.kernel, launch.device) for launch in program.launches)
+    distinct = dict.fromkeys((launch.kernel, launch.device) for launch in launches)
     codes = {}
     for count, (kernel, device) in enumerate(distinct, 1):
         progress.doing(f"scheduling kernel {count} of {len(distinct)}")
-        codes[kernel, device] = generate(kernel, context.target(torch.device(device.name)))
-    return {launch.number: codes[launch.kernel, launch.device] for launch in program.launches}
+        codes[kernel, device] = generate(kernel, context.target(device))
+    return {launch.number: codes[launch.kernel, launch.device] for launch in launches}
 
 
 def _launches(translation: Translation, fused: FusedGraph, codes: Mapping[int, Code]) -> dict[int, Launched]:
@@ -178,12 +180,12 @@ def _launches(translation: Translation, fused: FusedGraph, codes: Mapping[int, C
     return launches
 
 
-def _load_kernels(program: Program, codes: Mapping[int, Code]) -> dict[int, Loaded]:
+def _load_kernels(launches: Sequence[BoundKernel], codes: Mapping[int, Code]) -> dict[int, Loaded]:
     loaded: dict[int, Loaded] = {}
-    for device in dict.fromkeys(launch.device for launch in program.launches):
-        there = [launch for launch in program.launches if launch.device == device]
+    for device in dict.fromkeys(launch.device for launch in launches):
+        there = [launch for launch in launches if launch.device == device]
         distinct = {launch.kernel: codes[launch.number] for launch in there}
         progress.doing(f"building {len(distinct)} kernels")
-        functions = dict(zip(distinct, build(list(distinct.values()), torch.device(device.name)), strict=True))
-        loaded |= {launch.number: Loaded(codes[launch.number], launch, functions[launch.kernel]) for launch in there}
+        functions = dict(zip(distinct, build(list(distinct.values()), device), strict=True))
+        loaded |= {launch.number: Loaded(codes[launch.number], functions[launch.kernel]) for launch in there}
     return loaded

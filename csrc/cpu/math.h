@@ -1,8 +1,8 @@
 // Math functions: the three that models spend their time in are inline for float32, and the rest come from the
-// SLEEF inside torch, or from libm. The coefficients are minimax fits; tests/emit/test_cpu_math.py holds the errors.
+// host's SLEEF, or from libm. The coefficients are minimax fits; tests/emit/test_cpu_math.py holds the errors.
 #pragma once
 #include "arithmetic.h"
-#include "runtime.h"
+#include "host.h"
 
 namespace restride {
 
@@ -11,11 +11,11 @@ struct Routine {
   void *scalar, *vector;
 };
 
-// Calls SLEEF's vector function if torch has it, and otherwise libm's on each lane.
+// Calls SLEEF's vector function if the host has it, and otherwise libm's on each lane.
 template <class V, class... More> RS_OUTLINE V call(Routine& routine, V a, More... more) {
   if (!__atomic_load_n(&routine.scalar, __ATOMIC_ACQUIRE)) {
-    routine.vector = isa::HAS_SLEEF ? dlsym(restride_torch, routine.vector_name) : nullptr;
-    __atomic_store_n(&routine.scalar, dlsym(restride_torch, routine.scalar_name), __ATOMIC_RELEASE);
+    routine.vector = isa::HAS_SLEEF ? host->find_math(routine.vector_name) : nullptr;
+    __atomic_store_n(&routine.scalar, host->find_math(routine.scalar_name), __ATOMIC_RELEASE);
   }
   if (routine.vector) return ((V(*)(V, More...))routine.vector)(a, more...);
   using T = decltype(lane(a, 0));

@@ -126,7 +126,4 @@ template <class V> RS_INLINE void write_part(void* p, V v, int bytes) { copy_sho
 template <class V> RS_INLINE void write_streaming(void* p, V v) { write(p, v); }
 RS_INLINE void end_streaming() {}
 
-// In a loop that waits for another thread.
-RS_INLINE void pause() {}
-
 }  // namespace restride::portable

@@ -3,9 +3,8 @@
 // RS_HIDE(v), after which the compiler no longer knows how the vector v was made.
 // Narrow types are held widened, 64-bit types in two registers, and booleans as lanes of 0 or -1.
 #pragma once
+#include "base.h"
 
-#define RS_INLINE inline __attribute__((always_inline))
-#define RS_OUTLINE __attribute__((noinline))
 #define RS_UNROLL _Pragma("GCC unroll 16")
 
 namespace restride {
@@ -19,8 +18,6 @@ using i16 = short;
 using u16 = unsigned short;
 using i32 = int;
 using u32 = unsigned;
-using i64 = long long;
-using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
 enum f16 : u16 {};
@@ -77,9 +74,6 @@ template <int... I> struct CountTo<0, I...> : Seq<I...> {};
 
 template <class V, int... I> RS_INLINE V counting(Seq<I...>) { return V{I...}; }
 RS_INLINE I32 ramp() { return counting<I32>(CountTo<W>{}); }
-
-RS_INLINE constexpr i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
-RS_INLINE constexpr i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 
 template <class V> RS_INLINE V read(const void* p) {
   V v;

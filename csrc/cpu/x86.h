@@ -99,7 +99,6 @@ template <class V> RS_INLINE void write_streaming(void* p, V v) {
   if constexpr (sizeof v == 8) asm("movnti %1, %0" : "=m"(*(i64*)p) : "r"(bits_as<i64>(v)));
   else asm("vmovntdq %1, %0" : "=m"(*(char(*)[sizeof v])p) : "v"(v));
 }
-RS_INLINE void pause() { __builtin_ia32_pause(); }
 RS_INLINE void end_streaming() { asm volatile("sfence" ::: "memory"); }
 
 }  // namespace restride::isa

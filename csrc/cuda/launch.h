@@ -1,6 +1,5 @@
 // Host code: a run of kernel launches as one call from Python. It needs no toolkit, as it is given the driver's functions.
 #pragma once
-#include "../cpu/python.h"
 
 namespace {
 

@@ -17,8 +17,9 @@ from torch_backend._graph.fuse import fuse
 from torch_backend._ir.expr import Reduce
 from torch_backend._ir.interpreter import interpret, to_array
 from torch_backend._lower.translate import translate
-from torch_backend._runtime.cpu import recipe
+from torch_backend._runtime.build import cpu_recipe
 from torch_backend._runtime.kernels import generate
+from torch_backend._runtime.toolchain import include_folder
 from torch_backend._symbolic.index import hint
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import find
@@ -40,7 +41,7 @@ def output_of(*command, **settings):
 
 def recipe_with(compiler, target):
     with mock.patch.dict(os.environ, CXX=compiler):
-        return recipe(target)
+        return cpu_recipe(target)
 
 
 @dataclass
@@ -91,7 +92,8 @@ class Machine:
 
     def __init__(self, folder):
         self.folder, self.driver = folder, folder / "driver"
-        output_of(GCC, "-rdynamic", Path(__file__).with_name("qemu_driver.cpp"), "-o", self.driver, "-ldl")
+        source = Path(__file__).with_name("qemu_driver.cpp")
+        output_of(GCC, "-rdynamic", f"-I{include_folder()}", source, "-o", self.driver, "-ldl")
 
     def run(self, cases, target, compiler=GCC, with_sleef=False):
         """Yields each case with its buffers after a run, twice: once for each fenced end."""

@@ -10,6 +10,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "runtime/team.h"
+using namespace restride;
+
 // Stand-ins for two of the SLEEF functions in torch. They negate, so that a test can tell that they were called.
 typedef float Floats __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(16)));
@@ -30,8 +33,10 @@ static char* fenced(size_t bytes, bool at_end) {
 int main(int, char** argv) {
   void* library = dlopen(argv[1], RTLD_LAZY);
   require(library, dlerror());
-  *(void**)dlsym(library, "restride_torch") = dlopen(getenv("WITH_SLEEF") ? nullptr : "libm.so.6", RTLD_LAZY);
-  *(int*)dlsym(library, "restride_serial") = 1;
+  static void* math = dlopen(getenv("WITH_SLEEF") ? nullptr : "libm.so.6", RTLD_LAZY);
+  static const Host serial{Host::VERSION, [] { return 1ll; }, nullptr, run_task, [](i64 bytes) { return malloc(bytes); }, free,
+                           [](const char* name) { return dlsym(math, name); }};
+  require(((bool (*)(const Host*))dlsym(library, "restride_attach"))(host = &serial), "the host's version");
   char name[64];
   for (int buffers, sizes; scanf("%63s %d %d", name, &buffers, &sizes) == 3;) {
     fprintf(stderr, "%s\n", name);

@@ -32,7 +32,7 @@ def test_only_kernels_that_sort_read_a_system_header():
 
 
 def test_every_portable_operation_is_compared():
-    operations = set(re.findall(r"RS_INLINE .*?(\w+)\(", HEADERS["portable.h"])) - {"copy_short", "pause"}
+    operations = set(re.findall(r"RS_INLINE .*?(\w+)\(", HEADERS["portable.h"])) - {"copy_short"}
     assert operations and operations <= set(re.findall(r"\w+", COMPARISONS.read_text()))
 
 
@@ -46,6 +46,5 @@ def test_overrides_agree_with_the_portable_form(name, clang, tmp_path):
     elif name not in cpu_target_names() or not shutil.which(compiler):
         pytest.skip(f"this machine cannot run {name} built by {compiler}")
     command = [word for word in recipe_with(compiler, cpu_target(name)).command if word != "-shared"]
-    unused = "-ffunction-sections", "-Wl,--gc-sections"  # Drops the entry point that needs Python's symbols.
-    output_of(*command, *unused, COMPARISONS, "-o", tmp_path / "overrides")
+    output_of(*command, COMPARISONS, "-o", tmp_path / "overrides")
     assert set(output_of(*emulator, tmp_path / "overrides").decode().splitlines()) == {"done"}

@@ -11,7 +11,7 @@ def chain(x, w):
 
 def test_a_dead_intermediate_is_reused():
     (graph,) = agrees_with_eager(chain, randn(8, 16), randn(16, 16)).graphs
-    assert graph.script.text.count("empty") == 2
+    assert graph.program.steps[1].arena.type.shape == (2 * 8 * 16 * 4,)
 
 
 def test_a_later_call_leaves_earlier_results_alone():

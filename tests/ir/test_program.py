@@ -17,12 +17,9 @@ from torch import nn, randn
 
 from torch_backend._capture import capture
 from torch_backend._compile import compile_graph
-from torch_backend._emit.python import emit
 from torch_backend._ir import names, pickling
 from torch_backend._ir import program as ir
-from torch_backend._ir.expr import Failure
 from torch_backend._runtime.link import link
-from torch_backend._symbolic.node import Node
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a second process would only repeat the CPU's test")
 
@@ -69,12 +66,12 @@ def indices(*values):
 # The function, its calls, torch.compile's settings, and a kind of value that its program must hold.
 CASES = {
     "static": (kernels_and_calls, [(randn(5, 8), randn(8, 6))], {}, ir.Device),
-    "symbolic": (kernels_and_calls, [(randn(n, n + 6), randn(8, 6)) for n in (5, 7)], {"dynamic": True}, sympy.Expr),
+    "symbolic": (kernels_and_calls, [(randn(n, n + 6), randn(8, 6)) for n in (5, 7)], {"dynamic": True}, ir.Compute),
     "resized": (resized, [(randn(n, 2 * n + 1),) for n in (4, 7)], {"dynamic": True}, sympy.Float),
     "mutation": (mutating, [(randn(5, 9), randn(3, 9))], {}, ir.Launch),
-    "data-dependent": (data_dependent, [(randn(9), torch.tensor([n])) for n in (3, 5, 1)], {}, sympy.Symbol),
-    "failure": (lambda x, i: x[i] + 1, [indices(0, 4), indices(1, 7)], {}, Failure),
-    "subgraph": (branching, [(randn(4, 5) + shift,) for shift in (9, -9)], {}, ir.Expect),
+    "data-dependent": (data_dependent, [(randn(9), torch.tensor([n])) for n in (3, 5, 1)], {}, ir.Compute),
+    "failure": (lambda x, i: x[i] + 1, [indices(0, 4), indices(1, 7)], {}, ir.Run),
+    "subgraph": (branching, [(randn(4, 5) + shift,) for shift in (9, -9)], {}, ir.Body),
     "freezing": (Frozen(), [(randn(2, 3, 8, 8),) for _ in range(2)], {"options": {"freezing": True}}, ir.Cached),
 }
 
@@ -114,9 +111,11 @@ def compiled_with_arguments(fn, calls, settings):
 def read_and_run(folder):
     """What the other process does, with no compiler."""
     for path in sorted(folder.glob("*.pickle")):
-        program, executable, calls = pickle.loads(path.read_bytes())
+        executable, calls = pickle.loads(path.read_bytes())
         run = link(executable)
-        torch.save((pickling.dumps(program), [outcome(run, args) for args in calls]), path.with_suffix(".back"))
+        torch.save(
+            (pickling.dumps(executable.program), [outcome(run, args) for args in calls]), path.with_suffix(".back")
+        )
 
 
 @pytest.fixture(scope="module")
@@ -125,42 +124,35 @@ def trips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
     graphs = {name: compiled_with_arguments(*case[:3]) for name, case in CASES.items()}
     for name, (graph, calls) in graphs.items():
-        (folder / f"{name}.pickle").write_bytes(pickling.dumps((graph.program, graph.executable, calls)))
+        (folder / f"{name}.pickle").write_bytes(pickling.dumps((graph.executable, calls)))
     tests = Path(__file__).parents[1]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tests.parent, tests))), "PATH": ""}
     subprocess.run([sys.executable, __file__, folder], env=environment, check=True)
     return {name: (*graphs[name], *torch.load(folder / f"{name}.back", weights_only=False)) for name in CASES}
 
 
-def values_in(value, seen, in_kernel=False):
-    """Every value under this one, each with whether it is part of a kernel."""
-    if isinstance(value, Node):
-        if value in seen:
-            return
-        seen.add(value)
-    yield value, in_kernel
+def values_in(value):
+    yield value
     if dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     else:
         parts = value.args if isinstance(value, sympy.Basic) else value if isinstance(value, list | tuple) else ()
     for part in parts:
-        yield from values_in(part, seen, in_kernel or isinstance(value, Node))
+        yield from values_in(part)
 
 
-def is_plain(value, in_kernel):
-    if type(value) in (type(None), bool, int, float, complex, str, list, tuple) or isinstance(value, sympy.Basic):
-        return True
-    if in_kernel:
-        return isinstance(value, Node | Failure | torch.dtype) or value in (IndexError, RuntimeError, ValueError)
-    return type(value).__module__ in (ir.__name__, names.__name__) or isinstance(value, ir.Kernel)
+def is_plain(value):
+    is_builtin = type(value) in (type(None), bool, int, float, complex, str, list, tuple)
+    return is_builtin or type(value).__module__ in (ir.__name__, names.__name__)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_program_holds_only_plain_values(trips, name):
     graph = trips[name][0]
-    values = list(values_in(graph.program, set()))
-    assert [value for value, in_kernel in values if not is_plain(value, in_kernel)] == []
-    assert any(isinstance(value, CASES[name][3]) for value, _ in values)
+    values = list(values_in(graph.program))
+    others = [value for value in values if not is_plain(value)]
+    assert all(isinstance(value, sympy.Basic) for value in others) if name == "resized" else others == []
+    assert any(isinstance(value, CASES[name][3]) for value in values)
     assert all(isinstance(x, torch.Tensor | torch.fx.GraphModule) for x in graph.executable.constants.values())
 
 
@@ -168,7 +160,6 @@ def test_a_program_holds_only_plain_values(trips, name):
 def test_a_program_comes_back_equal(trips, name):
     graph, _, pickled, _ = trips[name]
     assert pickle.loads(pickled) == graph.program
-    assert emit(pickle.loads(pickled)).text == graph.script.text
 
 
 @pytest.mark.parametrize("name", CASES)

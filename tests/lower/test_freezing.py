@@ -15,8 +15,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from torch_backend._ir.graph import FusedGraph
 from torch_backend._lower.library.freezing import _can_be_watched
+from torch_backend._runtime import host
 from torch_backend._runtime import once as freezing_once
-from torch_backend._runtime.once import Once
+from torch_backend._runtime.once import Frozen, Once, Preparation
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -72,7 +73,7 @@ def test_freezing_precomputes_constants_but_not_state():
 
 
 def test_what_is_packed_dies_with_its_weight():
-    once, weight = Once(lambda w: w * 2, object()), randn(4)
+    (once, _), weight = counting(), randn(4)
     result = weakref.ref(once(weight))
     assert once(weight) is result()
     del weight
@@ -100,9 +101,17 @@ def frozen(model, x):
 
 
 def counting():
-    """A `Once` that doubles its weight, and a list that grows whenever it computes."""
+    """A function that keeps the double of its weight as a graph does, and a list that grows whenever it computes."""
+    host.runtime()
     computed = []
-    return Once(lambda weight: computed.append(None) or weight * 2, object()), computed
+    frozen = Frozen([Preparation(lambda weight: computed.append(None) or weight * 2, object(), 1)])
+
+    def once(weight):
+        if weight.is_cpu:
+            frozen(weight), frozen(weight)  # The second takes a snapshot, which the next change must get past.
+        return frozen(weight)[0]
+
+    return once, computed
 
 
 def train(model, x):
@@ -241,6 +250,20 @@ def test_any_change_to_an_inference_tensor_is_seen(device, computations):
     weight[0, 1] = 1
     once(weight)
     assert len(computed) == computations
+
+
+def test_unchanged_weights_are_checked_at_once_and_one_change_renews_one_result():
+    host.runtime()
+    weights = [randn(100, 100 if n % 2 else 3) for n in range(200)]
+    frozen = Frozen([Preparation(torch.neg, object(), 1) for _ in weights])
+    before = frozen(*weights) and frozen(*weights)
+    with mock.patch.object(Once, "entry", side_effect=AssertionError):
+        assert frozen(*weights) is frozen(*weights)
+    for changed in (0, 77, 199):
+        weights[changed].data.add_(1)
+        after = frozen(*weights) and frozen(*weights)
+        assert [n for n in range(200) if after[n] is not before[n]] == [changed]
+        before = after
 
 
 def test_a_weight_can_be_swapped():

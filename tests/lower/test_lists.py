@@ -75,7 +75,7 @@ def test_a_step_is_one_pass_over_each_parameter_in_one_native_call(name, foreach
         optimizers[1].step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
     graph = record.graphs[-1]
-    assert sum(bool(launch.kernel.outer) for launch in graph.program.launches) == 4
+    assert sum(bool(launch.kernel.outer) for launch in graph.launches) == 4
     assert graph.script.text.count("if status :=") == 1
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import nn, randn
 
-from torch_backend._ir.program import AllocateTensor, Launch, LaunchRun
+from torch_backend._ir.program import Run
 
 pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
 
@@ -27,16 +27,35 @@ def steps(record, kind):
 def test_layers_are_one_call_that_reuses_its_arena(dynamic):
     calls = [(randn(m, n), randn(n, n) / n) for m, n in [(200, 64), (3, 100), (700, 17)][: 3 if dynamic else 1]]
     record = agrees_on_calls(layers, calls, dynamic=dynamic)
-    (run,) = steps(record, LaunchRun)
-    assert (len(record.graphs), len(run.launches), steps(record, Launch)) == (1, 12, [])
-    (arena,) = [step for step in steps(record, AllocateTensor) if step.name == run.arena]
-    assert dynamic or arena.type.shape[0] <= 3 * 200 * 64 * 4
+    (run,) = steps(record, Run)
+    assert (len(record.graphs), len(run.launches), bool(run.sizes)) == (1, 12, dynamic)
+    assert dynamic or run.arena.type.shape[0] <= 3 * 200 * 64 * 4
+
+
+def test_a_long_chain_is_one_run():
+    def fn(x, w):
+        for _ in range(270):
+            x = x @ w
+        return x
+
+    record = agrees_with_eager(fn, randn(16, 32), torch.eye(32).roll(1, 0))
+    assert [len(run.launches) for run in steps(record, Run)] == [270]
+
+
+def test_a_recycled_arena_grows_and_serves_one_caller_at_a_time(always_generate):
+    w, inputs = randn(96, 96) / 96, [randn(rows, 96) for rows in (3000, 9000, 40, 5000) * 2]
+    compiled, record = compile_recorded(layers, dynamic=True)
+    compiled(inputs[0], w)
+    assert [run.arena.recycled for run in steps(record, Run)] == [True]
+    with ThreadPoolExecutor(4) as pool:
+        for x, got in zip(inputs, pool.map(lambda x: compiled(x, w), inputs)):
+            torch.testing.assert_close(got, layers(x, w), rtol=1e-4, atol=1e-4)
 
 
 def test_large_frozen_weights_end_no_run():
     model = nn.Sequential(*(nn.Linear(640, 640) for _ in range(3))).requires_grad_(False)
     record = agrees_with_eager(model, randn(20, 640), options={"freezing": True})
-    assert [len(run.launches) for run in steps(record, LaunchRun)] == [3]
+    assert [len(run.launches) for run in steps(record, Run)] == [3]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7, 64])
@@ -67,7 +86,7 @@ def test_a_kernel_that_fails_stops_the_run_with_its_own_error():
     compiled, record = compile_recorded(fn)
     with pytest.raises(IndexError, match="900"):
         compiled(x, w, rows + 101)
-    assert len(steps(record, LaunchRun)) == 1
+    assert len(steps(record, Run)) == 1
     torch.testing.assert_close(compiled(x, w, rows), fn(x, w, rows), rtol=1e-4, atol=1e-4)
 
 
@@ -87,4 +106,4 @@ def test_each_thread_gets_its_own_error():
 
     with ThreadPoolExecutor(4) as pool:
         [*pool.map(fail_often, range(4))]
-    assert len(steps(record, LaunchRun)) == 1
+    assert len(steps(record, Run)) == 1

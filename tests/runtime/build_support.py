@@ -5,21 +5,17 @@ import subprocess
 import pytest
 
 from torch_backend._emit.source import Source
-from torch_backend._runtime import cache, cpu
+from torch_backend._runtime import cache, cpu, host
 from torch_backend._target import cpu_target
 
 GENERIC = cpu_target("generic")
-PRELUDE = """#ifndef PRELUDE
-#define PRELUDE
-#include "cpu/python.h"
-extern "C" { void* restride_torch; int restride_serial; }
-#endif
-"""
+PRELUDE = '#include "cpu/host.h"\n'
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """An empty cache, and a temporary folder that the test must leave empty."""
+    host.runtime()  # So that what a test counts does not depend on whether it is the first.
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))

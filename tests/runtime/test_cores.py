@@ -18,7 +18,7 @@ from torch_backend._target import allowed_cores, cpu_target, usable_cores
 PARTS = Source.named_by_content("""#include "cpu/kernel.h"
 extern "C" int RESTRIDE_KERNEL(const long long*) {
   using namespace restride;
-  return run([](const i64*, Shares s) { return (int)s.count; }, nullptr, nullptr, 99, 99, 1);
+  return host->run([](const i64*, Shares s) { return (int)s.count; }, nullptr, nullptr, 99, 99, 1);
 }
 """)
 

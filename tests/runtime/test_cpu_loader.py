@@ -14,16 +14,15 @@ import torch
 from build_support import GENERIC, add_to_100, call, folder, forget, kernel, record_processes, script  # noqa: F401
 
 from torch_backend._emit.source import Source
-from torch_backend._runtime import build, cpu, ninja, toolchain
+from torch_backend._runtime import build, cpu, host, ninja, toolchain
 from torch_backend._runtime.cache import default_folder
 from torch_backend._target import allowed_cores, cpu_target, cpu_target_names, usable_cores
+from torch_backend.errors import BuildError
 
 PARALLEL = kernel(
     """auto mark = +[](long long begin, long long end, void* out) { while (begin < end) ((char*)out)[begin++] = 1; };
-    if (restride_serial) return mark(0, a[1], (void*)a[0]), 0;
-    using Loop = int(long long, long long, long long, decltype(mark), void*);
-    return ((Loop*)dlsym(restride_torch, "torch_parallel_for"))(0, a[1], 1, mark, (void*)a[0]);""",
-    before='extern "C" void* dlsym(void*, const char*);\n',
+    if (restride::host->threads() == 1) return mark(0, a[1], (void*)a[0]), 0;
+    return restride::host->parallel_for(a[1], mark, (void*)a[0]), 0;"""
 )
 
 
@@ -112,13 +111,19 @@ def test_the_real_header_builds_for_the_best_target(compiler, monkeypatch):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     monkeypatch.setenv("CXX", compiler)
-    text = '#include "cpu/kernel.h"\nextern "C" int RESTRIDE_KERNEL(const long long*) { return !!restride_torch; }'
+    text = '#include "cpu/kernel.h"\nextern "C" int RESTRIDE_KERNEL(const long long*) { return !!host; }'
     assert call(*cpu.load([Source.named_by_content(text)], cpu_target(cpu_target_names()[-1]))) == 1
 
 
 def test_kernels_reach_libm_and_the_compilers_own_library():
     source = kernel("return __builtin_fmod(a[0], a[1]) + ((__int128)a[0] << 64) / ((__int128)a[1] << 64);")
     assert call(*cpu.load([source], GENERIC), 23, 5) == 3 + 4
+
+
+def test_a_library_for_another_version_of_the_host_is_refused():
+    text = 'extern "C" { bool restride_attach(void*) { return false; } int RESTRIDE_KERNEL() { return 0; } }'
+    with pytest.raises(BuildError, match="another version"):
+        cpu.load([Source.named_by_content(text)], GENERIC)
 
 
 def test_threads_load_at_once():
@@ -140,8 +145,8 @@ def test_eight_processes_share_a_cache(monkeypatch):
 def test_a_forked_child_stays_out_of_the_thread_pool():
     def worker():
         assert marks_every_element(function)
-        assert call(*cpu.load([kernel("return restride_serial;")], GENERIC)) == 1
-        assert cpu._started_by_fork() == has_flags
+        assert call(*cpu.load([kernel("return restride::host->threads() == 1;")], GENERIC)) == 1
+        assert host._started_by_fork() == has_flags
 
     has_flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6] != "0"  # Some sandboxes give none.
     threads = torch.get_num_threads()
@@ -150,9 +155,9 @@ def test_a_forked_child_stays_out_of_the_thread_pool():
         (function,) = cpu.load([PARALLEL], GENERIC)
         assert marks_every_element(function)
         assert exit_codes(worker) == [0]
+        assert call(*cpu.load([kernel("return restride::host->threads() == 1;")], GENERIC)) == (usable_cores() == 1)
     finally:
         torch.set_num_threads(threads)
-    assert call(*cpu.load([kernel("return restride_serial;")], GENERIC)) == (usable_cores() == 1)
 
 
 def test_a_spawned_process_finds_the_cache_and_gives_compilers_every_core(tmp_path, monkeypatch):
@@ -160,8 +165,8 @@ def test_a_spawned_process_finds_the_cache_and_gives_compilers_every_core(tmp_pa
     count = f"env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc >> {shlex.quote(str(tmp_path / 'cores'))}"
     monkeypatch.setenv("CXX", script(tmp_path / "cxx", f'{count}\nexec {compiler} "$@"'))
     add_to_100(1)
-    code = "from build_support import *; print(add_to_100(1, 2), cpu._forked)"
+    code = "from build_support import *; print(add_to_100(1, 2), host._forked)"
     env = os.environ | {"OMP_PROC_BIND": "true", "PYTHONPATH": os.pathsep.join(sys.path)}
     with ninja.unbound():
         assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "[101, 102] False\n"
-    assert (tmp_path / "cores").read_text().split() == [str(len(allowed_cores()))] * 2
+    assert (tmp_path / "cores").read_text().split() == [str(len(allowed_cores()))] * 3  # One is the runtime's.

@@ -206,7 +206,7 @@ def test_a_run_of_launches_is_one_call_and_computes_the_result(stand_in, monkeyp
         return (x - x.mean(0)).softmax(1).cumsum(1).flip(1)
 
     (graph,) = traced_on_cuda(fn, torch.empty(40, 64), dynamic=True)[0].graphs
-    assert len(graph.kernels) > 1 and graph.script.text.count("if status :=") == 1
+    assert len(graph.kernels) > 1 and graph.script.text.count("gpulaunches") == 1
     named = [
         (x.code.source, [x.code.source.function(n) for n in range(len(x.code.source.signatures))])
         for x in graph.kernels.values()

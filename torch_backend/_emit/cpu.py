@@ -43,7 +43,7 @@ def emit(schedule: Schedule[CpuVariant]) -> Source:
             tests += [f"{out.text(condition)} >= 0" for condition in variant.requires]
             count = product(loop.longest for loop in loops_in(variant.code) if loop.kind is Kind.CPU_THREAD)
             amounts = ", ".join(map(out.text, (count, variant.work, variant.grain)))
-            launch = f"return run({ENTRY}_{number}, args, team, {amounts});"
+            launch = f"return host->run({ENTRY}_{number}, args, team, {amounts});"
             out.add(f"if ({' && '.join(tests)}) {launch}" if tests else launch)
     return Source.named_by_content("\n".join(out.lines) + "\n")
 
@@ -53,7 +53,7 @@ class _Code:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._known: ChainMap[Any, str] = ChainMap({THREADS: "pool_size()"})
+        self._known: ChainMap[Any, str] = ChainMap({THREADS: "host->threads()"})
         self._count = 0
 
     def add(self, line: str) -> None:

@@ -1,116 +1,148 @@
 """From a fused graph to a program: allocations, checks and releases become steps, and torch's objects become names.
 
 t1 = mm(a, b);  kernel(t1 -> out)
-    =>  allocate t1;  call torch:mm;  allocate out;  launch;  release t1
+    =>  allocate t1;  call torch:mm;  allocate out;  run;  release t1
 """
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 
 from torch_backend._graph.checks import checks_for
-from torch_backend._graph.launch_runs import join_launches
-from torch_backend._graph.memory import plan_memory
+from torch_backend._graph.launch_runs import Segment, is_emulated, is_lookup, segments
+from torch_backend._graph.memory import find_lifetimes, plan_memory
+from torch_backend._graph.size_steps import SizeSteps
 from torch_backend._ir import program as ir
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, KernelRun, Memory, Opaque, Operand
+from torch_backend._ir.graph import BoundKernel, EagerCall, FusedGraph, FusedKernel, Memory, Opaque, Operand
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.names import qualified_name
-from torch_backend._symbolic.extents import to_sympy
 from torch_backend._symbolic.index import Index, Size, grouped, hint, product
 from torch_backend._symbolic.node import replace
-from torch_backend._target import CudaTarget
 
 _LARGE_BYTES = 1 << 20
 _PLACE = Size(sympy.Symbol("place", integer=True), None, 1 << 10)
 
 
-def linearize(graph: FusedGraph, in_runs: bool = True) -> tuple[ir.Program, dict[str, Any]]:
-    """The program, and the constants to give beside it: the module's, and any argument that has no plain form.
+@dataclass(frozen=True)
+class Linearized:
+    """The `constants` are given beside the program: the module's, and any argument that has no plain form."""
 
-    Without `in_runs`, each launch is a step and each buffer a tensor, so that they can be watched.
-    """
+    program: ir.Program
+    constants: dict[str, Any]
+    kernels: list[BoundKernel]
+
+
+def linearize(graph: FusedGraph, joined: bool = True) -> Linearized:
+    """Unless `joined`, each launch is a run and each buffer a tensor, so that they can be watched."""
     constants = dict(graph.signature.constants)
-    return _Linearizer(graph, constants, in_runs).program(), constants
+    kernels: list[BoundKernel] = []
+    return Linearized(_Linearizer(graph, constants, kernels, joined).program(), constants, kernels)
 
 
 class _Linearizer:
-    def __init__(self, graph: FusedGraph, constants: dict[str, Any], in_runs: bool = False) -> None:
-        self.graph, self.constants = join_launches(graph) if in_runs else graph, constants
-        self.in_runs = in_runs
-        self.lifetimes, self.checks = plan_memory(self.graph), checks_for(graph)
+    """Adds to `constants` and `kernels`, which a graph shares with the bodies in it."""
+
+    def __init__(self, graph: FusedGraph, constants: dict[str, Any], kernels: list[BoundKernel], joined: bool) -> None:
+        self.graph, self.constants, self.kernels, self.joined = graph, constants, kernels, joined
+        lives, self.checks = find_lifetimes(graph), checks_for(graph)
+        apart = (Segment(range(n, n + 1)) for n in range(len(graph.steps)))
+        self.segments = [*(segments(graph, lives) if joined else apart)]
+        placed = {buffer.name for segment in self.segments for buffer in segment.offsets}
+        self.plan = plan_memory(graph, lives, [segment.steps for segment in self.segments], placed)
+        self.steps: list[ir.Step] = [*graph.signature.bindings]
+        self.add = self.steps.append
+        self.sizes = SizeSteps(self.add, "size")
 
     def program(self) -> ir.Program:
         graph, signature = self.graph, self.graph.signature
-        steps: list[ir.Step] = [*signature.bindings]
         for memory in signature.unchecked:
             origin = (
                 "An operand of a branch or a loop"
                 if graph.first
                 else "A gradient or a saved tensor of the backward pass"
             )
-            steps.append(self._conform(memory, origin))
-        numbers = itertools.count(graph.first)
-        for position, step in enumerate(graph.steps):
-            steps += self._allocations(position)
-            if isinstance(step, KernelRun):
-                launches = tuple(_launch(next(numbers), each) for each in step.kernels)
-                offsets = tuple((buffer.name, self._plain(offset)) for buffer, offset in step.offsets.items())
-                steps.append(ir.LaunchRun(launches, step.arena.name if step.arena else None, offsets))
-            elif isinstance(step, FusedKernel):
-                steps.append(_launch(next(numbers), step))
+            self.add(self._conform(memory, origin))
+        for position, segment in enumerate(self.segments):
+            self._allocate(position)
+            steps: list[Any] = [graph.steps[n] for n in segment.steps]
+            number = graph.first + segment.steps.start
+            if isinstance(steps[0], FusedKernel):
+                self._run(number, steps, segment)
+            elif is_lookup(steps[0]):
+                self._fetch(number, steps)
             else:
-                steps += self._call(next(numbers), step)
-            if position in self.lifetimes.released:
-                steps.append(ir.Release(tuple(self.lifetimes.released[position])))
-        steps += self._allocations(len(graph.steps))
+                self._call(number, steps[0])
+            if released := self.plan.released.get(position):
+                self.add(ir.Release(tuple(released)))
+        self._allocate(len(self.segments))
         # Autograd notices by its version counter that a saved tensor has changed before the backward pass.
-        outputs = (self._plain(value, tracked=n >= signature.returned) for n, value in enumerate(graph.outputs))
-        return ir.Program(tuple(signature.inputs), tuple(steps), tuple(outputs))
+        outputs = tuple(self._plain(value, tracked=n >= signature.returned) for n, value in enumerate(graph.outputs))
+        return ir.Program(tuple(signature.inputs), tuple(self.steps), outputs)
 
-    def _allocations(self, number: int) -> Iterator[ir.Step]:
-        for buffer in self.lifetimes.allocated.get(number, ()):
-            memory, previous = self.graph.memory[buffer], self.lifetimes.reuses.get(buffer)
+    def _allocate(self, position: int) -> None:
+        for buffer in self.plan.allocated.get(position, ()):
+            memory, previous = self.graph.memory[buffer], self.plan.reuses.get(buffer)
             if previous is None:
                 large = hint(product(memory.shape)) * buffer.dtype.itemsize >= _LARGE_BYTES
-                yield ir.AllocateTensor(
-                    buffer.name, self._type(memory), large, large and buffer in self.lifetimes.recycled
-                )
+                recycled = large and buffer in self.plan.recycled
+                self.add(ir.AllocateTensor(buffer.name, self._type(memory), large, recycled))
             else:
-                yield ir.Define(buffer.name, self._plain(previous.seen_as(memory.shape, memory.strides, 0)))
-                yield ir.Release((previous.buffer.name,))
+                self.add(ir.Define(buffer.name, self._plain(previous.seen_as(memory.shape, memory.strides, 0))))
+                self.add(ir.Release((previous.buffer.name,)))
 
-    def _call(self, number: int, call: EagerCall) -> list[ir.Step]:
-        is_kept = isinstance(call.target, FusedGraph)
-        op = ir.Cached(_Linearizer(call.target, self.constants).program()) if is_kept else self._plain(call.target)
-        args, kwargs = self._plain(call.args), self._plain(tuple(call.kwargs.items()))
+    def _run(self, first: int, kernels: list[FusedKernel], segment: Segment) -> None:
+        computed: list[ir.Compute] = []
+        sizes, device, arena = SizeSteps(computed.append, f"size{first}_", self.sizes), kernels[0].device, None
+        if segment.offsets:
+            memory = ir.TensorType((sizes.of(segment.arena_bytes),), (1,), *self._plain((torch.uint8, device)))
+            large = hint(segment.arena_bytes) >= _LARGE_BYTES
+            arena = ir.AllocateTensor("arena", memory, large, large and self.plan.may_recycle)
+        places = {buffer.name: ir.Address("arena", sizes.of(offset)) for buffer, offset in segment.offsets.items()}
+        launches = []
+        for number, kernel in enumerate(kernels, first):
+            self.kernels.append(bound := _bind(number, kernel))
+            buffers = tuple(places.get(name, ir.Address(name)) for name in bound.buffers)
+            launches.append(ir.Launch(number, buffers, tuple(map(sizes.of, bound.sizes)), bool(bound.kernel.failures)))
+        processor: Any = "emulator" if is_emulated(kernels[0]) else device.type
+        self.add(ir.Run(processor, tuple(computed), arena, tuple(launches)))
+
+    def _fetch(self, first: int, calls: list[EagerCall]) -> None:
+        results, unchecked = [], []
+        for call in calls:
+            body = _Linearizer(call.target, self.constants, self.kernels, self.joined).program()
+            if [result.items for result, _ in call.results] == [()]:  # One tensor is checked once, when it is made.
+                check = self._conform(call.results[0][1], _origin(call))
+                check = dataclasses.replace(check, name=body.outputs[0].variable)
+                body = dataclasses.replace(body, steps=(*body.steps, check))
+            else:
+                unchecked.append(call)
+            results.append(ir.Cached(call.name, body, self._plain(call.args)))
+        self.add(ir.Fetch(first, tuple(results)))
+        for call in unchecked:
+            self._check_results(call)
+
+    def _call(self, number: int, call: EagerCall) -> None:
+        op, args, kwargs = self._plain((call.target, call.args, tuple(call.kwargs.items())))
         if call.into:
-            return [ir.Call(number, None, op, args, (*kwargs, ("out", ir.Ref(call.results[0][1].buffer.name))))]
-        origin = f"The result of {getattr(call.target, '_name', None) or getattr(call.target, '__name__', 'a call')}"
-        if isinstance(op, ir.Cached) and [result.items for result, _ in call.results] == [()]:  # So it is checked once.
-            check = dataclasses.replace(self._conform(call.results[0][1], origin), name=op.body.outputs[0].variable)
-            return [
-                ir.Call(
-                    number,
-                    call.name,
-                    ir.Cached(dataclasses.replace(op.body, steps=(*op.body.steps, check))),
-                    args,
-                    kwargs,
-                )
-            ]
-        steps: list[ir.Step] = [ir.Call(number, call.name, op, args, kwargs), *call.bindings]
-        steps += [ir.Expect(value, to_sympy(traced), origin) for value, traced in call.assumptions]
+            self.add(ir.Call(number, None, op, args, (*kwargs, ("out", ir.Ref(call.results[0][1].buffer.name)))))
+        else:
+            self.add(ir.Call(number, call.name, op, args, kwargs))
+            self._check_results(call)
+
+    def _check_results(self, call: EagerCall) -> None:
+        self.steps += call.bindings
+        for value, traced in call.assumptions:
+            self.add(ir.Expect(value, self.sizes.of(traced), _origin(call)))
         for result, memory in call.results:
             if result.items:
-                steps.append(ir.Define(memory.buffer.name, result))
-            steps.append(self._conform(memory, origin))
+                self.add(ir.Define(memory.buffer.name, result))
+            self.add(self._conform(memory, _origin(call)))
         if any(result.items for result, _ in call.results):
-            steps.append(ir.Release((call.name,)))
-        return steps
+            self.add(ir.Release((call.name,)))
 
     def _conform(self, memory: Memory, origin: str) -> ir.Conform:
         return ir.Conform(memory.buffer.name, self._type(memory), self.checks[memory.buffer], origin)
@@ -128,7 +160,7 @@ class _Linearizer:
             case Opaque(name):
                 return ir.Ref(name)
             case Index():
-                return to_sympy(value)
+                return self.sizes.of(value)
             case list():
                 return [self._plain(item) for item in value]
             case tuple():
@@ -136,7 +168,7 @@ class _Linearizer:
             case torch.device():
                 return ir.Device(str(value))
             case FusedGraph():
-                return ir.Body(_Linearizer(value, self.constants, self.in_runs).program())
+                return ir.Body(_Linearizer(value, self.constants, self.kernels, self.joined).program())
         if value is None or type(value) in (bool, int, float, complex, str):
             return value
         if qualified := qualified_name(value):
@@ -145,9 +177,13 @@ class _Linearizer:
         return ir.Ref(name)
 
 
-def _launch(number: int, fused: FusedKernel) -> ir.Launch:
+def _origin(call: EagerCall) -> str:
+    return f"The result of {getattr(call.target, '_name', None) or getattr(call.target, '__name__', 'a call')}"
+
+
+def _bind(number: int, fused: FusedKernel) -> BoundKernel:
     """Name buffers by position, and pass a part's place in its tensor as an argument: more kernels are then equal."""
-    kernel, target = fused.kernel, fused.target
+    kernel = fused.kernel
     buffers = {Buffer(f"p{n}", old.dtype, None): old for n, old in enumerate(kernel.buffers)}
     kernel = replace(kernel, {old: new for new, old in buffers.items()})
     store = kernel.stores[0]
@@ -155,6 +191,5 @@ def _launch(number: int, fused: FusedKernel) -> ir.Launch:
     if hint(start) > 0 and len(kernel.stores) == 1 and all(load.buffer is not store.buffer for load in kernel.loads):
         kernel = replace(kernel, {store: Store(store.buffer, store.index - start + _PLACE, store.value, store.combine)})
     names = tuple(buffers[buffer].name for buffer in kernel.buffers)
-    sizes = tuple(to_sympy(start if size is _PLACE else size) for size in kernel.sizes)
-    emulated = isinstance(target, CudaTarget) and target.emulated
-    return ir.Launch(number, kernel, ir.Device(str(fused.device)), names, sizes, emulated)
+    sizes = tuple(start if size is _PLACE else size for size in kernel.sizes)
+    return BoundKernel(number, kernel, fused.device, names, sizes)

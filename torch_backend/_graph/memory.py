@@ -5,43 +5,60 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_backend._ir.expr import Buffer
-from torch_backend._ir.graph import EagerCall, FusedGraph, KernelRun, Memory, Opaque, buffers_in, leaves, touched
+from torch_backend._ir.graph import EagerCall, FusedGraph, Memory, Opaque, buffers_in, leaves, touched
 from torch_backend._symbolic.index import product
 from torch_backend._symbolic.layout import is_dense
 
 
 @dataclass(frozen=True)
 class Lifetimes:
-    """By step: the buffers to allocate before it, and the variables to drop after it.
+    """The first step that touches each buffer, and the last that needs each variable. The outputs count as a step."""
 
-    `reuses` has the released tensor whose memory a buffer takes. `recycled` outputs may take an earlier run's.
+    first: Mapping[Buffer, int]
+    last: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """By segment: the buffers to allocate before it, and the variables to drop after it.
+
+    `reuses` has the released tensor whose memory a buffer takes. If the graph `may_recycle`, its arenas and its
+    `recycled` outputs may take an earlier run's memory.
     """
 
     allocated: Mapping[int, Sequence[Buffer]]
     released: Mapping[int, Sequence[str]]
     reuses: Mapping[Buffer, Memory]
+    may_recycle: bool
     recycled: Collection[Buffer]
 
 
-def plan_memory(graph: FusedGraph) -> Lifetimes:
-    """A released buffer is offered to the very next allocations only: holding it longer would raise the peak."""
-    end, constants = len(graph.steps), graph.signature.constants
-    given = {*graph.signature.inputs, *constants}
+def find_lifetimes(graph: FusedGraph) -> Lifetimes:
     first: dict[Buffer, int] = {}
     last: dict[str, int] = {}
-    foreign, shared = {buffer for buffer in graph.memory if buffer.name in given}, set()
-    for number, step in enumerate(graph.steps):
-        for buffer in touched(step):
+    uses = [(touched(step), step.inputs if isinstance(step, EagerCall) else ()) for step in graph.steps]
+    for number, (buffers, values) in enumerate([*uses, (buffers_in(graph.outputs), leaves(graph.outputs))]):
+        for buffer in buffers:
             first.setdefault(buffer, number)
             last[buffer.name] = number
-        if isinstance(step, EagerCall):
-            last |= {leaf.name: number for leaf in step.inputs if isinstance(leaf, Opaque)}
-            foreign |= set() if step.into else {memory.buffer for _, memory in step.results}
-            shared |= set(touched(step)) if step.may_alias else set()
-    for buffer in buffers_in(graph.outputs):
-        first.setdefault(buffer, end)
-        last[buffer.name] = end
-    last |= {leaf.name: end for leaf in leaves(graph.outputs) if isinstance(leaf, Opaque)}
+        last |= {value.name: number for value in values if isinstance(value, Opaque)}
+    return Lifetimes(first, last)
+
+
+def plan_memory(graph: FusedGraph, lives: Lifetimes, segments: Sequence[range], placed: Collection[str]) -> MemoryPlan:
+    """For the tensors, which are the buffers that are not `placed` in an arena.
+
+    A released one is offered to the very next allocations only: holding it longer would raise the peak.
+    """
+    end, constants = len(segments), graph.signature.constants
+    segment_of = [*(number for number, steps in enumerate(segments) for _ in steps), end]
+    first = {buffer: segment_of[step] for buffer, step in lives.first.items() if buffer.name not in placed}
+    last = {name: segment_of[step] for name, step in lives.last.items() if name not in placed}
+    calls = [step for step in graph.steps if isinstance(step, EagerCall)]
+    given = {*graph.signature.inputs, *constants}
+    foreign = {buffer for buffer in first if buffer.name in given}
+    foreign |= {memory.buffer for call in calls if not call.into for _, memory in call.results}
+    shared = {buffer for call in calls if call.may_alias for buffer in touched(call)}
 
     allocated, released, reuses = defaultdict(list), defaultdict(list), {}
     for buffer, number in first.items():
@@ -59,11 +76,10 @@ def plan_memory(graph: FusedGraph) -> Lifetimes:
                 reuses[buffer] = previous
                 released[number - 1].remove(previous.buffer.name)
     # Memory waiting for an output would add to the peak of whatever eager calls come before it.
-    calls = any(isinstance(step, EagerCall) and not step.pure for step in graph.steps)
-    outputs = [] if calls else buffers_in(graph.outputs)
+    may_recycle = all(call.pure for call in calls)
+    outputs = buffers_in(graph.outputs) if may_recycle else []
     recycled = {b for b in outputs if is_dense(graph.memory[b].shape, graph.memory[b].strides)}
-    recycled |= {step.arena for step in graph.steps if isinstance(step, KernelRun) and step.arena and not calls}
-    return Lifetimes(dict(allocated), {number: names for number, names in released.items() if names}, reuses, recycled)
+    return MemoryPlan(allocated, released, reuses, may_recycle, recycled)
 
 
 def _can_hold(old: Memory, new: Memory) -> bool:

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from torch_backend._emit.source import Source
-from torch_backend._runtime import cpu, ninja, toolchain
+from torch_backend._runtime import ninja, toolchain
+from torch_backend._runtime.build import cpu_recipe
 from torch_backend._runtime.cache import Cache
 from torch_backend._runtime.cuda.compilers import compiler_name
 from torch_backend._target import CpuTarget, cpu_target, target_for, usable_cores
@@ -118,7 +119,7 @@ def _cache() -> str:
 def _build() -> str:
     """Past the cache, where the test kernel may be from a day when the compiler worked."""
     target = target_for(torch.device("cpu"))
-    recipe = cpu.recipe(target if isinstance(target, CpuTarget) else cpu_target("generic"))
+    recipe = cpu_recipe(target if isinstance(target, CpuTarget) else cpu_target("generic"))
     ninja.compile_texts(recipe.command, [_PROBE.text], recipe.suffix, recipe.libraries)
     return f"the headers in {toolchain.include_folder()} compile"
 

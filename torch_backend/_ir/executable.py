@@ -4,28 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Script:
-    """Defines `run(args)`, which empties its list. It needs the runtime's helpers, the program's constants, the
-    values that `names` stand for, and for the launch with each number n, `kernel{n}` and `fail{n}`."""
-
-    text: str
-    names: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Subroutine:
-    """The body of a branch or a loop. Any other script among the names is a function of frozen weights."""
-
-    script: Script
-
-
-@dataclass(frozen=True)
-class RunTable:
-    """For each launch, its number and its arguments: each the position of a word of the native call, and an addend."""
-
-    launches: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
+from torch_backend._ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -42,10 +21,10 @@ class Launched:
 class Executable:
     """`launches` are by number. `code` has for each kernel its library, or for CUDA its schedule, source and target.
 
-    `summary` is for the log.
+    With CPU kernels it has the runtime library too. `summary` is for the log.
     """
 
-    script: Script
+    program: Program
     constants: Mapping[str, Any]
     launches: Mapping[int, Launched]
     code: Mapping[str, Any]

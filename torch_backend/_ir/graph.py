@@ -96,12 +96,14 @@ class FusedKernel:
 
 
 @dataclass(frozen=True)
-class KernelRun:
-    """Kernels that are launched by one native call. The buffers in `offsets` lie that many bytes into `arena`."""
+class BoundKernel:
+    """The kernel of the launch `number`, and its arguments. Its buffers go by position, so equal layers share it."""
 
-    kernels: Sequence[FusedKernel]
-    arena: Buffer | None
-    offsets: Mapping[Buffer, Extent]
+    number: int
+    kernel: Kernel
+    device: torch.device
+    buffers: tuple[str, ...]
+    sizes: tuple[Extent, ...]
 
 
 @dataclass(frozen=True)
@@ -151,11 +153,8 @@ def buffers_in(tree: Any) -> list[Buffer]:
     return [leaf.memory.buffer for leaf in leaves(tree) if isinstance(leaf, Operand)]
 
 
-def touched(step: FusedKernel | EagerCall | KernelRun) -> list[Buffer]:
+def touched(step: FusedKernel | EagerCall) -> list[Buffer]:
     """The buffers that a step reads or writes."""
     if isinstance(step, FusedKernel):
         return step.kernel.buffers
-    if isinstance(step, KernelRun):
-        buffers = [buffer for each in step.kernels for buffer in each.kernel.buffers if buffer not in step.offsets]
-        return [*dict.fromkeys(buffers), *filter(None, [step.arena])]
     return buffers_in(step.inputs) + [memory.buffer for _, memory in step.results]

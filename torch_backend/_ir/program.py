@@ -1,8 +1,9 @@
 """A compiled graph as plain data: steps that run in order, over named variables.
 
-Nothing in it is a closure, Python text or a torch object, so it can be printed, compared and stored. Tensors and
-subgraphs of the module are variables whose values are given beside the program. An argument of a call is None, a
-number, a string, a sympy expression, a `Ref`, `StridedView`, `Global`, `Device` or `Body`, or a list or tuple of those.
+It is what caches and saved files hold. Nothing in it is a closure, Python text or a torch object, and reading it needs
+no stage of the compiler. Tensors and subgraphs of the module are variables whose values are given beside the program.
+An argument of a call is None, a number, a string, a `Ref`, `StridedView`, `Global`, `Device` or `Body`, or a list or
+tuple of those.
 """
 
 from __future__ import annotations
@@ -10,12 +11,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import sympy
-
-from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.names import Device, Global
 
-SymbolicInt: TypeAlias = "int | sympy.Expr"  # Each symbol is a variable of the program.
+Integer: TypeAlias = "int | Ref"
 
 
 @dataclass(frozen=True)
@@ -33,17 +31,10 @@ class StridedView:
     """A view of the tensor in the variable `base`. A `tracked` one shares that tensor's version counter."""
 
     base: str
-    shape: tuple[SymbolicInt, ...]
-    strides: tuple[SymbolicInt, ...]
-    offset: SymbolicInt
+    shape: tuple[Integer, ...]
+    strides: tuple[Integer, ...]
+    offset: Integer
     tracked: bool = False
-
-
-@dataclass(frozen=True)
-class Cached:
-    """An op that gives the one output of `body`, and runs it again only for other tensors or after they change."""
-
-    body: Program
 
 
 @dataclass(frozen=True)
@@ -55,8 +46,8 @@ class Body:
 
 @dataclass(frozen=True)
 class TensorType:
-    shape: tuple[SymbolicInt, ...]
-    strides: tuple[SymbolicInt, ...]
+    shape: tuple[Integer, ...]
+    strides: tuple[Integer, ...]
     dtype: Global
     device: Device
 
@@ -78,27 +69,66 @@ class Define:
 
 
 @dataclass(frozen=True)
+class Compute:
+    """A size. "divide" rounds down, and takes a divisor of 0 for 1. "pick" is `b if a >= 0 else c`.
+
+    "evaluate" has one operand, an expression of torch's that is no polynomial. It never occurs within a run.
+    """
+
+    name: str
+    op: Literal["add", "multiply", "divide", "pick", "evaluate"]
+    operands: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Address:
+    """`offset` bytes into the tensor in the variable `tensor`."""
+
+    tensor: str
+    offset: Integer = 0
+
+
+@dataclass(frozen=True)
 class Launch:
-    """`buffers` and `sizes` are the arguments for the kernel's own. The CUDA emulator also takes the buffers' bounds.
+    """`buffers` and `sizes` are the kernel's arguments. One that `can_fail` also takes a place for the details.
 
     Launches and calls share one sequence of numbers, by which the log, `explain` and `verify` know them.
     """
 
     number: int
-    kernel: Kernel
-    device: Device
-    buffers: tuple[str, ...]
-    sizes: tuple[SymbolicInt, ...]
-    with_bounds: bool
+    buffers: tuple[Address, ...]
+    sizes: tuple[Integer, ...]
+    can_fail: bool
 
 
 @dataclass(frozen=True)
-class LaunchRun:
-    """Launches in one native call. Each buffer in `offsets` is no variable, and lies that many bytes into `arena`."""
+class Run:
+    """One native call: it computes `sizes`, allocates the `arena` for the buffers that never leave it, and launches.
 
+    Its sizes and its arena are its own. The emulator of CUDA also takes the bounds of each launch's buffers.
+    """
+
+    processor: Literal["cpu", "cuda", "emulator"]
+    sizes: tuple[Compute, ...]
+    arena: AllocateTensor | None
     launches: tuple[Launch, ...]
-    arena: str | None
-    offsets: tuple[tuple[str, SymbolicInt], ...]
+
+
+@dataclass(frozen=True)
+class Cached:
+    """`name` gets the one output of `body`, which runs again only for other `weights` or after they change."""
+
+    name: str
+    body: Program
+    weights: tuple[Ref | StridedView, ...]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Results that are kept of frozen weights, all checked at once. `number` is that of the first."""
+
+    number: int
+    results: tuple[Cached, ...]
 
 
 @dataclass(frozen=True)
@@ -107,7 +137,7 @@ class Call:
 
     number: int
     name: str | None
-    op: Global | Cached | Ref
+    op: Global | Ref
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
 
@@ -117,7 +147,7 @@ class Expect:
     """Fail unless an integer is what tracing took it for. `origin` tells the user where it came from."""
 
     value: Ref
-    traced: SymbolicInt
+    traced: Integer
     origin: str
 
 
@@ -136,7 +166,7 @@ class Release:
     names: tuple[str, ...]
 
 
-Step: TypeAlias = AllocateTensor | Define | Launch | LaunchRun | Call | Expect | Conform | Release
+Step: TypeAlias = AllocateTensor | Define | Compute | Run | Fetch | Call | Expect | Conform | Release
 
 
 @dataclass(frozen=True)
@@ -144,13 +174,3 @@ class Program:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
-
-    @property
-    def launches(self) -> list[Launch]:
-        found: list[Launch] = []
-        for step in self.steps:
-            if isinstance(step, Call):
-                found += [launch for arg in step.args if isinstance(arg, Body) for launch in arg.program.launches]
-            elif isinstance(step, Launch | LaunchRun):
-                found += step.launches if isinstance(step, LaunchRun) else [step]
-        return found

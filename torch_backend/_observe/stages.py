@@ -1,10 +1,9 @@
 """Each stage's IR as text, for the log."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from torch_backend._ir.graph import FusedGraph, FusedKernel, buffers_in
+from torch_backend._ir.graph import BoundKernel, FusedGraph, FusedKernel, buffers_in
 from torch_backend._ir.printer import kernel_text, variant_text
-from torch_backend._ir.program import Launch, Program
 from torch_backend._lower.translate import Translation
 from torch_backend._observe.lines import lines_of
 from torch_backend._observe.origins import Origins
@@ -26,18 +25,18 @@ def fused_program(translation: Translation, fused: FusedGraph) -> str:
     return "\n".join(lines)
 
 
-def loop_nests(program: Program, codes: Mapping[int, Code]) -> str:
-    nests = ([f"# {title}", *map(variant_text, code.schedule.variants)] for title, code in _distinct(program, codes))
+def loop_nests(kernels: Sequence[BoundKernel], codes: Mapping[int, Code]) -> str:
+    nests = ([f"# {title}", *map(variant_text, code.schedule.variants)] for title, code in _distinct(kernels, codes))
     return "\n\n".join("\n".join(lines) for lines in nests)
 
 
-def sources(program: Program, codes: Mapping[int, Code]) -> str:
-    return "\n".join(f"// {title}\n{code.source.text}" for title, code in _distinct(program, codes))
+def sources(kernels: Sequence[BoundKernel], codes: Mapping[int, Code]) -> str:
+    return "\n".join(f"// {title}\n{code.source.text}" for title, code in _distinct(kernels, codes))
 
 
-def _distinct(program: Program, codes: Mapping[int, Code]) -> Iterator[tuple[str, Code]]:
-    launches: dict[str, list[Launch]] = {}
-    for launch in program.launches:
+def _distinct(kernels: Sequence[BoundKernel], codes: Mapping[int, Code]) -> Iterator[tuple[str, Code]]:
+    launches: dict[str, list[BoundKernel]] = {}
+    for launch in kernels:
         launches.setdefault(codes[launch.number].source.name, []).append(launch)
     for first, *others in launches.values():
         names = ", ".join(f"p{n} = {buffer}" for n, buffer in enumerate(first.buffers))

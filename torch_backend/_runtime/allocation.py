@@ -4,6 +4,7 @@ malloc would give fresh pages, which fault, or alternate between two blocks, whi
 """
 
 import ctypes
+import math
 import mmap
 import sys
 import weakref
@@ -56,8 +57,9 @@ def empty_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     return tensor
 
 
-def recycled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, elements: int) -> torch.Tensor:
-    """A dense tensor of that many `elements`."""
+def recycled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A dense tensor."""
+    elements = math.prod(shape)
     if elements * dtype.itemsize > _MOST_BYTES:
         return empty_large(shape, strides, dtype)
     block = None

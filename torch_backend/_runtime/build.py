@@ -1,6 +1,7 @@
 """Sources to binaries: from the cache where it has them, and the rest through one ninja run."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,18 @@ from typing import TypeVar
 from torch_backend._emit.source import Source
 from torch_backend._runtime import ninja, toolchain
 from torch_backend._runtime.cache import Cache, make_key
-from torch_backend._target import usable_cores
+from torch_backend._target import CpuTarget, usable_cores
 from torch_backend.errors import BuildError
 
 Loaded = TypeVar("Loaded")
 _BATCH_CHARACTERS = 256 << 10  # Keeps a compiler's time and memory bounded, however large the graph.
+_CPU_FLAGS = (
+    *("-std=c++17", "-O2", "-pipe", "-fPIC", "-shared"),
+    "-w",  # Warnings would crowd an error out of its message.
+    *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+    *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
+    *("-fno-tree-vectorize", "-fno-tree-slp-vectorize"),  # Vector code is explicit.
+)
 _log = logging.getLogger(__name__)
 
 
@@ -24,6 +32,13 @@ class Recipe:
     command: tuple[str, ...]
     suffix: str
     libraries: tuple[str, ...] = ()
+
+
+def cpu_recipe(target: CpuTarget) -> Recipe:
+    command = toolchain.cxx_command((*_CPU_FLAGS, *target.flags, f"-I{toolchain.include_folder()}"))
+    # Python has libc and libm loaded already, and linking against them doubles a small kernel's build time.
+    bare = sys.platform == "linux" and not any(word.startswith("-fsanitize") for word in command)
+    return Recipe(command, ".cpp", ("-nostdlib", "-lgcc") if bare else ())
 
 
 def build(recipe: Recipe, sources: Sequence[Source], load: Callable[[bytes, str], Loaded]) -> list[Loaded]:

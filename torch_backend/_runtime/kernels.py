@@ -8,7 +8,6 @@ import torch
 
 from torch_backend._emit.source import Source
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.program import Launch
 from torch_backend._runtime import cpu
 from torch_backend._runtime.library import Function
 from torch_backend._target import CpuTarget, Target
@@ -27,7 +26,6 @@ class Code:
 @dataclass(frozen=True)
 class Loaded:
     code: Code
-    launch: Launch
     function: Function
 
 

@@ -1,4 +1,4 @@
-"""Load a shared library from its bytes, and call into it."""
+"""Load a shared library from its bytes."""
 
 import ctypes
 import hashlib
@@ -11,25 +11,7 @@ from torch_backend.errors import BuildError
 
 Function = Callable[..., int]  # A kernel: from its buffers' addresses and its sizes to a status.
 
-_METH_FASTCALL = 0x80
 _libraries: dict[bytes, ctypes.CDLL] = {}
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = [("name", ctypes.c_char_p), ("call", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
-
-
-_methods: list[_MethodDef] = []  # A built-in function points into its definition for as long as it lives.
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-def builtin(library: ctypes.CDLL, name: str) -> Function:
-    """The kernel `name`, behind the library's `restride_call` (csrc/cpu/python.h)."""
-    call, kernel = (ctypes.cast(library[symbol], ctypes.c_void_p).value for symbol in ("restride_call", name))
-    _methods.append(method := _MethodDef(name.encode(), call, _METH_FASTCALL, None))
-    return _new_builtin(method, kernel, None)
 
 
 def open_library(binary: bytes) -> ctypes.CDLL:

@@ -4,14 +4,16 @@ Torch's version counter misses fused optimizers, batch norm's statistics, and wr
 optimizer steps are counted too, and on the CPU the weights' contents are compared.
 """
 
+import array
 import ctypes
 import functools
+import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,28 +21,37 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
+from torch_backend._runtime import host
+
 _WHOLE_BYTES = 32 << 10  # Up to here, comparing all of a weight takes about as long as comparing a sample.
 _SAMPLES = 128
 _ALIASES = 8  # Models that may share one set of weights' memory without undoing each other's result.
 _steps: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
+_graphs: set["weakref.ref[Frozen]"] = set()
 
 
 class _Contents:
-    """A copy of a CPU tensor's bits, or of a sample. It does not keep the tensor's memory alive."""
+    """A copy of a CPU tensor's bits, or of a sample. It does not keep the tensor's memory alive.
+
+    `watched` describes it to native code: `Watched` in csrc/runtime/compare.h.
+    """
 
     def __init__(self, weight: torch.Tensor) -> None:
         span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
         length = span * weight.itemsize if weight.numel() else 0
         memory = memoryview((ctypes.c_char * length).from_address(weight.data_ptr())).cast("B")
         self._read: Callable[[], bytes | memoryview] = lambda: memory
+        pieces = 1, length, 0
         # Statistics are vectors, and an inference tensor has no version counter at all.
         if length > _WHOLE_BYTES and weight.dim() > 1 and not weight.is_inference():
             step = span // _SAMPLES
             while math.gcd(step, span) > 1:  # Or every sample might fall in one column.
                 step -= 1
             # Numpy's tight loop lets the cache misses overlap.
-            self._read = np.frombuffer(memory, f"u{min(weight.itemsize, 8)}")[::step].tobytes
+            samples = np.frombuffer(memory, f"u{min(weight.itemsize, 8)}")[::step]
+            self._read, pieces = samples.tobytes, (len(samples), samples.itemsize, samples.strides[0])
         self._copy = bytearray(self._read())
+        self.watched = weight.data_ptr(), np.frombuffer(self._copy, np.uint8).ctypes.data, *pieces
 
     def changed(self) -> bool:
         return self._copy != self._read()
@@ -77,6 +88,9 @@ class Once:
         _watch_optimizers()
 
     def __call__(self, *weights: torch.Tensor) -> Any:
+        return self.entry(weights).result
+
+    def entry(self, weights: Sequence[torch.Tensor]) -> _Entry:
         if self._entries is None:
             layouts = tuple((weight.shape, weight.stride(), weight.dtype) for weight in weights)
             self._entries = _shared.setdefault((self._recipe, layouts), _Entries())
@@ -84,7 +98,7 @@ class Once:
         for weight in weights:
             storage, counted = weight.untyped_storage(), not weight.is_inference()
             if not (counted or weight.is_cpu):  # Nothing would tell of a change.
-                return self._compute(*weights)
+                return _Entry(self._compute(*weights), [], deque(), [], [])
             places.append((id(storage), weight.storage_offset()))
             state.append((weight.data_ptr(), _steps.get(storage)))
             versions.append((id(weight), weight._version if counted else 0))
@@ -93,13 +107,73 @@ class Once:
         # `state` comes first: the contents may be read only while the addresses are the same.
         if entry and entry.state == state and versions in entry.versions:
             if not any(map(_Contents.changed, entry.contents)):
-                return entry.result
+                return entry
         seen = deque([*(entry.versions if entry else ()), versions], _ALIASES)
         contents = [_Contents(weight) for weight in weights if weight.is_cpu]
         watchers = [weakref.ref(weight.untyped_storage(), _forgetter(entries, key)) for weight in weights]
         result = _apart_from(weights, self._compute(*(weight.detach() for weight in weights)))
-        entries[key] = _Entry(result, state, seen, contents, watchers)
-        return result
+        entry = entries[key] = _Entry(result, state, seen, contents, watchers)
+        _forget_snapshots()
+        return entry
+
+
+class Preparation(NamedTuple):
+    """A function of `arity` weights. Those with one `recipe` compute the same."""
+
+    compute: Callable[..., Any]
+    recipe: Hashable
+    arity: int
+
+
+def weights_of_each(preparations: Sequence[Preparation], weights: Sequence[Any]) -> list[Sequence[Any]]:
+    ends = itertools.accumulate((each.arity for each in preparations), initial=0)
+    return [weights[start:stop] for start, stop in itertools.pairwise(ends)]
+
+
+class _Snapshot:
+    """The results of a whole graph, with one native comparison of all the contents that they came from."""
+
+    def __init__(self, entries: Sequence[_Entry]) -> None:
+        self.results = [entry.result for entry in entries]
+        self._contents = [each for entry in entries for each in entry.contents]
+        self._table = array.array("q", [word for each in self._contents for word in each.watched])
+
+    def holds(self) -> bool:
+        if not (self._contents and host.is_loaded()):  # A graph with no CPU kernels needs no C++ compiler.
+            return not any(map(_Contents.changed, self._contents))
+        return not host.runtime().compare(self._table.buffer_info()[0], len(self._contents))
+
+
+class Frozen:
+    """A `Once` for each preparation of a graph, behind one quick check that nothing at all has changed.
+
+    A snapshot serves the very tensors that it was taken of, at the same addresses and versions. An optimizer's step,
+    a weight's death or a renewal, in any graph, drops all snapshots.
+    """
+
+    def __init__(self, preparations: Sequence[Preparation]) -> None:
+        self._preparations = preparations
+        self._onces = [Once(each.compute, each.recipe) for each in preparations]
+        self.snapshots: dict[tuple[Any, ...], _Snapshot] = {}
+        _graphs.add(weakref.ref(self, _graphs.discard))
+
+    def __call__(self, *weights: torch.Tensor) -> Sequence[Any]:
+        key = tuple(
+            [(id(x), id(x.untyped_storage()), x.data_ptr(), None if x.is_inference() else x._version) for x in weights]
+        )
+        snapshots = self.snapshots  # If they are dropped meanwhile, the new one goes with them.
+        if (snapshot := snapshots.get(key)) and snapshot.holds():
+            return snapshot.results
+        entries = [*map(Once.entry, self._onces, weights_of_each(self._preparations, weights))]
+        if snapshots is self.snapshots and all(entry.watchers for entry in entries):
+            snapshots[key] = _Snapshot(entries)
+        return [entry.result for entry in entries]
+
+
+def _forget_snapshots() -> None:
+    for reference in [*_graphs]:
+        if frozen := reference():
+            frozen.snapshots = {}
 
 
 def _forgetter(entries: _Entries, key: tuple[Any, ...]) -> Callable[[Any], None]:
@@ -109,6 +183,7 @@ def _forgetter(entries: _Entries, key: tuple[Any, ...]) -> Callable[[Any], None]
     def forget(_: Any) -> None:
         if alive := reference():
             alive.pop(key, None)
+        _forget_snapshots()
 
     return forget
 
@@ -144,3 +219,4 @@ def _count_step(parameters: Iterable[Any]) -> None:
         elif not torch.nn.parameter.is_lazy(parameter) and torch._C._has_storage(parameter):
             storage = parameter.untyped_storage()
             _steps[storage] = _steps.get(storage, 0) + 1
+    _forget_snapshots()

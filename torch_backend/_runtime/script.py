@@ -1,4 +1,4 @@
-"""From a printed script to a function: the helpers that it calls, and the values of its other names."""
+"""From a program to a function: the helpers that its script calls, and the values of the script's other names."""
 
 import ctypes
 import functools
@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.executable import Executable, RunTable, Script, Subroutine
+from torch_backend._ir import program as ir
+from torch_backend._ir.executable import Executable
 from torch_backend._ir.names import Device, Global, resolve
 from torch_backend._runtime import allocation, conform
-from torch_backend._runtime.library import Function
-from torch_backend._runtime.native_runs import NativeRun
-from torch_backend._runtime.once import Once
+from torch_backend._runtime.native import native_run
+from torch_backend._runtime.once import Frozen, Preparation
+from torch_backend._runtime.printer import GpuLaunches, Mode, print_program
 
 Run = Callable[[list[Any]], Any]
-# Given a function of frozen weights and its script, one that keeps its result.
-Keeper = Callable[[Callable[..., Any], Script], Callable[..., Any]]
+# Makes a function from the weights of all the preparations to their results, which it keeps.
+Keeper = Callable[[Sequence[Preparation]], Callable[..., Sequence[Any]]]
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -35,21 +36,19 @@ def bounds(tensor: torch.Tensor) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-class Failures(threading.local):
-    """Raises what a kernel's status stands for, with the details that it left at the calling thread's `address`."""
+class _Report(threading.local):
+    """Where the calling thread's kernels leave the details of a failure: `Report` in csrc/runtime/run.h."""
 
-    def __init__(self, failures: Sequence[tuple[type[Exception], str]]) -> None:
-        self._failures = failures
-        self._details = (ctypes.c_int64 * 3)()
-        self.address = ctypes.addressof(self._details)
+    def __init__(self) -> None:
+        self.words = (ctypes.c_int64 * 4)()
+        self.address = ctypes.addressof(self.words)
 
-    def __call__(self, status: int) -> None:
-        if status < 0:
-            raise MemoryError("restride: a kernel could not allocate its working memory")
-        kind, message = self._failures[status - 1]
-        raise kind(message.format(*self._details))
+    @property
+    def launch(self) -> int:
+        return self.words[3]
 
 
+_report = _Report()
 HELPERS: dict[str, Any] = {
     "empty": allocation.empty,
     "empty_large": allocation.empty_large,
@@ -63,50 +62,53 @@ HELPERS: dict[str, Any] = {
     "of_traced_shape": conform.of_traced_shape,
     "with_traced_strides": conform.with_traced_strides,
     "bounds": bounds,
+    "report": _report,
 }
 
 
-def load_script(executable: Executable, functions: Mapping[int, Function], keep: Keeper | None = None) -> Run:
-    """`functions` are by launch number. By default, a kept result is renewed when its weights change."""
-    failures = {number: Failures(launch.failures) for number, launch in executable.launches.items()}
+class Loader:
+    """Loads an executable's program, or another form of it. `functions` are its kernels, by launch number."""
 
-    def value_of(x: Any) -> Any:
+    def __init__(self, executable: Executable, functions: Mapping[int, Any], keep: Keeper = Frozen) -> None:
+        self._executable, self._functions, self._keep = executable, functions, keep
+
+    def load(self, program: ir.Program, mode: Mode = "native") -> Callable[..., Any]:
+        script = print_program(program, mode)
+        scope = {"math": math, "torch": torch, **HELPERS, **self._executable.constants}
+        scope |= {"kernels": self._functions, "fail": self._fail}
+        scope |= {name: self._value_of(x) for name, x in script.names.items()}
+        exec(_compiled(script.text), scope)
+        return scope.pop("run")  # Or the function and its globals would form a cycle.
+
+    def _value_of(self, x: Any) -> Any:
         match x:
             case Global(name):
                 return resolve(name)
             case Device(name):
                 return torch.device(name)
-            case RunTable():
-                return NativeRun(x, functions, failures)
-            case Subroutine(script):
-                return define(script, launchers)
-            case Script():
-                body = define(x, {})
-                return (keep or once)(lambda *weights: body([*weights])[0], x)
+            case ir.Body(program):
+                return self.load(program)
+            case ir.Run():
+                return native_run(x, self._functions)
+            case GpuLaunches(launches):
+                kernels = [(self._functions[number], arguments) for number, arguments in launches]
+                return kernels[0][0].joined(kernels)
+            case ir.Fetch(_, results):
+                return self._keep([*map(self._preparation, results)])
         return x
 
-    def once(compute: Callable[..., Any], script: Script) -> Once:
-        has_objects = any(name in script.text for name in executable.constants)  # Which no text describes.
-        return Once(compute, object() if has_objects else repr(script))
+    def _preparation(self, cached: ir.Cached) -> Preparation:
+        body, text = self.load(cached.body), repr(cached.body)
+        objects = [id(x) for name, x in self._executable.constants.items() if repr(name) in text]
+        return Preparation(lambda *weights: body([*weights])[0], (text, *objects), len(cached.weights))
 
-    def define(script: Script, names: Mapping[str, Any]) -> Run:
-        scope = {"math": math, "torch": torch, **HELPERS, **executable.constants, **names}
-        scope |= {name: value_of(x) for name, x in script.names.items()}
-        exec(_compiled(script.text), scope)
-        return scope["run"]
-
-    launchers: dict[str, Any] = {f"kernel{number}": function for number, function in functions.items()}
-    launchers |= {f"fail{number}": fail for number, fail in failures.items()}
-    return define(executable.script, launchers)
+    def _fail(self, status: int, number: int) -> None:
+        if status < 0:
+            raise MemoryError("restride: a kernel could not allocate its working memory")
+        kind, message = self._executable.launches[number].failures[status - 1]
+        raise kind(message.format(*_report.words))
 
 
 @functools.lru_cache(64)  # Equal layers prepare their weights with equal scripts.
 def _compiled(text: str) -> types.CodeType:
     return compile(text, "<restride>", "exec")
-
-
-def with_launchers(run: Run, functions: Mapping[int, Function], **names: Any) -> Run:
-    """The same script, launching through other functions."""
-    names |= {f"kernel{number}": function for number, function in functions.items()}
-    names |= {name: x.through(functions) for name, x in run.__globals__.items() if isinstance(x, NativeRun)}
-    return types.FunctionType(run.__code__, run.__globals__ | names)

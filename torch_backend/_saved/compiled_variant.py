@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch_backend._ir.executable import Executable
+from torch_backend._ir.program import Call
 from torch_backend._saved.domain import evaluate
 from torch_backend._saved.returned_views import ReturnedView
 
@@ -35,6 +36,11 @@ class CompiledVariant:
     executable: Executable
     effects: Effects
     extensions: frozenset[str]
+
+    @property
+    def calls_torch(self) -> bool:
+        """In every run. What is kept of the weights is computed in the first."""
+        return any(isinstance(step, Call) for step in self.executable.program.steps)
 
     def serves(self, symbols: Mapping[str, int]) -> bool:
         return all(evaluate(condition, symbols) for condition in self.conditions)

@@ -1,22 +1,31 @@
 """One saved graph, for inputs of one set of sizes: their layouts, their overlaps, and the model's state."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd.graph import increment_version
 
 from torch_backend._capture.overlap import overlap
 from torch_backend._runtime.conform import as_traced
 from torch_backend._runtime.script import Run
 from torch_backend._saved.argument_edits import apply_edits
-from torch_backend._saved.compiled_variant import Effects
+from torch_backend._saved.compiled_variant import CompiledVariant, Effects
 from torch_backend._saved.domain import dense_like, evaluate
 from torch_backend._saved.loaded_weights import LoadedWeights
 from torch_backend._saved.returned_views import moved_view
 from torch_backend._saved.trees import assembler
 
 _CPU = torch.device("cpu")
+
+
+class Shortcut(NamedTuple):
+    """Both take the inputs. `applies` is Dynamo's native guard: it compares each tensor's type, dtype, device, sizes,
+    strides and `requires_grad`, and its dispatch keys together with the thread's, which show autocast and any mode."""
+
+    applies: Callable[..., bool]
+    call: Callable[..., Any]
 
 
 class GraphCall:
@@ -27,7 +36,7 @@ class GraphCall:
         graph: Mapping[str, Any],
         symbols: Mapping[str, int],
         weights: LoadedWeights,
-        compiled: tuple[Run, Effects] | None,
+        compiled: tuple[Run, CompiledVariant] | None,
         eager: Callable[[], Any],
     ) -> None:
         self._symbols, self._weights, self._eager = [*symbols.values()], weights, eager
@@ -37,7 +46,8 @@ class GraphCall:
         count = len(self._numbers)
         self._layouts = {n: _layout(x, symbols) for n, x in enumerate(graph["inputs"], count) if "dtype" in x}
         self._run = compiled[0] if compiled else None
-        self._effects = compiled[1] if compiled else _assumed_effects(graph)
+        self._effects = compiled[1].effects if compiled else _assumed_effects(graph)
+        self._calls_torch = not compiled or compiled[1].calls_torch
         self._views = [(n, x.base, x.maker(symbols)) for n, x in self._effects.views.items() if x.is_known]
         exposed = {*self._effects.assigned, *(view.base for view in self._effects.views.values())}
         weights.share(weights.tensors[self._numbers[n]] for n in exposed if n < count)
@@ -50,6 +60,26 @@ class GraphCall:
         if self._edits:
             apply_edits(arguments, self._edits, [assemble(outputs) for assemble in self._edited_items])
         return self._assemble(outputs)
+
+    def shortcut(self, inputs: Sequence[Any]) -> "Shortcut | None":
+        """For inputs like these, with which a call has just succeeded. None unless its program is all it needs."""
+        if self._run is None or self._edits or self._effects.unsettled or self._weights.shared or _is_observed():
+            return None
+        for n, x in enumerate(inputs, len(self._numbers)):
+            if type(x) is not torch.Tensor or x.requires_grad or as_traced(x, *self._layouts[n], _CPU, "") is not x:
+                return None
+        run, assemble = self._run, self._assemble
+        fixed = [*self._symbols, *(self._weights.tensors[number] for number in self._numbers)]
+
+        def call(*inputs: Any) -> Any:
+            return assemble(run([*fixed, *inputs]))
+
+        def call_in_inference(*inputs: Any) -> Any:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                return call(*inputs)
+
+        guards = TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return Shortcut(guards.check, call_in_inference if self._calls_torch else call)
 
     def _run_any_layout(self, given: list[Any]) -> tuple[list[Any], Sequence[int]]:
         """The outputs, and the positions of the weights that the last of them replace."""
@@ -100,6 +130,11 @@ def _assumed_effects(graph: Mapping[str, Any]) -> Effects:
     count = len(graph["weights"])
     changed = frozenset((*range(count), *(count + n for n in graph["changed_inputs"])))
     return Effects(changed, {}, (), frozenset(count + n for n in graph.get("layout_bound_inputs", ())))
+
+
+def _is_observed() -> bool:
+    """Dispatch keys do not tell one mode from another."""
+    return torch._C._is_tracing() or _is_making_a_graph() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _is_making_a_graph() -> bool:

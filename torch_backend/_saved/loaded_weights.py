@@ -1,14 +1,12 @@
 """A loaded model's weights, and what its programs compute from them once."""
 
 import functools
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from torch_backend._ir.executable import Executable, Script
-from torch_backend._runtime.script import Keeper
+from torch_backend._runtime.once import Preparation, weights_of_each
 
 
 class LoadedWeights:
@@ -22,7 +20,7 @@ class LoadedWeights:
         self._storages = [x.untyped_storage() for x in tensors]
         for number, storage in enumerate(self._storages):
             self._numbers.setdefault(storage._cdata, []).append(number)
-        self._results: dict[Callable[..., Any], Any] = {}
+        self._results: dict[object, list[Any]] = {}
         self._kept: dict[tuple[Any, ...], Any] = {}
 
     def share(self, tensors: Iterable[Any]) -> None:
@@ -40,23 +38,29 @@ class LoadedWeights:
                 x = torch.empty(0, dtype=x.dtype, device="cpu").set_(*_place_of(x.resolve_conj().resolve_neg()))
         self.tensors[number] = x.detach()
 
-    def keeper(self, executable: Executable) -> Keeper:
-        """A script's function and its globals form a cycle, so they get only a weak reference to the results."""
-        constants, owner = tuple(map(id, executable.constants.values())), weakref.proxy(self)
-        return lambda compute, script: functools.partial(LoadedWeights._once, owner, constants, compute, script)
+    def keep(self, preparations: Sequence[Preparation]) -> Callable[..., list[Any]]:
+        """A `Keeper`. Nobody else can change these weights, so they need no checks."""
+        return functools.partial(self._fetch, object(), preparations)
 
-    def _once(self, constants: tuple[int, ...], compute: Callable[..., Any], script: Script, *weights: Any) -> Any:
-        """Variants with equal scripts share the result."""
-        if (result := self._results.get(compute)) is None:
-            for x in weights:
-                numbers = self._numbers.get(x.untyped_storage()._cdata)
-                if numbers is None or not self.shared.isdisjoint(numbers):  # Only an older file freezes these.
-                    return compute(*weights)
-            key = constants, repr(script), *((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in weights)
-            if key not in self._kept:
-                self._kept[key] = compute(*weights)
-            result = self._results[compute] = self._kept[key]
-        return result
+    def _fetch(self, key: object, preparations: Sequence[Preparation], *weights: Any) -> list[Any]:
+        if (results := self._results.get(key)) is None:
+            results = [*map(self._prepared, preparations, weights_of_each(preparations, weights))]
+            if all(map(self._is_private, weights)):
+                self._results[key] = results
+        return results
+
+    def _prepared(self, preparation: Preparation, weights: Sequence[Any]) -> Any:
+        """Variants with equal recipes share the result."""
+        if not all(map(self._is_private, weights)):  # Only an older file freezes these.
+            return preparation.compute(*weights)
+        key = preparation.recipe, *((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in weights)
+        if key not in self._kept:
+            self._kept[key] = preparation.compute(*weights)
+        return self._kept[key]
+
+    def _is_private(self, x: torch.Tensor) -> bool:
+        numbers = self._numbers.get(x.untyped_storage()._cdata)
+        return numbers is not None and self.shared.isdisjoint(numbers)
 
 
 def _place_of(x: torch.Tensor) -> tuple[Any, ...]:

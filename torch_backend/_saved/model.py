@@ -12,7 +12,7 @@ from torch_backend._ir.names import resolve
 from torch_backend._ops.overrides import watcher
 from torch_backend._saved import archive
 from torch_backend._saved.domain import Given, GivenFloat, choose_graph
-from torch_backend._saved.graph_call import GraphCall
+from torch_backend._saved.graph_call import GraphCall, Shortcut
 from torch_backend._saved.loaded_weights import LoadedWeights
 from torch_backend._saved.trees import LeafPath, leaves_by_path, path_text, sibling_groups
 from torch_backend._saved.variant_cache import VariantCache, best_target
@@ -52,6 +52,9 @@ class SavedModel:
         self._has_overrides = watcher(frozenset())
         prepare = functools.partial(_prepare, manifest["graphs"], weights, code)
         self._prepared = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(prepare)
+        self._last: tuple[int, list[str], Shortcut] | None = (
+            None  # With its number of positional arguments, and keywords.
+        )
 
     def __repr__(self) -> str:
         return f"<restride model of {', '.join(map(path_text, self._paths))}>"
@@ -59,6 +62,11 @@ class SavedModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self._call)(args, kwargs)
+        if self._last:
+            positional, keywords, (applies, call) = self._last
+            if len(args) == positional and [*kwargs] == keywords and applies(*args, *kwargs.values()):
+                if forward_ad._current_level < 0 and not self._weights.shared and not self._has_overrides():
+                    return call(*args, *kwargs.values())
         return self._call(args, kwargs)
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -72,7 +80,11 @@ class SavedModel:
             for group in self._ordered[number]:
                 _check_order([self._paths[n] for n in group], leaves)
         with torch.no_grad(), torch._C._DisableAutocast():
-            return call(inputs, arguments)
+            result = call(inputs, arguments)
+        # Only where each argument is itself an input, and they come in the saved order.
+        if [(name,) for name in arguments] == self._paths and (shortcut := call.shortcut(inputs)):
+            self._last = len(args), [*kwargs], shortcut
+        return result
 
     def _leaves(self, arguments: Mapping[str, Any]) -> dict[LeafPath, Any]:
         leaves = leaves_by_path(arguments)

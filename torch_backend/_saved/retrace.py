@@ -27,7 +27,7 @@ from torch_backend._observe import progress
 from torch_backend._ops.whole import MODES
 from torch_backend._options import Options
 from torch_backend._runtime import cpu
-from torch_backend._runtime.build import compile_sources
+from torch_backend._runtime.build import compile_sources, cpu_recipe
 from torch_backend._saved.compiled_variant import CompiledVariant, Effects
 from torch_backend._saved.domain import LEAST_TRACED, dense_like, evaluate
 from torch_backend._saved.find_aliases import drop_views, find_aliases
@@ -120,8 +120,8 @@ def compile_variants(
         made = [*map(generated, traces)]
     sources = [*dict.fromkeys(code.source for each in made for code in each.codes.values())]
     progress.doing(f"building {len(sources)} kernels for {target}")
-    built = compile_sources(cpu.recipe(cpu_target(target)), sources) if sources else []
-    code = {source.name: binary for batch, binary in built for source in batch}
+    built = compile_sources(cpu_recipe(cpu_target(target)), sources) if sources else []
+    code = cpu.with_runtime({source.name: binary for batch, binary in built for source in batch})
     return [
         CompiledVariant(trace.conditions, replace(each.executable, code=code), trace.effects, _extensions(each))
         for trace, each in zip(traces, made, strict=True)

@@ -20,7 +20,7 @@ from torch_backend._runtime.cache import Cache, make_key
 from torch_backend._runtime.identity import builder, processor
 from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run
-from torch_backend._saved.compiled_variant import CompiledVariant, Effects
+from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.loaded_weights import LoadedWeights
 from torch_backend._target import can_run, cpu_target, target_for
 from torch_backend.errors import BuildError, Rejected, warn
@@ -59,7 +59,7 @@ class VariantCache:
         self._cannot_build = False
         self._lock = threading.Lock()
 
-    def compiled(self, number: int, symbols: Mapping[str, int]) -> tuple[Run, Effects] | None:
+    def compiled(self, number: int, symbols: Mapping[str, int]) -> tuple[Run, CompiledVariant] | None:
         with self._lock:
             variant = next((each for each in self._variants[number] if each.serves(symbols)), None)
             try:
@@ -68,9 +68,8 @@ class VariantCache:
                         return None
                     self._variants[number].append(variant := self._rebuilt(number, symbols))
                 if variant not in self._linked:
-                    keep = self._weights.keeper(variant.executable)
-                    self._linked[variant] = link(variant.executable, keep=keep)
-                return self._linked[variant], variant.effects
+                    self._linked[variant] = link(variant.executable, keep=self._weights.keep)
+                return self._linked[variant], variant
             except (BuildError, Rejected) as error:
                 is_news, self._cannot_build = not self._cannot_build, True
                 if is_news:

@@ -6,14 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 
 from torch_backend._choices import picking
 from torch_backend._ir.expr import Load
-from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
+from torch_backend._ir.graph import BoundKernel, FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.program import Launch
 from torch_backend._observe import progress
 from torch_backend._runtime.kernels import Code, build, generate
 from torch_backend._runtime.library import Function
@@ -27,7 +25,11 @@ _LEAST_WORK = 1 << 16  # Bytes, or their worth in arithmetic. With less, a launc
 
 
 def tune_kernels(
-    graphs: Sequence[FusedGraph], launches: Sequence[Launch], codes: Mapping[int, Code], sized: bool, deadline: float
+    graphs: Sequence[FusedGraph],
+    launches: Sequence[BoundKernel],
+    codes: Mapping[int, Code],
+    sized: bool,
+    deadline: float,
 ) -> dict[int, Code]:
     """`codes`, by launch number, with the fastest schedules. Unless `sized`, symbolic sizes have no known values."""
     steps = {number: step for graph in graphs for number, step in enumerate(graph.steps, graph.first)}
@@ -47,7 +49,7 @@ def tune_kernels(
         if _can_be_timed(code) and (sized or not step.kernel.sizes):
             work[code.kernel] += hint(code.schedule.traced.work)
             if code.kernel not in trials:
-                trials[code.kernel] = _KernelTrial(code, launch, step, [memory[name] for name in launch.buffers], far)
+                trials[code.kernel] = _KernelTrial(code, launch, [memory[name] for name in launch.buffers], far)
 
     tuned: dict[Any, Code] = {}
     for count, (kernel, _) in enumerate(work.most_common(), 1):
@@ -71,13 +73,10 @@ class _KernelTrial:
 
     margin = 0.97
 
-    def __init__(
-        self, code: Code, launch: Launch, step: FusedKernel, memory: Sequence[Memory], far: Mapping[str, int]
-    ) -> None:
+    def __init__(self, code: Code, launch: BoundKernel, memory: Sequence[Memory], far: Mapping[str, int]) -> None:
         assert isinstance(code.target, CpuTarget)
         self.kernel, self.target, self._memory, self._far = code.kernel, code.target, memory, far
-        hints = {size.expr: sympy.Integer(size.hint) for size in step.kernel.sizes}
-        self._sizes = [int(sympy.sympify(size).xreplace(hints)) for size in launch.sizes]
+        self._sizes = [*map(hint, launch.sizes)]
         self.title = f"the kernel of step {launch.number} ({code.schedule.tactic})"
         self.key = trial_key(code.target, code.source.name, self._sizes, sum(far.values()).bit_length())
 

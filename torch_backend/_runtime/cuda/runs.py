@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from torch_backend._emit.source import Source
-from torch_backend._runtime import cpu
-from torch_backend._runtime.build import build
+from torch_backend._runtime import host
+from torch_backend._runtime.build import build, cpu_recipe
 from torch_backend._runtime.cuda import driver
 from torch_backend._runtime.cuda.launches import Launches, pack
-from torch_backend._runtime.library import Function, builtin, open_library
+from torch_backend._runtime.library import Function, open_library
 from torch_backend._target import cpu_target
 from torch_backend.errors import BuildError
 
@@ -40,7 +40,8 @@ class _Step:
 def native_launcher() -> Function | None:
     """None where there is no C++ compiler, as NVRTC needs none. Each launch then goes through ctypes."""
     try:
-        return build(cpu.recipe(cpu_target("generic")), [_NATIVE], lambda x, name: builtin(open_library(x), name))[0]
+        (library,) = build(cpu_recipe(cpu_target("generic")), [_NATIVE], lambda binary, _: open_library(binary))
+        return host.runtime().function(library, _NATIVE.name)
     except BuildError:
         return None
 
