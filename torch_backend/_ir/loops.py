@@ -19,6 +19,7 @@ from torch_backend._symbolic.node import Node
 class Kind(enum.Enum):
     SERIAL = "for"
     UNROLLED = "unrolled for"
+    COUNTED = "counted for"  # Serial, by a count from 0 that stays below `longest`. Selection chooses it.
     LET = "let"  # At most one iteration, which gives the axis a value.
     VECTOR = "vector for"
     CPU_THREAD = "parallel for"  # Each thread repeats what lies outside these, which may write only local buffers.
@@ -33,7 +34,7 @@ class Space(enum.Enum):
 
 
 class Statement(Node):
-    """Its children are those of its fields that are nodes or indices."""
+    """A part of a nest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,21 +43,10 @@ class Assign(Statement):
 
     stores: tuple[Store, ...]
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.stores
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Assign(tuple(children))
-
 
 @dataclass(frozen=True, eq=False)
 class Block(Statement):
     statements: tuple[Statement, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.statements
 
     def rebuilt(self, children: Sequence[Any]) -> Statement:
         return block(*children)
@@ -77,9 +67,7 @@ class For(Statement):
     lanes: int
     body: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.start, self.stop, self.body
+    not_children = ("axis", "longest")
 
     @property
     def length(self) -> Ix:
@@ -88,9 +76,6 @@ class For(Statement):
     @property
     def is_whole(self) -> bool:
         return (self.start, self.stop) == (self.axis.start, self.axis.stop)
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return self.between(*children[:2]).around(children[2])
 
     def between(self, start: Ix, stop: Ix, longest: Extent | None = None) -> For:
         return For(self.axis, start, stop, longest or self.longest, self.kind, self.lanes, self.body)
@@ -111,13 +96,6 @@ class If(Statement):
     then: Statement
     otherwise: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.condition, self.then, self.otherwise
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return If(*children)
-
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Statement):
@@ -126,13 +104,6 @@ class Allocate(Statement):
     buffer: Buffer
     space: Space
     body: Statement
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.body
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Allocate(children[0], self.space, children[1])
 
     def around(self, body: Statement) -> Allocate:
         return Allocate(self.buffer, self.space, body)
@@ -145,13 +116,6 @@ class Prefetch(Statement):
     buffer: Buffer
     index: Ix
     level: int
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Prefetch(children[0], children[1], self.level)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,13 +130,6 @@ class Record(Node):
     type: str
     fields: tuple[Any, ...]
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.fields
-
-    def rebuilt(self, children: Sequence[Any]) -> Record:
-        return Record(self.type, tuple(children))
-
 
 @dataclass(frozen=True, eq=False)
 class Microkernel(Statement):
@@ -186,12 +143,7 @@ class Microkernel(Statement):
     operands: tuple[Any, ...]
     body: Statement
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.body, *self.operands
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Microkernel(self.routine, self.parameters, tuple(children[1:]), children[0])
+    not_children = ("parameters",)
 
 
 def block(*statements: Statement) -> Statement:

@@ -11,6 +11,7 @@ import torch
 from torch_backend._ir.expr import Buffer, Expr, Load, const
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Statement
+from torch_backend._schedule.cuda.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Index, Ix, terms_of
 from torch_backend._symbolic.ranges import decide
 
@@ -23,12 +24,7 @@ class Coordinate(Axis):
 
     value: Index
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.value,)
-
-    def rebuilt(self, children: Sequence[Any]) -> Ix:
-        return Coordinate(self.name, self.start, self.stop, *children)
+    not_children = ("start", "stop")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,10 +33,6 @@ class Holds(Expr):
 
     condition: Index
     dtype = torch.bool
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.condition,)
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return holds(*children)
@@ -53,10 +45,6 @@ class Live(Expr):
     axis: Axis
     dtype = torch.bool
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.axis,)
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return TRUE
 
@@ -68,10 +56,6 @@ class Logic(Expr):
     op: str
     args: tuple[Expr, ...]
     dtype = torch.bool
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.args
 
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return negated(*children) if self.op == "not" else _joined(self.op, children)
@@ -90,10 +74,6 @@ class Fetch(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.buffer.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index, self.guard
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         buffer, index, guard = children
         return const(0, self.dtype) if guard is FALSE else Fetch(buffer, index, guard, self.width)
@@ -110,10 +90,6 @@ class Lane(Expr):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.fetch.dtype
 
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return (self.fetch,)
-
     def rebuilt(self, children: Sequence[Any]) -> Expr:
         return Lane(children[0], self.number) if isinstance(children[0], Fetch) else children[0]
 
@@ -124,14 +100,6 @@ class Put(Store):
 
     guard: Expr
     others: tuple[Expr, ...]
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.buffer, self.index, self.guard, self.value, *self.others
-
-    def rebuilt(self, children: Sequence[Any]) -> Put:
-        buffer, index, guard, value, *others = children
-        return Put(buffer, index, value, self.combine, guard, tuple(others))
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,13 +113,6 @@ class Exchange(Statement):
     result: Load
     value: Expr
     carry: Load | None
-
-    @property
-    def children(self) -> tuple[Any, ...]:
-        return self.result, self.value, self.carry
-
-    def rebuilt(self, children: Sequence[Any]) -> Statement:
-        return Exchange(self.op, *children)
 
 
 def holds(condition: Ix) -> Expr:
@@ -188,3 +149,9 @@ def split_constant(x: Ix) -> tuple[Ix, int]:
     """The indices of a thread's elements mostly differ only in this."""
     constant = next((factor for monomial, factor in terms_of(x) if not monomial), 0)
     return x - constant, constant
+
+
+def split_immediate(index: Ix) -> tuple[Ix, int]:
+    """A small constant is added after the rest has been widened, inside the instruction that uses the index."""
+    base, constant = split_constant(index)
+    return (base, constant) if abs(constant) < TUNING.immediate else (index, 0)
