@@ -11,9 +11,11 @@ struct Watched {
 
   bool has_changed() const {
     if (count == 1) return __builtin_memcmp(weight, copy, bytes);
-    char difference = 0;  // No early exit, so that the cache misses overlap.
-    for (i64 n = 0; n < count; n++)
-      for (i64 byte = 0; byte < bytes; byte++) difference |= weight[n * step + byte] ^ copy[n * bytes + byte];
+    return bytes == 1 ? differ<char>() : bytes == 2 ? differ<short>() : bytes == 4 ? differ<int>() : differ<i64>();
+  }
+  template <class Piece> bool differ() const {
+    Piece difference = 0;  // No early exit, so that the cache misses overlap.
+    for (i64 n = 0; n < count; n++) difference |= *(const Piece*)(weight + n * step) ^ ((const Piece*)copy)[n];
     return difference;
   }
 };

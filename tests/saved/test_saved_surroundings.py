@@ -4,6 +4,7 @@ import contextlib
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
 
 import format_1_early
 import pytest
@@ -93,6 +94,30 @@ def test_a_default_device_around_saving_changes_nothing(tmp_path):
     with torch.device("meta"):
         loaded = shipped(tmp_path, model, x, ({0: torch.export.Dim("n")},))
     assert_values(loaded(x), model(x).detach())
+
+
+def test_a_call_like_the_last_skips_the_checks_and_no_other_call_does(tmp_path):
+    model = module(lambda self, x, y: (x - y) * self.scale, scale=randn(4))
+    x, y = randn(4, 4), randn(4, 4)
+    loaded = shipped(tmp_path, model, (x, y))
+
+    def after_a_plain_call(call):
+        loaded(x, y)
+        return call(loaded)
+
+    loaded(x, y)
+    with mock.patch.object(loaded, "_call", side_effect=AssertionError):
+        assert_values(loaded(y, x), model(y, x))
+    for call in (lambda f: f(x.t(), y), lambda f: f(x._neg_view(), y), lambda f: f(y=x, x=y), lambda f: f(x, x)):
+        assert_values([after_a_plain_call(call), call(loaded)], [call(model)] * 2)
+    for args in ((x[:3], y), (x.double(), y), (x.to("meta"), y), (x.clone().requires_grad_(), y), (x,), (x, None)):
+        with pytest.raises(RestrideError):
+            after_a_plain_call(lambda f: f(*args))  # noqa: B023
+    with forward_ad.dual_level(), pytest.raises(RestrideError, match="gradients"):
+        after_a_plain_call(lambda f: f(forward_ad.make_dual(x, y), y))
+    traced = after_a_plain_call(lambda f: make_fx(lambda x, y: f(x, y))(x, y))
+    assert_values(traced(y, x), model(y, x))
+    assert after_a_plain_call(lambda f: kernels_of(lambda: f(x, y))) == 1
 
 
 def test_tracers_see_the_models_ops(tmp_path):
