@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 class Shortcut(NamedTuple):
     """Both take the inputs. `applies` is Dynamo's native guard: it compares each tensor's type, dtype, device, sizes,
-    strides and `requires_grad`, and its dispatch keys together with the thread's, which show autocast and any mode."""
+    strides and `requires_grad`, and its dispatch keys together with the thread's. It does not see dispatch modes."""
 
     applies: Callable[..., bool]
     call: Callable[..., Any]
@@ -63,7 +63,7 @@ class GraphCall:
 
     def shortcut(self, inputs: Sequence[Any]) -> "Shortcut | None":
         """For inputs like these, with which a call has just succeeded. None unless its program is all it needs."""
-        if self._run is None or self._edits or self._effects.unsettled or self._weights.shared or _is_observed():
+        if self._run is None or self._edits or self._effects.unsettled or self._weights.shared:
             return None
         for n, x in enumerate(inputs, len(self._numbers)):
             if type(x) is not torch.Tensor or x.requires_grad or as_traced(x, *self._layouts[n], _CPU, "") is not x:
@@ -130,11 +130,6 @@ def _assumed_effects(graph: Mapping[str, Any]) -> Effects:
     count = len(graph["weights"])
     changed = frozenset((*range(count), *(count + n for n in graph["changed_inputs"])))
     return Effects(changed, {}, (), frozenset(count + n for n in graph.get("layout_bound_inputs", ())))
-
-
-def _is_observed() -> bool:
-    """Dispatch keys do not tell one mode from another."""
-    return torch._C._is_tracing() or _is_making_a_graph() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _is_making_a_graph() -> bool:

@@ -65,7 +65,7 @@ class SavedModel:
         if self._last:
             positional, keywords, (applies, call) = self._last
             if len(args) == positional and [*kwargs] == keywords and applies(*args, *kwargs.values()):
-                if forward_ad._current_level < 0 and not self._weights.shared and not self._has_overrides():
+                if not (self._weights.shared or self._has_overrides() or _is_observed()):
                     return call(*args, *kwargs.values())
         return self._call(args, kwargs)
 
@@ -106,6 +106,11 @@ def _prepare(
     compiled = None if in_eager else code.compiled(number, symbols)
     eager = functools.partial(code.eager, number)
     return number, GraphCall(graphs[number], symbols, weights, compiled, eager)
+
+
+def _is_observed() -> bool:
+    """By a dispatch mode, a tracer or forward-mode autograd."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or forward_ad._current_level >= 0
 
 
 def _given(x: Any) -> Any:
