@@ -28,7 +28,7 @@ from torch_backend._options import Options
 from torch_backend._runtime.cpu import with_runtime
 from torch_backend._runtime.kernels import Code, Loaded, build, generate, stored_form
 from torch_backend._runtime.link import link
-from torch_backend._runtime.printer import Script, print_program
+from torch_backend._runtime.python import Script, print_program
 from torch_backend._runtime.script import Loader, Run
 from torch_backend._runtime.settings import tuning_seconds
 from torch_backend._tune.kernel_trials import tune_kernels

@@ -66,10 +66,15 @@ def indices(*values):
 # The function, its calls, torch.compile's settings, and a kind of value that its program must hold.
 CASES = {
     "static": (kernels_and_calls, [(randn(5, 8), randn(8, 6))], {}, ir.Device),
-    "symbolic": (kernels_and_calls, [(randn(n, n + 6), randn(8, 6)) for n in (5, 7)], {"dynamic": True}, ir.Compute),
+    "symbolic": (
+        kernels_and_calls,
+        [(randn(n, n + 6), randn(8, 6)) for n in (5, 7)],
+        {"dynamic": True},
+        ir.ComputeSize,
+    ),
     "resized": (resized, [(randn(n, 2 * n + 1),) for n in (4, 7)], {"dynamic": True}, sympy.Float),
     "mutation": (mutating, [(randn(5, 9), randn(3, 9))], {}, ir.Launch),
-    "data-dependent": (data_dependent, [(randn(9), torch.tensor([n])) for n in (3, 5, 1)], {}, ir.Compute),
+    "data-dependent": (data_dependent, [(randn(9), torch.tensor([n])) for n in (3, 5, 1)], {}, ir.ComputeSize),
     "failure": (lambda x, i: x[i] + 1, [indices(0, 4), indices(1, 7)], {}, ir.Run),
     "subgraph": (branching, [(randn(4, 5) + shift,) for shift in (9, -9)], {}, ir.Body),
     "freezing": (Frozen(), [(randn(2, 3, 8, 8),) for _ in range(2)], {"options": {"freezing": True}}, ir.Cached),

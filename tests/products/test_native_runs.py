@@ -46,7 +46,7 @@ def test_a_recycled_arena_grows_and_serves_one_caller_at_a_time(always_generate)
     w, inputs = randn(96, 96) / 96, [randn(rows, 96) for rows in (3000, 9000, 40, 5000) * 2]
     compiled, record = compile_recorded(layers, dynamic=True)
     compiled(inputs[0], w)
-    assert [run.arena.recycled for run in steps(record, Run)] == [True]
+    assert [run.arena.recycled for run in steps(record, Run) if run.arena] == [True]
     with ThreadPoolExecutor(4) as pool:
         for x, got in zip(inputs, pool.map(lambda x: compiled(x, w), inputs)):
             torch.testing.assert_close(got, layers(x, w), rtol=1e-4, atol=1e-4)

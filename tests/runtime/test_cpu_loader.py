@@ -1,5 +1,4 @@
 import ctypes
-import dataclasses
 import multiprocessing
 import os
 import shlex
@@ -73,11 +72,12 @@ def test_the_memo_follows_the_environment(monkeypatch, tmp_path):
     assert len(list((tmp_path / "other").glob("*.key"))) == 1
 
 
-def test_machines_with_different_cpus_do_not_share_binaries():
+def test_machines_with_different_cpus_do_not_share_binaries(monkeypatch):
     source = kernel("return WIDTH;")
     for width in (16, 64, 16):
         forget()
-        assert call(*cpu.load([source], dataclasses.replace(GENERIC, flags=(f"-DWIDTH={width}",)))) == width
+        monkeypatch.setattr(type(GENERIC), "flags", (f"-DWIDTH={width}",))
+        assert call(*cpu.load([source], GENERIC)) == width
 
 
 def test_native_flags_are_keyed_on_the_cpu(monkeypatch):

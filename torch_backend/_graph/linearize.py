@@ -95,17 +95,17 @@ class _Linearizer:
                 self.add(ir.Release((previous.buffer.name,)))
 
     def _run(self, first: int, kernels: list[FusedKernel], segment: Segment) -> None:
-        computed: list[ir.Compute] = []
+        computed: list[ir.ComputeSize] = []
         sizes, device, arena = SizeSteps(computed.append, f"size{first}_", self.sizes), kernels[0].device, None
         if segment.offsets:
             memory = ir.TensorType((sizes.of(segment.arena_bytes),), (1,), *self._plain((torch.uint8, device)))
             large = hint(segment.arena_bytes) >= _LARGE_BYTES
             arena = ir.AllocateTensor("arena", memory, large, large and self.plan.may_recycle)
-        places = {buffer.name: ir.Address("arena", sizes.of(offset)) for buffer, offset in segment.offsets.items()}
+        places = {buffer.name: ir.Pointer("arena", sizes.of(offset)) for buffer, offset in segment.offsets.items()}
         launches = []
         for number, kernel in enumerate(kernels, first):
             self.kernels.append(bound := _bind(number, kernel))
-            buffers = tuple(places.get(name, ir.Address(name)) for name in bound.buffers)
+            buffers = tuple(places.get(name, ir.Pointer(name)) for name in bound.buffers)
             launches.append(ir.Launch(number, buffers, tuple(map(sizes.of, bound.sizes)), bool(bound.kernel.failures)))
         processor: Any = "emulator" if is_emulated(kernels[0]) else device.type
         self.add(ir.Run(processor, tuple(computed), arena, tuple(launches)))

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from torch_backend._ir.program import Compute, Integer, Ref
+from torch_backend._ir.program import ComputeSize, Integer, Ref
 from torch_backend._symbolic.extents import FloorQuotient, IfNonnegative, Truncated, to_sympy
 from torch_backend._symbolic.index import Extent
 
@@ -17,7 +17,7 @@ from torch_backend._symbolic.index import Extent
 class SizeSteps:
     """Gives each step to `add` once, before its first use. A run leaves what is no polynomial to the `outer` steps."""
 
-    def __init__(self, add: Callable[[Compute], None], prefix: str, outer: "SizeSteps | None" = None) -> None:
+    def __init__(self, add: Callable[[ComputeSize], None], prefix: str, outer: "SizeSteps | None" = None) -> None:
         self._add, self._prefix, self._outer = add, prefix, outer
         self._steps: dict[tuple[Any, ...], Ref] = {}
         self._values: dict[sympy.Expr, Integer] = {}
@@ -50,5 +50,5 @@ class SizeSteps:
     def _step(self, op: Any, *operands: Any) -> Integer:
         if (op, operands) not in self._steps:
             self._steps[op, operands] = Ref(name := f"{self._prefix}{len(self._steps)}")
-            self._add(Compute(name, op, operands))
+            self._add(ComputeSize(name, op, operands))
         return self._steps[op, operands]

@@ -69,7 +69,7 @@ class Define:
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeSize:
     """A size. "divide" rounds down, and takes a divisor of 0 for 1. "pick" is `b if a >= 0 else c`.
 
     "evaluate" has one operand, an expression of torch's that is no polynomial. It never occurs within a run.
@@ -81,7 +81,7 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Address:
+class Pointer:
     """`offset` bytes into the tensor in the variable `tensor`."""
 
     tensor: str
@@ -96,7 +96,7 @@ class Launch:
     """
 
     number: int
-    buffers: tuple[Address, ...]
+    buffers: tuple[Pointer, ...]
     sizes: tuple[Integer, ...]
     can_fail: bool
 
@@ -109,7 +109,7 @@ class Run:
     """
 
     processor: Literal["cpu", "cuda", "emulator"]
-    sizes: tuple[Compute, ...]
+    sizes: tuple[ComputeSize, ...]
     arena: AllocateTensor | None
     launches: tuple[Launch, ...]
 
@@ -166,7 +166,7 @@ class Release:
     names: tuple[str, ...]
 
 
-Step: TypeAlias = AllocateTensor | Define | Compute | Run | Fetch | Call | Expect | Conform | Release
+Step: TypeAlias = AllocateTensor | Define | ComputeSize | Run | Fetch | Call | Expect | Conform | Release
 
 
 @dataclass(frozen=True)

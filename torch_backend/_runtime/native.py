@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from torch_backend._ir.program import Address, Ref, Run
+from torch_backend._ir.program import Pointer, Ref, Run
 from torch_backend._runtime import host
 from torch_backend._runtime.library import Function
 
@@ -34,9 +34,9 @@ def encode(run: Run, kernels: Mapping[int, int]) -> "array.array[int]":
         match x:
             case Ref(variable):
                 return slots[variable], 0
-            case Address(tensor, int(offset)):
+            case Pointer(tensor, int(offset)):
                 return slots[tensor], offset
-            case Address(tensor, offset):
+            case Pointer(tensor, offset):
                 if x not in slots:
                     compute(x, "add", Ref(tensor), offset)
                 return slots[x], 0

@@ -16,7 +16,7 @@ from torch_backend._ir.names import Device, Global, resolve
 from torch_backend._runtime import allocation, conform
 from torch_backend._runtime.native import native_run
 from torch_backend._runtime.once import Frozen, Preparation
-from torch_backend._runtime.printer import GpuLaunches, Mode, print_program
+from torch_backend._runtime.python import GpuLaunches, Mode, print_program
 
 Run = Callable[[list[Any]], Any]
 # Makes a function from the weights of all the preparations to their results, which it keeps.

@@ -58,11 +58,11 @@ class _ScriptWriter:
                 self.add(f"{step.name} = {self.allocation(step)}")
             case ir.Define(name, value):
                 self.add(f"{name} = {self.value(value)}")
-            case ir.Compute(name, "evaluate", (expression,)):
+            case ir.ComputeSize(name, "evaluate", (expression,)):
                 from torch.utils._sympy.printers import PythonPrinter  # Sympy is slow to import.
 
                 self.add(f"{name} = int({PythonPrinter().doprint(expression)})")
-            case ir.Compute(name, op, operands):
+            case ir.ComputeSize(name, op, operands):
                 self.add(f"{name} = {_OPERATIONS[op].format(*map(self.value, operands))}")
             case ir.Run("cpu") if self.mode == "native":
                 tensors, sizes = inputs_of(step)
@@ -116,10 +116,10 @@ class _ScriptWriter:
         """It raises its own errors."""
         words: dict[str, int] = {}
 
-        def argument(value: "ir.Address | ir.Integer") -> tuple[int, int]:
+        def argument(value: "ir.Pointer | ir.Integer") -> tuple[int, int]:
             match value:
-                case ir.Address(tensor, int(offset)):
-                    return words.setdefault(self.value(ir.Address(tensor)), len(words)), offset
+                case ir.Pointer(tensor, int(offset)):
+                    return words.setdefault(self.value(ir.Pointer(tensor)), len(words)), offset
             return words.setdefault(self.value(value), len(words)), 0
 
         launches = GpuLaunches(tuple((x.number, tuple(map(argument, (*x.buffers, *x.sizes)))) for x in run.launches))
@@ -150,7 +150,7 @@ class _ScriptWriter:
                 return _QUERIES[query].format(variable + "".join(f"[{item}]" for item in items), dim)
             case ir.StridedView(base, shape, strides, offset, tracked):
                 return f"{'tracked_view' if tracked else 'view'}({base}, {self.values(shape, strides, offset)})"
-            case ir.Address(tensor, offset):
+            case ir.Pointer(tensor, offset):
                 return f"{tensor}.data_ptr()" + (f" + {self.value(offset)}" if offset else "")
             case None | int():
                 return str(value)
