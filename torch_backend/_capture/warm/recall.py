@@ -1,12 +1,10 @@
 """Find a graph in the cache, or else capture it and leave it there."""
 
-import contextlib
 import functools
-import gc
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +30,6 @@ from torch_backend._runtime.script import Run
 if TYPE_CHECKING:
     from torch_backend._capture.bundle import HeldBackward
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SLOTS = 32  # Compilations of one graph under different guards. Further ones replace the last.
 
 
@@ -80,8 +77,7 @@ def recall(
 
     capture = Capture(module, inputs, options, later=later if key or snapshot else None)
     try:
-        with _collecting_rarely():
-            function = capture.function()
+        function = capture.function()
     except TensorifyScalarRestartAnalysis:
         remember(None)
         raise
@@ -89,17 +85,6 @@ def recall(
         return function, None
     remember(capture.captured)
     return function, capture.captured if key or snapshot else None
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Compiling makes many objects that live on, and looking for cycles among them takes a tenth of the time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])  # 0 turns it off.
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def recall_backward(source: LazyModule, options: Options, held: "HeldBackward") -> tuple[Executable | None, Run]:
