@@ -20,6 +20,11 @@ def vectorize_rows(
 ) -> Statement:
     """Cut and vectorize the loops over `axis`, or else the innermost loop. `soon` is prefetched along the way."""
     along = axis or band(nest)[0][-1].axis
+    return vectorize_regions(cut_within_budget(nest, [along]), target, along, soon)
+
+
+def vectorize_regions(nest: Statement, target: CpuTarget, along: Axis, soon: Sequence[Load] = ()) -> Statement:
+    """For loops that have been cut. Cutting each region again would square their number."""
 
     def region(loop: For) -> Statement:
         if loop.length == 1:
@@ -29,7 +34,7 @@ def vectorize_rows(
         passes = [(loop.around(assign([store])), store.buffer.dtype.itemsize) for store in stores_in(loop)]
         return block(*(vectorize(each, along, target.vector_bytes // size) for each, size in passes))
 
-    return each_loop(cut_within_budget(nest, [along]), along, region)
+    return each_loop(nest, along, region)
 
 
 def cut_within_budget(nest: Statement, axes: Sequence[Axis]) -> Statement:

@@ -15,7 +15,7 @@ from torch_backend._schedule.accesses import cost, pace, unconditional
 from torch_backend._schedule.cpu.blocking import Blocking, choose_blocking
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.precompute import precompute
-from torch_backend._schedule.cpu.rows import cut_within_budget, neighbours, vectorize_rows
+from torch_backend._schedule.cpu.rows import cut_within_budget, neighbours, vectorize_regions
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import bind, prefetch, vectorize
 from torch_backend._schedule.primitives.restructure import reorder, split
@@ -41,7 +41,7 @@ def transpose(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None
 
 def _region(nest: Statement, numbers: Blocking, target: CpuTarget) -> Statement:
     if not (tiles := _tiled_loads(nest)):
-        return vectorize_rows(nest, target)
+        return vectorize_regions(nest, target, numbers.across)
     if not numbers.staged:
         return _in_registers(nest, numbers, target)
     down, across = (loop.axis for loop in band(nest)[0])
@@ -49,7 +49,7 @@ def _region(nest: Statement, numbers: Blocking, target: CpuTarget) -> Statement:
     fill = functools.partial(_in_registers, numbers=numbers._replace(downwards=True), target=target)
     for loads in tiles:  # The padding keeps the block's own rows out of each other's cache sets.
         nest = stage(nest, loads, "block", [down, across], padding=LINE_BYTES // loads[0].dtype.itemsize, fill=fill)
-    return vectorize_rows(nest, target, across, soon)
+    return vectorize_regions(nest, target, across, soon)
 
 
 def _in_registers(nest: Statement, numbers: Blocking, target: CpuTarget) -> Statement:
