@@ -87,4 +87,7 @@ def _encoder_layer(
     return x.contiguous()
 
 
-UNFUSED: dict[Any, Any] = {torch._native_multi_head_attention: _attention, torch._transformer_encoder_layer_fwd: _encoder_layer}
+UNFUSED: dict[Any, Any] = {
+    torch._native_multi_head_attention: _attention,
+    torch._transformer_encoder_layer_fwd: _encoder_layer,
+}
