@@ -57,6 +57,7 @@ def test_a_file_holds_each_narrow_weight_once(precision, types, tmp_path, monkey
     assert [y.shape for y in results] == [model(x).shape for x in inputs]
     assert 1e-4 < error(results[0], model(inputs[0])) < ERROR[precision] and not runs_in_eager(loaded, inputs[0])
 
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "rebuilt"))  # The builder is part of a key.
     monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
     rebuilt = torch_backend.load(tmp_path / "model")
     assert error(rebuilt(inputs[0]), results[0]) < 1e-3 and not runs_in_eager(rebuilt, inputs[0])
