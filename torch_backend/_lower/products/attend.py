@@ -10,12 +10,12 @@ from torch import fx
 from torch_backend._ir.expr import Apply, Expr, apply, cases, const, iota
 from torch_backend._ir.products import Attention, Softmax
 from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View, computed
+from torch_backend._lower.formulas.softmaxes import softmax_or_zeros
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import is_library, is_view
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.sums import finished, summed
-from torch_backend._lower.rules.softmax import safe_softmax
-from torch_backend._lower.table import Spec, aten
+from torch_backend._lower.table import aten
 from torch_backend._ops.helper_calls import visible_keys
 from torch_backend._symbolic.index import Axis, Extent, Ix, Size, hint
 from torch_backend._symbolic.layout import dense_strides
@@ -75,7 +75,7 @@ def scaled_dot_product(
     # Few queries would leave lanes idle, and give threads only heads to share. Their scores are small enough to store.
     hidden = const(-math.inf, torch.float32)
     scores = computed(shape, torch.float32, lambda i: cases(visible(i, i[3]), score(i), hidden))
-    weights = safe_softmax(Spec(shape, torch.float32, site.device, target), scores, -1)
+    weights = softmax_or_zeros(scores, -1, torch.float32)
     return [
         finished(summed(result, [keys], lambda i, k: (weights[(*i[:3], *k)], value(i, k[0])), order), q.dtype),
         None,

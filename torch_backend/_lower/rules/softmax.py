@@ -1,17 +1,12 @@
 """Softmax and its logarithm, forward and backward."""
 
-import math
 from typing import Any
 
-from torch_backend._ir.expr import where
 from torch_backend._ir.view import View
-from torch_backend._lower.formulas.elementwise import as_type, exp, log, opmath, require_floats
+from torch_backend._lower.formulas.elementwise import exp, log, require_floats
 from torch_backend._lower.formulas.rowwise import RowWise, same
+from torch_backend._lower.formulas.softmaxes import normalized, softmax_or_zeros
 from torch_backend._lower.table import Spec, aten, lowers
-
-
-def _normalized(out: Spec, rows: RowWise, weights: View, total: View) -> View:
-    return rows.each(lambda w, share: w * share, weights, rows.per_row(lambda total: 1 / total, total), dtype=out.dtype)
 
 
 @lowers(aten._softmax.default)
@@ -19,19 +14,13 @@ def softmax(out: Spec, x: View, dim: int, half_to_float: bool) -> View:
     require_floats(x)
     rows = RowWise(x, dim)
     weights = rows.each(lambda x, peak: exp(x - peak), x, rows.reduce("max", same, x))
-    return _normalized(out, rows, weights, rows.sum(same, weights))
+    return normalized(rows, weights, rows.sum(same, weights), out.dtype)
 
 
 @lowers(aten._safe_softmax.default)
 def safe_softmax(out: Spec, x: View, dim: int, dtype: Any = None) -> View:
-    """A row that is all -inf gives zeros rather than NaN."""
     require_floats(out)
-    rows = RowWise(x, dim, opmath(out.dtype))
-    x = as_type(x, out.dtype)
-    peak = rows.per_row(lambda peak: where(peak.eq(-math.inf), 0, peak), rows.reduce("max", same, x))
-    weights = rows.each(lambda x, peak: exp(x - peak), x, peak)
-    total = rows.per_row(lambda total: where(total.eq(0), 1, total), rows.sum(same, weights))
-    return _normalized(out, rows, weights, total)
+    return softmax_or_zeros(x, dim, out.dtype)
 
 
 @lowers(aten._log_softmax.default)
