@@ -3,7 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from program_checks import traced
 from support import agrees_on_calls, duplicate
+
+from torch_backend._compile import compile_graph
+from torch_backend._options import Options
 
 SHAPES = [(3, 10, 14), (2, 6, 40), (5, 34, 18), (17, 4, 6), (2, 130, 66)]
 FUNCTIONS = {
@@ -84,3 +88,13 @@ def test_a_cut_that_settles_a_loops_own_extent():
         return rolled, torch.stack([rolled, rolled.flip(1)], -1).diagonal(1, 2, 1).contiguous()
 
     agrees_on_calls(fn, [(torch.randn(6, n),) for n in (33, 39, 2)], dynamic=True)
+
+
+def test_a_stride_that_is_read_is_kept_apart_from_the_sizes_that_are_computed():
+    def fn(x, w):
+        return [torch.stack([x, x.flip(2)], -1) @ w]
+
+    w = torch.randn(80_000).as_strided((3, 2, 3, 24, 2, 5), (3, 38880, 1, 18, 1296, 7776))
+    args = torch.randn(3, 2, 3, 24, 1), w
+    compiled = compile_graph(traced(fn, args, symbolic=True), Options(strict=True))
+    torch.testing.assert_close(compiled.run([*args]), fn(*args))

@@ -43,7 +43,7 @@ class Sizes:
         self._env, expr = value.node.shape_env, value.node.expr
         if expr in self._bound or expr.free_symbols <= self._bound.keys():
             return []
-        symbol = expr if expr.is_Symbol else sympy.Symbol(f"size{len(self._bound)}", integer=True)
+        symbol = expr if expr.is_Symbol else sympy.Symbol(f"derived{len(self._bound)}", integer=True)
         self._bound[expr] = self._size(symbol, expr, value.node.hint)
         return [Define(symbol.name, source)]
 
