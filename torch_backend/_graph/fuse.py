@@ -182,7 +182,7 @@ class _Fusion:
             return len(readers) == 1
         if view in self.ends:
             return len(readers) == 1 and readers[0].could_multiply(view)
-        if summary.after_reduction and any(group.products for group in readers):
+        if summary.after_reduction and view not in self.finishes and any(group.products for group in readers):
             return False  # It is best stored by the kernel that reduces its rows.
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
