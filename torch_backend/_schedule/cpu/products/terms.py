@@ -36,6 +36,9 @@ class Term:
             return Term(dot, tile, (), *split_axes(dot.over, [factor.to(tile.total) for factor in dot.factors]))
         *others, last = dot.over
         words, place = Axis(f"{last.name}w", 0, last.extent // tile.packed), Axis(f"{last.name}p", 0, tile.packed)
+        if words.extent == 1 and others and not isinstance(dot, GroupedDot):  # As for a pixel of four channels.
+            word, factors = split_axes([last], dot.factors)
+            return Term(dot, tile, word, *split_axes(others, factors))
         given = (*dot.factors, dot.start, dot.scale) if isinstance(dot, GroupedDot) else dot.factors
         word, factors = split_axes([place], [substitute(x, {last: words * tile.packed + place}) for x in given])
         return Term(dot, tile, word, *split_axes([*others, words], factors))
