@@ -111,19 +111,25 @@ class _Linearizer:
         self.add(ir.Run(processor, tuple(computed), arena, tuple(launches)))
 
     def _fetch(self, first: int, calls: list[EagerCall]) -> None:
-        results, unchecked = [], []
+        self.add(ir.Fetch(first, tuple(ir.Cached(x.name, self._checked_body(x), self._plain(x.args)) for x in calls)))
         for call in calls:
-            body = _Linearizer(call.target, self.constants, self.kernels, self.joined).program()
-            if [result.items for result, _ in call.results] == [()]:  # One tensor is checked once, when it is made.
-                check = self._conform(call.results[0][1], _origin(call))
-                check = dataclasses.replace(check, name=body.outputs[0].variable)
-                body = dataclasses.replace(body, steps=(*body.steps, check))
-            else:
-                unchecked.append(call)
-            results.append(ir.Cached(call.name, body, self._plain(call.args)))
-        self.add(ir.Fetch(first, tuple(results)))
-        for call in unchecked:
-            self._check_results(call)
+            self.steps += call.bindings
+            self.steps += [ir.Define(memory.buffer.name, result) for result, memory in call.results if result.items]
+            if any(result.items for result, _ in call.results):
+                self.add(ir.Release((call.name,)))
+
+    def _checked_body(self, call: EagerCall) -> ir.Program:
+        """It gives a tensor or a flat list. Each tensor is checked once, when it is made."""
+        body = _Linearizer(call.target, self.constants, self.kernels, self.joined).program()
+        whole, steps = body.outputs[0].variable, [*body.steps]
+        count = next((hint(length) for value, length in call.assumptions if value.query == "len"), 0)
+        parts = [f"part{n}" for n in range(count)]
+        steps += [ir.Define(name, ir.Ref(whole, (n,))) for n, name in enumerate(parts)]
+        for result, memory in call.results:
+            name = parts[result.items[0]] if result.items else whole
+            steps.append(dataclasses.replace(self._conform(memory, _origin(call)), name=name))
+        outputs = (tuple(map(ir.Ref, parts)),) if parts else body.outputs
+        return dataclasses.replace(body, steps=tuple(steps), outputs=outputs)
 
     def _call(self, number: int, call: EagerCall) -> None:
         op, args, kwargs = self._plain((call.target, call.args, tuple(call.kwargs.items())))
