@@ -4,11 +4,12 @@ import torch
 from random_programs import Writer, generate
 
 _SIDES = (1, 2, 3, 5, 8, 13, 16, 17, 32, 35, 48, 64, 70)
+_WORDS = ("@", "_int_mm", "conv", "atten")
 
 
 def generate_with_products(seed, large=False):
     """The first program from this seed on that has one."""
-    while not any(word in (program := generate(seed, large, _ProductWriter)).source for word in ("@", "conv", "atten")):
+    while not any(word in (program := generate(seed, large, _ProductWriter)).source for word in _WORDS):
         seed += 1
     return program
 
@@ -17,7 +18,7 @@ class _ProductWriter(Writer):
     def kind_of_step(self, v):
         if v in self.inexact or self.rng.random() < 0.55:
             return super().kind_of_step(v)
-        return self.rng.choices((self.matrices, self.convolution, self.attention), (3, 4, 1))[0]
+        return self.rng.choices((self.matrices, self.integers, self.convolution, self.attention), (3, 2, 4, 1))[0]
 
     def rounds(self, kind, text):
         return kind == self.attention or "/ 512" in text or super().rounds(kind, text)
@@ -41,6 +42,17 @@ class _ProductWriter(Writer):
             return f"torch.maximum({v}.float() @ {self.operand(right)}, {v}.float() @ {self.operand(right)})"
         return f"{v}.float() @ {self.operand(right)}" + (f" + {self.operand(f'[{side}]')}" if kind == 3 else "")
 
+    def codes(self, v):
+        return f"{v}.float().sign().to(torch.int8)"
+
+    def integers(self, v, x):
+        if x.dim() < 2:
+            raise ValueError
+        side, matrix = self.rng.choice(_SIDES), f"{self.codes(v)}.flatten(0, -2)"
+        if self.rng.random() < 0.3:
+            return f"torch._int_mm({self.argument(f'[{side}, {matrix}.shape[0]]', 'int8')}, {matrix})"
+        return f"torch._int_mm({matrix}, {self.argument(f'[{v}.shape[-1], {side}]', 'int8')})"
+
     def convolution(self, v, x):
         rng = self.rng
         if x.dim() < 2 or x.dim() > 5 or not x.numel():
@@ -62,6 +74,8 @@ class _ProductWriter(Writer):
             weight = self.operand(f"[{v}.shape[{channels}], {outputs}, *{taps}]")
             return f"F.conv_transpose{rank}d({v}.float(), {weight}, {settings})"
         weight = self.operand(f"[{outputs * groups}, {v}.shape[{channels}] // {groups}, *{taps}]")
+        if rng.random() < 0.3:  # Both are dequantized, so the sums are of bytes.
+            v, weight = f"({self.codes(v)}.float() - {rng.randint(-1, 1)})", f"({self.codes(weight)}.float() * 2)"
         return f"F.conv{rank}d({v}.float(), {weight}, {settings})"
 
     def attention(self, v, x):

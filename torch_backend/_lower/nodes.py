@@ -1,6 +1,7 @@
 """What kind of op a node of an ATen graph is."""
 
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch_backend._ops.usage import used_groups
 
 _NAMES = """
     mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation _weight_int8pack_mm _fft_r2c
-    _fft_c2r
+    _fft_c2r _weight_int4pack_mm_for_cpu
 """.split()
 _OURS = (random_seed, used_groups)
 _PARTS = ("convolution", "attention")
@@ -55,6 +56,15 @@ def reads_a_number(node: fx.Node) -> bool:
 
 def sees_storage(node: fx.Node) -> bool:
     return packet_of(node) in _SEE_STORAGE
+
+
+def escaping_nodes(nodes: Sequence[fx.Node], outputs: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes whose memory one of the `outputs` shares, so that their layout is not ours to choose."""
+    found = set(outputs)
+    for node in reversed(nodes):
+        if (node in found and (is_view(node) or node.target is operator.getitem)) or sees_storage(node):
+            found |= set(node.all_input_nodes[:1])
+    return found
 
 
 def _name(op: Any) -> tuple[str, str]:

@@ -24,6 +24,7 @@ from torch_backend._lower.library.freezing import Freezer
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.miniature import operand_format
 from torch_backend._lower.nodes import (
+    escaping_nodes,
     is_library,
     is_view,
     op_of,
@@ -109,17 +110,9 @@ class _Translator:
         self.overrides: frozenset[Override] = outer.overrides if outer else overrides()
         self.mutations: list[tuple[View, View]] = []
         self.sees_storage = any(map(sees_storage, self.nodes))
-        self.escaping = self._escaping()
+        self.escaping = escaping_nodes(self.nodes, {*self.nodes[-1].all_input_nodes} - {*only_saved(self.nodes[-1])})
         weights = [self.placeholders[n] for n in sorted(frozen)]
         self.freezer = Freezer(self.builder, self.nodes, weights, self.escaping, self.values)
-
-    def _escaping(self) -> set[fx.Node]:
-        """The nodes whose memory an output shares, so that their layout is not ours to choose."""
-        found = set(self.nodes[-1].all_input_nodes) - set(only_saved(self.nodes[-1]))
-        for node in reversed(self.nodes):
-            if (node in found and (is_view(node) or node.target is operator.getitem)) or sees_storage(node):
-                found |= set(node.all_input_nodes[:1])
-        return found
 
     def run(self, saved: Orders | None) -> Translation:
         inputs = [self.builder.name("a") for _ in self.placeholders]

@@ -26,6 +26,7 @@ _FORMS: dict[Any, Any] = {
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_backward,
 }
+_INT4_GROUPS = (32, 64, 128, 256)
 _TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -42,6 +43,14 @@ def is_valid(node: fx.Node, args: Any) -> bool:
         x, weight, scales = args
         is_dense = all(arg.meta["val"].is_contiguous() for arg in node.all_input_nodes)
         return is_dense and (weight.dtype, scales.dtype, scales.shape) == (torch.int8, x.dtype, weight.shape[:1])
+    if node.target is aten._int_mm.default:
+        return True
+    if node.target is aten._weight_int4pack_mm_for_cpu.default:
+        x, weight, group, scales = args
+        if not all(arg.meta["val"].is_contiguous() for arg in node.all_input_nodes if arg is not node.args[2]):
+            return False
+        fits = group in _INT4_GROUPS and x.shape[1] == 2 * weight.shape[1] and x.shape[1] % group == 0
+        return fits and (scales.dtype, scales.shape) == (x.dtype, (x.shape[1] // group, weight.shape[0], 2))
     if len({arg.dtype for arg in args if isinstance(arg, View)}) > 1:
         return False
     if node.target in (aten.addmm.default, aten.baddbmm.default):

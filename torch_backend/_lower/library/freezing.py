@@ -13,9 +13,12 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from torch_backend._ir.graph import EagerCall, FusedGraph, GraphSignature, Opaque
+from torch_backend._ir.view import View
 from torch_backend._lower.builder import Builder
+from torch_backend._lower.dequantized import BYTES
+from torch_backend._lower.nodes import is_view
 from torch_backend._lower.table import aten
-from torch_backend._ops.narrow import quantize_weight
+from torch_backend._ops.narrow import narrow_product, quantize_weight
 
 
 class Freezer:
@@ -29,9 +32,18 @@ class Freezer:
     ) -> None:
         self._builder, self._values = builder, values
         self._constant = constant_nodes(nodes, weights, escaping)
+        self._widened = _widened(self._constant)
 
     def holds(self, node: Any) -> bool:
-        return node in self._constant
+        return node in self._constant and node not in self._widened
+
+    def leaves_narrow(self, node: Any) -> bool:
+        """Whether it depends on weights alone, but is computed in each call because it is wider than they are."""
+        return node in self._widened
+
+    def node_of(self, view: View) -> fx.Node | None:
+        """If the view is a weight, or a result that is kept."""
+        return next((node for node in self._constant if self._values.get(node) is view and self.holds(node)), None)
 
     def once(self, target: Any, args: Any, kwargs: Any, example: Any = None) -> Any:
         """The value of a call whose arguments hold only constant nodes."""
@@ -70,6 +82,46 @@ def constant_nodes(
     return found
 
 
+def _widened(constant: Collection[fx.Node]) -> set[fx.Node]:
+    """Those that would be kept in more bytes than the weights that they come from, and the unpacking before them.
+
+    A wide step towards a narrow result is not among them, since only that result is kept.
+    """
+    sources = _sources(constant)
+    found: set[fx.Node] = set()
+    read_in_each_call: set[fx.Node] = set()
+    for node in reversed(sources):
+        # What `precision` asks for is kept, whatever its size.
+        users = [user for user in node.users if user.target is not narrow_product]
+        if any(x in found or x not in sources or (is_view(x) and x in read_in_each_call) for x in users):
+            read_in_each_call.add(node)
+        example, weights = node.meta["val"], sources[node]
+        if node in weights or node not in read_in_each_call or all(x.meta["val"].dim() < 2 for x in weights):
+            continue
+        growth = _bytes(node) - sum(map(_bytes, weights))
+        unpacks = growth == 0 and example.dtype in BYTES and not is_view(node) and not found.isdisjoint(users)
+        if growth > 0 or unpacks:
+            found.add(node)
+    for node in sources:
+        if is_view(node) and node.all_input_nodes[0] in found:
+            found.add(node)
+    return found
+
+
+def _sources(constant: Collection[fx.Node]) -> dict[fx.Node, set[fx.Node]]:
+    """The weights that each node comes from. Codes that the graph makes of a wider weight count as one."""
+    sources: dict[fx.Node, set[fx.Node]] = {}
+    for node in constant:
+        weights = {weight for each in node.all_input_nodes for weight in sources[each]}
+        is_codes = getattr(node.meta["val"], "dtype", None) in BYTES and _bytes(node) < sum(map(_bytes, weights))
+        sources[node] = {node} if is_codes or not weights else weights
+    return sources
+
+
+def _bytes(node: fx.Node) -> int:
+    return sum(x.numel() * x.itemsize for x in tree_leaves(node.meta["val"]))
+
+
 def _is_static(node: fx.Node) -> bool:
     example = node.meta.get("val")
     if (
@@ -88,7 +140,7 @@ def _can_be_watched(weight: fx.Node) -> bool:
 
 
 def _is_worth_keeping(node: fx.Node) -> bool:
-    """A repeatable ATen op whose result is no larger than what it reads."""
+    """A repeatable ATen op whose result has no more elements than what it reads."""
     op = node.target
     if op is quantize_weight or (op is operator.getitem and node.all_input_nodes[0].target is quantize_weight):
         return True

@@ -27,6 +27,7 @@ class ChoiceTuning:
     least_trimmed_keys: int = 512  # From which it repays a call to find how many of them a mask shows.
     least_amx_rows: int = 64  # From which the library's matrix unit repays a call, and an epilogue of its own.
     least_packed_rows: int = 12  # From which frozen weights are packed. Fewer rows stream them as they are.
+    least_int4_rows: int = 9  # Of bfloat16. For fewer, torch's kernel unpacks its own nibbles faster.
     least_repacked_rows: int = 256  # From which a convolution's live weights are packed again in every call.
 
 

@@ -14,7 +14,9 @@ from torch_backend._lower.formulas.windows import Sliding, slidings
 from torch_backend._lower.library.convolutions import is_stencil, stencil
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster, winograd_wins
+from torch_backend._lower.products.frozen_codes import widened_from_panels
 from torch_backend._lower.products.packing import for_winograd, in_panels, panel_width, permuted, stored
+from torch_backend._lower.products.quantized import quantized_product
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._symbolic.index import Extent, Ix, hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides, indices_over, only_axes
@@ -33,10 +35,23 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
     windows = slidings(x.rank - 2, weight.shape[2:], stride, padding, dilation)
     if transposed:
         sums = transposed_convolution(site, x, weight, shape, windows, groups)
+    elif quantized := _in_integers(site, x, weight, shape, windows, groups):
+        sums = quantized
     else:
         node: Any = site.node.args[1]
-        sums = correlate(site, x, weight, shape, windows, groups, node if site.freezer.holds(node) else None)
+        frozen = node if site.freezer.holds(node) else None
+        sums = correlate(site, x, weight, shape, windows, groups, frozen, site.freezer.leaves_narrow(node))
     return finished(sums, x.dtype, bias and bias.reindexed(shape, lambda i: i[1:2]))
+
+
+def _in_integers(
+    site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int
+) -> View | None:
+    cpu_of(site, x.dtype)
+    order = channels_last(x.rank)
+    operands = permuted(x, order), permuted(weight, order), tuple(shape[dim] for dim in order)
+    sums = quantized_product(site, *operands, windows, groups)
+    return sums and permuted(sums, (0, x.rank - 1, *range(1, x.rank - 1)))
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -59,9 +74,16 @@ def _padded(x: View, shape: Shape, windows: Sequence[Sliding]) -> View:
 
 
 def correlate(
-    site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int, frozen: fx.Node | None
+    site: Site,
+    x: View,
+    weight: View,
+    shape: Shape,
+    windows: Sequence[Sliding],
+    groups: int,
+    frozen: fx.Node | None,
+    is_kept_narrow: bool = False,
 ) -> View:
-    """`frozen` is the weight's node, if it is."""
+    """`frozen` is the weight's node, if it is. One that `is_kept_narrow` is widened from frozen tensors."""
     target, (outputs, inputs, *taps) = cpu_of(site, x.dtype), weight.shape
     rows, per_group = hint(shape[0] * product(shape[2:])), outputs // groups
     is_static = all(isinstance(n, int) for w in windows for n in (w.size, w.stride, w.dilation))
@@ -86,7 +108,10 @@ def correlate(
     require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
     order = channels_last(x.rank)
     packs = rows >= CHOICE.least_packed_rows if frozen else product(taps) != 1 and rows >= CHOICE.least_repacked_rows
-    kernel = in_panels(site, weight, order, width or per_group, frozen) if packs else permuted(weight, order)
+    if width and is_kept_narrow:
+        kernel = widened_from_panels(site, permuted(weight, order), width)
+    else:
+        kernel = in_panels(site, weight, order, width or per_group, frozen) if packs else permuted(weight, order)
     if groups == 1 and hint(inputs) < target.lanes and x.rank > 3 and product(taps) != 1:
         # With the pad and few channels in memory, the taps along a row are one contiguous run.
         pixels = permuted(padded, order)

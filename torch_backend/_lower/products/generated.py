@@ -10,10 +10,12 @@ from torch import fx
 from torch_backend._choices import Picks, chosen, picking
 from torch_backend._ir.expr import const
 from torch_backend._ir.graph import Opaque, leaves
-from torch_backend._ir.view import computed
+from torch_backend._ir.view import View, computed
+from torch_backend._lower.dequantized import dequantized
 from torch_backend._lower.library.forms import is_valid, may_be_empty
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import scaled_dot_product
+from torch_backend._lower.products.byte_sums import integer_matrices
 from torch_backend._lower.products.correlations import convolution
 from torch_backend._lower.products.gradients import convolution_gradients
 from torch_backend._lower.products.matrices import (
@@ -21,6 +23,7 @@ from torch_backend._lower.products.matrices import (
     added_times_vector,
     multiplied,
     times_vector,
+    with_int4_weights,
     with_int8_weights,
 )
 from torch_backend._lower.products.narrowed import narrowed_product
@@ -39,6 +42,8 @@ GENERATED: dict[Any, Any] = {
     aten.dot.default: times_vector,
     aten.addmv.default: added_times_vector,
     aten._weight_int8pack_mm.default: with_int8_weights,
+    aten._weight_int4pack_mm_for_cpu.default: with_int4_weights,
+    aten._int_mm.default: integer_matrices,
     narrow_product: narrowed_product,
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_gradients,
@@ -57,7 +62,9 @@ def generated(site: Site, forms: Forms | None) -> Any:
         raise Rejected("an operand is empty, is not a dense tensor, or is one that eager may refuse")
     if not all(isinstance(kwargs.get(name, 1), int | float) for name in ("alpha", "beta")) or kwargs.get("alpha") == 0:
         raise Rejected("its factors are symbolic or zero")
-    with picking(forms(site)) if forms else contextlib.nullcontext():
+    # A trial would time a product of floats, and know nothing of the codes.
+    has_codes = forms and sum(isinstance(leaf, View) and dequantized(leaf) is not None for leaf in given) > 1
+    with picking(forms(site)) if forms and not has_codes else contextlib.nullcontext():
         if chosen("library", False, [True]):
             raise Rejected("the library was timed as faster")
         return GENERATED[node.target](site, *args, **kwargs)

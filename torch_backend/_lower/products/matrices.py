@@ -4,15 +4,25 @@ from typing import Any
 
 import torch
 
+from torch_backend._choices import chosen
+from torch_backend._ir.expr import Expr, apply
+from torch_backend._ir.products import nibble
 from torch_backend._ir.tiles import fastest_tile
-from torch_backend._ir.view import View, computed
+from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import chained, written_out
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
+from torch_backend._lower.products.frozen_codes import widened_from_panels
 from torch_backend._lower.products.packing import in_panels, panel_width, permuted
+from torch_backend._lower.products.quantized import quantized_product
 from torch_backend._lower.products.sums import finished, summed
+from torch_backend._ops.narrow import NIBBLE_ZERO
 from torch_backend._symbolic.index import hint, product
+from torch_backend._symbolic.layout import unflatten
 from torch_backend._target import CpuTarget
+from torch_backend.errors import Rejected
+
+_INT4_BLOCKS = {"AVX512": 64, "AVX2": 32}  # Outputs that torch packs together, by the kernels that it runs.
 
 
 def multiplied(site: Site, a: View, b: View) -> View:
@@ -43,17 +53,43 @@ def with_int8_weights(site: Site, x: View, weight: View, scales: View) -> View:
     return computed(sums.shape, x.dtype, lambda i: sums[i] * scales[i[1:]])
 
 
+def with_int4_weights(site: Site, x: View, packed: View, group: int, scales: View) -> View:
+    """Torch packs a block of outputs for each input: its first half in the low nibbles, and the rest in the high."""
+    cpu_of(site, x.dtype)
+    (rows, depth), outputs = x.shape, packed.shape[0]
+    block = _INT4_BLOCKS.get(torch.backends.cpu.get_cpu_capability())
+    if block is None or not isinstance(outputs, int) or not isinstance(depth, int) or outputs % block:
+        raise Rejected("torch packs these weights in a layout that kernels do not read")
+    if x.dtype == torch.bfloat16 and hint(rows) < CHOICE.least_int4_rows and chosen("estimate", True, [False]):
+        raise Rejected("the library should be faster for so few rows")
+    half = block // 2
+
+    def factors(i: Indices, k: Indices) -> tuple[Expr, Expr]:
+        (row, output), (term,) = i, k
+        byte = packed[unflatten((output // block * depth + term) * half + output % half, packed.shape)]
+        code = nibble(byte, output % block // half) - NIBBLE_ZERO
+        scale, zero = (scales[term // group, output, n].to(torch.float32) for n in range(2))
+        return x[row, term], apply("fma", code.to(torch.float32), scale, zero)
+
+    return finished(summed((rows, outputs), [depth], factors), x.dtype)
+
+
 def _sums(site: Site, a: View, b: View) -> View:
     target, (*batch, rows, depth), columns = cpu_of(site, a.dtype), a.shape, b.shape[-1]
     shape, node = (*batch, rows, columns), site.node.args[-1]
+    if not batch and (quantized := quantized_product(site, a, permuted(b, (1, 0)), shape)):
+        return quantized
     require_faster(target, a.dtype, hint(rows), hint(columns), hint(depth), hint(product(batch)))
     if (batch or rows != 1) and columns != 1 and (attention := written_out(site, a, b) or chained(site, a, b)):
         return attention
     if _may_round(a.dtype, target) and hint(rows) >= CHOICE.least_packed_rows:
         a, b = (computed(x.shape, torch.bfloat16, x.__getitem__) for x in (a, b))
     width = panel_width(columns, target)
-    if not batch and width and site.freezer.holds(node) and hint(rows) >= CHOICE.least_packed_rows:
-        b = permuted(in_panels(site, b, (1, 0), width, node), (1, 0))  # type: ignore[arg-type]
+    if not batch and width and hint(rows) >= CHOICE.least_packed_rows:
+        if site.freezer.holds(node):
+            b = permuted(in_panels(site, b, (1, 0), width, node), (1, 0))  # type: ignore[arg-type]
+        elif site.freezer.leaves_narrow(node):
+            b = permuted(widened_from_panels(site, permuted(b, (1, 0)), width), (1, 0))
     return summed(shape, [depth], lambda i, k: (a[(*i[:-1], *k)], b[(*i[:-2], *k, i[-1])]))
 
 
