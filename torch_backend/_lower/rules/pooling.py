@@ -16,6 +16,7 @@ import torch
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, const, identity, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._lower.dequantized import dequantized
 from torch_backend._lower.formulas.positions import position_type
 from torch_backend._lower.formulas.taps import combined, provided, unrolled
 from torch_backend._lower.formulas.windows import Windows, adaptive, gathered, slidings, tap_of
@@ -134,7 +135,15 @@ def max_pool(
     dilation: Shape = (1,),
     ceil_mode: bool = False,
 ) -> tuple[View, View]:
-    return _max_pool(outs[0], x, slidings(rank, size, stride, padding, dilation, ceil_mode))
+    dims = slidings(rank, size, stride, padding, dilation, ceil_mode)
+    values, positions = _max_pool(outs[0], x, dims)
+    # A dilated window may hold nothing but padding, which no code stands for.
+    if (parts := dequantized(x)) and parts.keeps_order and all(dim.dilation == 1 for dim in dims):
+        codes, first = _max_pool(outs[0], parts.codes, dims)[0], (0,) * x.rank
+        values = computed(
+            codes.shape, x.dtype, lambda i: (codes[i].to(x.dtype) - parts.zero[first]) * parts.scale[first]
+        )
+    return values, positions
 
 
 @_by_rank("max_pool{}d_with_indices_backward")
