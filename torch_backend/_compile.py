@@ -17,6 +17,7 @@ from torch_backend._ir.executable import Executable, Launched
 from torch_backend._ir.graph import BoundKernel, EagerCall, FusedGraph, FusedKernel
 from torch_backend._ir.program import Program
 from torch_backend._lower.precision import narrow
+from torch_backend._lower.repeats import share_repeated_codes
 from torch_backend._lower.saved import Orders
 from torch_backend._lower.translate import Translation, translate
 from torch_backend._observe import log, progress, stages
@@ -77,6 +78,7 @@ def generate_graph(
     if context.options.precision != "float32" and frozen:
         inputs = module.graph.find_nodes(op="placeholder")
         narrow(module, [inputs[n] for n in sorted(frozen)], context.options)
+    share_repeated_codes(module)
     log.stage("ATen graph", lambda: module.print_readable(print_output=False, include_stride=True))
     progress.doing(f"fusing {len(module.graph.nodes)} ops")
 
