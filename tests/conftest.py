@@ -7,7 +7,7 @@ from support import DEVICE
 
 from torch_backend import _target
 from torch_backend._lower.products.choice import CHOICE
-from torch_backend._target import CpuTarget, cpu_target_names, target_for
+from torch_backend._target import CpuTarget, can_run, cpu_target_names, target_for
 
 
 def pytest_addoption(parser):
@@ -30,6 +30,14 @@ def fresh_state():
 @pytest.fixture(params=["neon", "generic"] if "neon" in cpu_target_names() else ["avx512", "avx2", "generic"])
 def cpu_target(request, monkeypatch):
     if request.param not in cpu_target_names():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    monkeypatch.setenv("RESTRIDE_TARGET", request.param)
+    return request.param
+
+
+@pytest.fixture(params=["avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic"])
+def any_target(request, monkeypatch):
+    if not can_run(request.param):
         pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param

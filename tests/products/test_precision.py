@@ -17,14 +17,6 @@ from torch_backend._target import can_run
 pytestmark = MARKS
 
 
-@pytest.fixture(params=["avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic"])
-def any_target(request, monkeypatch):
-    if not can_run(request.param):
-        pytest.skip(f"this CPU cannot run {request.param}")
-    monkeypatch.setenv("RESTRIDE_TARGET", request.param)
-    return request.param
-
-
 def plainly(record, weights, *inputs):
     """The rewritten graph in eager. Its arguments are known by their shapes."""
     module, given = record.graphs[-1].module, [*weights, *inputs]

@@ -33,6 +33,7 @@ from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.modes import amend_autograd_function
 from torch_backend._capture.overlap import entangled, watch_for
 from torch_backend._capture.partition import partition
+from torch_backend._capture.pt2e import pt2e_decompositions
 from torch_backend._capture.reach import masking_unused_outputs
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Compiled, compile_graph
@@ -106,7 +107,7 @@ class Capture:
             fw_compiler=functools.partial(self._compile_forward, "forward"),
             bw_compiler=self._hold_backward,
             partition_fn=functools.partial(partition, examples),
-            decompositions=DECOMPOSITIONS,
+            decompositions=DECOMPOSITIONS | pt2e_decompositions(),
             keep_inference_input_mutations=True,
         )
         try:

@@ -47,6 +47,12 @@ def _is_torchs_own(name: str, key: str) -> bool:
     return bool(place and place[1].startswith(_TORCH) and place[1] != f"{_TORCH}library.py")
 
 
+def has_only_torchs_kernel(op: torch._ops.OpOverload) -> bool:
+    """For an op that torch defines in Python, with one kernel for all devices."""
+    has_others = any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in ("CPU", "CUDA"))
+    return not has_others and _is_torchs_own(op.name(), "CompositeExplicitAutograd")
+
+
 def may_reach(op: Any, replaced: Collection[Override]) -> bool:
     """Whether eager may run one of the `replaced` kernels for `op`. One with no kernel of its own calls others."""
     packets = {each.op.overloadpacket for each in replaced if each.is_device_kernel}
