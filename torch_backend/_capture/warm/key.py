@@ -22,7 +22,9 @@ from torch.nn import attention
 from torch.utils._pytree import tree_leaves
 
 from torch_backend._capture.kept_weights import KEPT
+from torch_backend._capture.pt2e import is_torchs_pt2e_op
 from torch_backend._capture.warm.size_guards import SizeGuards, spelled
+from torch_backend._capture.warm.subclasses import code_behind, is_known_subclass, plain_data
 from torch_backend._capture.warm.torch_functions import torch_functions
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options
@@ -59,6 +61,7 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], options: Options, g
         environment(options),
         *gpus(module),
         *_inputs(inputs, examples),
+        *code_behind({type(x) for x in inputs if is_known_subclass(type(x))}),
         *guards.assumed(),
         *_nodes(module),
     )
@@ -84,6 +87,7 @@ def environment(options: Options) -> str:
     cuda, mkldnn, cudnn = torch.backends.cuda, torch.backends.mkldnn, torch.backends.cudnn
     state = [
         *(builder(), processor(), target_for(torch.device("cpu")), os.environ.get("CXX"), options),
+        torch.backends.cpu.get_cpu_capability(),  # It settles how torch packs weights of four bits.
         options.max_autotune and tuning_seconds(),
         *(torch.compiler.config.cache_key_tag, torch.get_default_dtype(), [mode.device for mode in modes]),
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_view_replay_enabled()),
@@ -107,9 +111,23 @@ def _settings(config: Any) -> Iterator[str]:
             yield f"{name}={_text(value, {})}"
 
 
+def _unwrapped(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each input with its traced value. A known subclass gives its description, and then the tensors inside it."""
+    for given, x in zip(inputs, examples, strict=True):
+        if not is_known_subclass(type(given)) or type(x) is not type(given):
+            yield given, x
+            continue
+        names, data = given.__tensor_flatten__()
+        layout = *x.shape, *x.stride(), x.storage_offset(), given.dtype, given.device
+        traits = given.requires_grad, given.is_leaf, given.is_inference(), isinstance(given, torch.nn.Parameter)
+        static = getattr(given, "_dynamo_static_input_type", None)
+        yield None, (type(given).__name__, layout, traits, static, names, plain_data(data))
+        yield from _unwrapped(*([getattr(outer, name) for name in names] for outer in (given, x)))
+
+
 def _inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
     first: dict[Any, int] = {}  # The first input that is this tensor, has this base, or has this memory.
-    for n, (given, x) in enumerate(zip(inputs, examples, strict=True)):
+    for n, (given, x) in enumerate(_unwrapped(inputs, examples)):
         if not isinstance(x, torch.Tensor):
             yield _text(x, {})
             continue
@@ -172,7 +190,9 @@ def _items(x: Any) -> Any:
 
 
 def _callee(target: Any) -> str:
-    """A method goes by its name. It is looked up each time, since a program can replace it."""
+    """A method goes by its name. It is looked up each time, since a program can replace it or register a kernel."""
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and is_torchs_pt2e_op(target):
+        return f"ops.{target}"
     return _function(inspect.getattr_static(torch.Tensor, target, None) if isinstance(target, str) else target)
 
 

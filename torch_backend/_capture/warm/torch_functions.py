@@ -51,9 +51,7 @@ def _origin(function: Any) -> str | None:
     if isinstance(function, types.MethodType | torch.nn.Module):  # Its name does not tell its object's state.
         return None
     if isinstance(function, types.FunctionType):
-        file = function.__code__.co_filename
-        is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" + os.sep not in file
-        if not (file.startswith(_TORCH) or is_standard or file == typing_extensions.__file__):
+        if not is_fixed_source(function.__code__.co_filename):
             return None
     elif not _comes_with_torch(function):
         return None
@@ -61,6 +59,12 @@ def _origin(function: Any) -> str | None:
     inner = _origin(wrapped) if callable(wrapped) else ""
     name = getattr(function, "__qualname__", type(function).__name__)
     return None if inner is None else f"{getattr(function, '__module__', '')}.{name} {inner}"
+
+
+def is_fixed_source(file: str) -> bool:
+    """Whether it is part of torch or of Python."""
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" + os.sep not in file
+    return file.startswith(_TORCH) or is_standard or file == typing_extensions.__file__
 
 
 def _comes_with_torch(x: Any) -> bool:
