@@ -222,3 +222,10 @@ def test_a_library_op_has_its_reason_and_a_kernel_may_finish_it():
     report = explain(lambda x: torch.addmm(x[0], x, x).relu(), torch.eye(128, dtype=torch.float64))
     assert report.kernels[-1].ops[-2:] == ["addmm_tail", "relu"]
     assert "aten.addmm.default: products are generated only in float32" in " ".join(str(report).split())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_old_quantized_modules_are_shown_the_way_out():
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(8, 8)))
+    (cut,) = explain(model, torch.randn(3, 8, device="cpu")).graph_breaks
+    assert "torch.ao" in cut.reason and "precision" in cut.advice and "torchao" in cut.advice

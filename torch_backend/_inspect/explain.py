@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,14 @@ from torch_backend._observe.lines import users_line
 from torch_backend._options import parse
 
 _RECOMPILES = 256  # The user's own entries in Dynamo's caches must not use up our turn.
+_OLD_QUANTIZED_MODULES = tuple(
+    os.path.join(os.path.dirname(torch.__file__), "ao", "nn", *folders, "quantized", "")
+    for folders in ((), ("intrinsic",), ("sparse",))
+)
+_OLD_QUANTIZATION = (
+    "Dynamo cannot trace the quantized modules of torch.ao",
+    'compile the float model with options={"precision": "int8"}, or quantize it with torchao',
+)
 
 
 def explain(
@@ -138,7 +147,9 @@ def _noting_graph_breaks() -> Iterator[list[GraphBreak]]:
     by_place: dict[Any, GraphBreak] = {}  # A break in an inner function is met again by each frame above it.
     for message, stack in causes:
         line = users_line(stack)
-        by_place.setdefault(line or message, GraphBreak(*_condensed(message), [line] if line else []))
+        is_old_quantized = any(file.startswith(_OLD_QUANTIZED_MODULES) for file, _ in stack)
+        explanation = _OLD_QUANTIZATION if is_old_quantized else _condensed(message)
+        by_place.setdefault(line or message, GraphBreak(*explanation, [line] if line else []))
     found += by_place.values()
 
 
