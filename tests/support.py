@@ -3,13 +3,14 @@
 import os
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_backend._capture.capture import capture
-from torch_backend._options import parse
+from torch_backend._capture.warm import recall
+from torch_backend.backend import restride
 
 DEVICE = os.environ.get("RESTRIDE_TEST_DEVICE", "cpu")
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -45,18 +46,27 @@ class Record:
         return whole + [(str(r.node.target), r.reason) for r in refusals if not r.is_library]
 
 
-def compile_recorded(fn, dynamic=None, options=None, **kwargs):
-    """A compiled `fn`, and the record that its calls fill."""
+def compile_recorded(fn, dynamic=None, options=None, read_back=False, **kwargs):
+    """A compiled `fn`, and the record that its calls fill. With `read_back`, what runs is what the cache holds."""
     record = Record()
 
     def backend(module, inputs):
         tensors = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
         if DEVICE != "cpu" and all(x.is_cpu for x in tensors):
             pytest.skip("it never leaves the CPU")
-        return capture(module, inputs, parse(None, options), record.outcomes.append)
+        with mock.patch.object(recall, "store", wraps=recall.store) as store:
+            function = restride(module, inputs, options=options, _observe=record.outcomes.append)
+        return (read_back and store.called and stored_function(store.call_args.args[0], module)) or function
 
     torch._dynamo.reset()
     return torch.compile(fn, backend=backend, dynamic=dynamic, **kwargs), record
+
+
+def stored_function(key, module):
+    """None for a graph in AOTAutograd's bundle, which is slow to read. `tests/warm/` reads those."""
+    entry = recall.fetch(key)
+    is_plain = entry and isinstance(entry.captured.body, tuple)
+    return entry.captured.revived(None, lambda: module) if is_plain else None
 
 
 def tensors_in(tree):
@@ -117,7 +127,7 @@ def agrees_on_calls(fn, calls, *, dynamic=None, fused=True, tolerance=None, opti
 
     With `fused`, nothing but library ops may be left to eager. A warning of ours is an error.
     """
-    compiled, record = compile_recorded(fn, dynamic, {"strict": fused} | (options or {}))
+    compiled, record = compile_recorded(fn, dynamic, {"strict": fused} | (options or {}), read_back=True)
     with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=64):
         warnings.filterwarnings("error", message="restride")
         for args in calls:

@@ -1,7 +1,7 @@
 """The entry point that `torch.compile(backend="restride")` finds."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -12,14 +12,22 @@ from torch_backend._capture.warm import shipping
 from torch_backend._capture.warm.recall import recall
 from torch_backend._options import parse
 
+if TYPE_CHECKING:
+    from torch_backend._capture.capture import Observer
+
 
 def restride(
-    module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    _observe: "Observer | None" = None,
 ) -> Callable[..., Any]:
     chosen = parse(mode, options)
     skip_if_streams_change(module, chosen)
     ahead_of_time = config.force_autograd_cache  # As `aot_compile` sets it.
-    function, captured = recall(module, inputs, chosen, snapshot=ahead_of_time)
+    function, captured = recall(module, inputs, chosen, snapshot=ahead_of_time, observe=_observe)
     if captured and torch._dynamo.config.caching_precompile:
         shipping.offer_to_precompile(module, captured, chosen)
     return shipping.Shippable(function, lambda: shipping.pack(module, captured, chosen)) if ahead_of_time else function

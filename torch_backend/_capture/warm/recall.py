@@ -31,6 +31,7 @@ from torch_backend._runtime.script import Run
 
 if TYPE_CHECKING:
     from torch_backend._capture.bundle import HeldBackward
+    from torch_backend._capture.capture import Observer
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SLOTS = 32  # Compilations of one graph under different guards. Further ones replace the last.
@@ -46,15 +47,22 @@ class _Remembered:
 
 
 def recall(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options, snapshot: bool = False
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    snapshot: bool = False,
+    observe: "Observer | None" = None,
 ) -> tuple[Callable[..., Any], Captured | None]:
-    """The function, and its data if that has a key. A `snapshot` gets data even without one."""
+    """The function, and its data if that has a key. A `snapshot` gets data even without one.
+
+    `observe` is shown each graph's stages, so with it the cache is written but not read.
+    """
     rejoin_lerps(module)
     start, guards, key, slot = time.perf_counter(), SizeGuards(), None, 0
-    later = functools.partial(recall_backward, lambda: module, options)
+    later = functools.partial(recall_backward, lambda: module, options, observe=observe)
     try:
         key = graph_key(module, inputs, options, guards) if _may_cache(options) else None
-        for slot in range(_SLOTS if key else 0):  # noqa: B007
+        for slot in range(_SLOTS if key and not observe else 0):  # noqa: B007
             if (entry := fetch(make_key(f"{key} {slot}"))) is None:
                 break
             if not guards.hold(entry.guards):
@@ -78,7 +86,7 @@ def recall(
             floats = frozenset(TensorifyState.force_specializations)
             store(make_key(f"{key} {slot}"), _Remembered(added, captured, floats))
 
-    capture = Capture(module, inputs, options, later=later if key or snapshot else None)
+    capture = Capture(module, inputs, options, observe or _ignore, later=later if key or snapshot else None)
     try:
         with _collecting_rarely():
             function = capture.function()
@@ -102,24 +110,30 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def recall_backward(source: LazyModule, options: Options, held: "HeldBackward") -> tuple[Executable | None, Run]:
+def recall_backward(
+    source: LazyModule, options: Options, held: "HeldBackward", observe: "Observer | None" = None
+) -> tuple[Executable | None, Run]:
     """It has a key of its own, since a process may run the forward graph alone."""
     key = None
     try:
         if _may_cache(options):
             digest = hashlib.sha256(held.pickled_graph).hexdigest()
             key = make_key(environment(options), *gpus(source()), digest, repr(held.orders))
-            if executable := fetch(key):
+            if not observe and (executable := fetch(key)):
                 return executable, link(executable)
     except Exception as error:
         log.logger.info("restride: a backward graph is not read from the cache: %s", error)
 
     from torch_backend._capture.capture import compile_backward
 
-    executable, run = compile_backward(source, options, lambda outcome: None, held)
+    executable, run = compile_backward(source, options, observe or _ignore, held)
     if key and executable:
         store(key, executable)
     return executable, run
+
+
+def _ignore(outcome: object) -> None:
+    pass
 
 
 def _may_cache(options: Options) -> bool:
