@@ -1,17 +1,39 @@
 import dataclasses
+import gc
+import os
 import uuid
+
+# OpenMP reads it as torch loads. Threads that spin would take the cores of the other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
+from rotation import left_for_long
 from support import DEVICE
+from torch.compiler._cache import CacheArtifactManager
 
 from torch_backend import _target
 from torch_backend._lower.products.choice import CHOICE
+from torch_backend._runtime import build
 from torch_backend._target import CpuTarget, cpu_target_names, target_for
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the whole of the sampled and randomized tests")
+    parser.addoption("--long", action="store_true", help="run the whole of the sampled, rotated and randomized tests")
+
+
+@pytest.hookimpl(trylast=True)  # After -k and -m, so that what they choose is what rotates.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        left = left_for_long(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in left])
+        items[:] = [item for item in items if item not in left]
+
+
+def pytest_collection_finish():
+    """Or the garbage collector would spend a tenth of the time going through what torch has imported."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture
@@ -23,14 +45,22 @@ def long(request):
 def fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    CacheArtifactManager.clear()  # It holds on to every graph that was stored.
     with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):  # Tests patch the compiler, which no key sees.
         yield
 
 
-@pytest.fixture(params=["neon", "generic"] if "neon" in cpu_target_names() else ["avx512", "avx2", "generic"])
+@pytest.fixture(autouse=True)
+def cheap_builds(request, monkeypatch, long):
+    """One file to a graph, since the other cores are busy, and -O1, which takes half the time of -O2."""
+    if not request.node.get_closest_marker("usual_build"):
+        monkeypatch.setattr(build, "usable_cores", lambda: 1)
+        if not (long or request.node.get_closest_marker("optimized")):
+            monkeypatch.setattr(build, "_CPU_FLAGS", (*build._CPU_FLAGS, "-O1"))
+
+
+@pytest.fixture(params=cpu_target_names()[::-1])
 def cpu_target(request, monkeypatch):
-    if request.param not in cpu_target_names():
-        pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param
 

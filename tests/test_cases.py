@@ -8,7 +8,7 @@ from support import DEVICE, agrees_on_calls
 
 from torch_backend._target import cpu_target_names
 
-TARGETS = ("avx512", "avx2", "generic", "neon", "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
+TARGETS = (*cpu_target_names(), "cuda-emulator") if DEVICE == "cpu" else (DEVICE,)
 CASES = {
     name: case
     for module in (cases_degenerate, cases_reported, cases_jobs)
@@ -16,11 +16,11 @@ CASES = {
 }
 
 
+@pytest.mark.optimized
+@pytest.mark.rotated("target")
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, target, monkeypatch):
-    if not target.startswith("cuda") and target not in cpu_target_names():
-        pytest.skip(f"this CPU cannot run {target}")
     if DEVICE == "cpu":
         monkeypatch.setenv("RESTRIDE_TARGET", target)
     fn, calls, *options = CASES[name]()

@@ -9,6 +9,8 @@ from support import compile_recorded
 ULPS = {"exp": 2, "tanh": 0.502, "erf": 7.1}
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 3e38, -3e38, 200.0, -200.0]
 
+pytestmark = pytest.mark.optimized
+
 
 def fused(fn, *args):
     compiled, record = compile_recorded(fn, dynamic=False, options={"strict": True})

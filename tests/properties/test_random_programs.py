@@ -11,6 +11,8 @@ from torch_backend._target import cpu_target_names
 
 TARGETS = ("avx512", "avx2", "generic", "cuda-emulator", "neon")
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture(params=TARGETS)
 def seeds(request, monkeypatch, long):

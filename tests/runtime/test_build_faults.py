@@ -16,6 +16,8 @@ from torch_backend._runtime import cpu, ninja, toolchain
 from torch_backend._runtime.cache import Cache
 from torch_backend.errors import BuildError
 
+pytestmark = pytest.mark.usual_build
+
 
 def ends(pid_file):
     """Whether the process that wrote the file is gone, once a signal has had time to arrive."""

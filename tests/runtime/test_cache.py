@@ -14,7 +14,7 @@ from build_support import add_to_100, folder, forget, record_processes, script  
 from torch_backend._runtime import library, toolchain
 from torch_backend._runtime.cache import Cache, default_folder, make_key
 
-pytestmark = pytest.mark.filterwarnings("error:restride")
+pytestmark = [pytest.mark.usual_build, pytest.mark.filterwarnings("error:restride")]
 KEY = make_key("example")
 
 

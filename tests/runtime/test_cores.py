@@ -15,6 +15,8 @@ from torch_backend._runtime import cpu, ninja
 from torch_backend._runtime.cache import default_folder
 from torch_backend._target import allowed_cores, cpu_target, usable_cores
 
+pytestmark = pytest.mark.usual_build
+
 PARTS = Source.named_by_content("""#include "cpu/kernel.h"
 extern "C" int RESTRIDE_KERNEL(const long long*) {
   using namespace restride;

@@ -18,6 +18,8 @@ from torch_backend._runtime.cache import default_folder
 from torch_backend._target import allowed_cores, cpu_target, cpu_target_names, usable_cores
 from torch_backend.errors import BuildError
 
+pytestmark = pytest.mark.usual_build
+
 PARALLEL = kernel(
     """auto mark = +[](long long begin, long long end, void* out) { while (begin < end) ((char*)out)[begin++] = 1; };
     if (restride::host->threads() == 1) return mark(0, a[1], (void*)a[0]), 0;

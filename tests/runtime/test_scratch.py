@@ -18,7 +18,7 @@ from torch_backend.__main__ import main
 from torch_backend._runtime import library, scratch, toolchain
 from torch_backend._runtime.cache import Cache, default_folder
 
-pytestmark = pytest.mark.filterwarnings("error:restride", "ignore:.*fork:DeprecationWarning")
+pytestmark = [pytest.mark.usual_build, pytest.mark.filterwarnings("error:restride", "ignore:.*fork:DeprecationWarning")]
 SWEEPS = pytest.mark.parametrize(
     "sweep", [lambda: add_to_100(2), lambda: main(["cache", "clear"])], ids=["build", "clear"]
 )
