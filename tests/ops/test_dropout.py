@@ -63,13 +63,13 @@ def test_masks_follow_the_seed_and_are_independent():
         assert (kept & other).float().mean().item() == pytest.approx(0.75**2, abs=0.008)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_the_backward_draws_the_same_mask_without_saving_it(checkpointed):
+@pytest.mark.parametrize("checkpointed, dynamic", [(False, False), (False, True), (True, False)])
+def test_the_backward_draws_the_same_mask_without_saving_it(checkpointed, dynamic):
     def layer(x):
         return F.dropout(F.dropout(x * 3, 0.5), 0.2, inplace=True)
 
     x = (torch.rand(30, 50) + 1).requires_grad_()
-    fn = compiled((lambda x: checkpoint(layer, x, use_reentrant=False)) if checkpointed else layer)
+    fn = compiled((lambda x: checkpoint(layer, x, use_reentrant=False)) if checkpointed else layer, dynamic=dynamic)
     y, saved = saved_by(fn, x)
     torch.rand(5)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
@@ -91,4 +91,4 @@ def test_limits_layouts_and_channels():
 def test_cheap_values_are_computed_again_rather_than_saved():
     x = torch.randn(2, 3, 8, 8, requires_grad=True)
     _, saved = saved_by(compiled(lambda x: F.pad(x * 2, (3, 3, 3, 3), "reflect").transpose(2, 3).sin().cos()), x)
-    assert [tensor.data_ptr() for tensor in saved] == [x.data_ptr()]
+    assert [tensor.shape for tensor in saved] == [x.shape]  # Not `x` itself, which the caller may change.

@@ -74,7 +74,9 @@ def _bernoulli(like: Tensor, p: float, generator: torch.Generator | None = None)
     """In-place, channel and alpha dropout, and stochastic depth, arrive as this."""
     if generator is not None or not 0 <= p <= 1:
         return NotImplemented
-    return aten.copy.default(torch.empty_like(like), random_mask(random_seed(like.device), like.shape, p))
+    layout = torch.empty_like(like)  # Left unused, or drawing the mask again in the backward pass would need `like`.
+    blank = torch.empty_strided(layout.shape, layout.stride(), dtype=like.dtype, device=like.device)
+    return aten.copy.default(blank, random_mask(random_seed(like.device), like.shape, p))
 
 
 def _in_float32(norm: Any) -> Callable[..., Any]:

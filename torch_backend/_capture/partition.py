@@ -29,7 +29,7 @@ _CHEAP = """
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d cat stack roll flip repeat tril pixel_shuffle pixel_unshuffle channel_shuffle slice_scatter
     select_scatter copy fill ones_like new_ones new_full masked_fill floor_divide leaky_relu hardtanh hardsigmoid
-    hardswish elu _prelu_kernel _native_batch_norm_legit_no_training
+    hardswish elu _prelu_kernel _native_batch_norm_legit_no_training empty_strided
 """
 _OURS = (random_mask, circular_pad)
 
