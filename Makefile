@@ -6,10 +6,30 @@ WORKERS ?= 2
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n $(WORKERS) $(ARGS)
 
-.PHONY: demo test lint bench test-long test-torch-versions test-clang gpu-check
+# A quick file or test for each layer, from indices to saved models.
+CHECKS = test_layers.py properties/test_index_properties.py ir/test_printer.py graph \
+	lower/test_pooling_rules.py::test_pooling_fuses_with_its_neighbours \
+	lower/test_reduction_rules.py::test_the_passes_over_a_row_are_one_kernel \
+	lower/test_sizes.py::test_strides_and_offsets_change_between_calls \
+	ops/test_dropout.py capture/test_mutation.py::test_cache_is_updated_in_place \
+	schedule/test_cpu_nests.py schedule/test_cuda_nests.py schedule/test_cuda_tactics.py::test_permutations \
+	schedule/test_cpu_tactics.py::test_reductions_along_and_across_rows products/test_microkernels.py \
+	emit/test_cpu_math.py::test_conversions runtime/test_cache.py observe/test_profiler_and_log.py \
+	tune/test_max_autotune.py::test_the_winner_runs_and_is_found_again_by_another_graph \
+	warm/test_warm_start.py::test_a_damaged_entry_is_made_again saved/test_saved_models.py::test_format_1_opens \
+	inspect/test_explain.py::test_kernels_fallbacks_and_library_ops_have_their_lines \
+	test_command_line.py::test_doctor_passes_here_and_builds_a_kernel
+
+# Or each process that a test starts would compile all of our Python again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo check test lint bench test-long test-torch-versions test-clang gpu-check
 
 demo: $(VENV)/installed-explain
 	$(RUN) examples/demo.py
+
+check: lint
+	$(PYTEST) $(addprefix tests/,$(CHECKS))
 
 test: $(VENV)/installed-dev
 	$(PYTEST)
