@@ -13,15 +13,9 @@ import torch_backend
 from torch_backend._ir.products import products_in
 from torch_backend._runtime import once
 
-pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu", "inference")
 pt2e = torch.ops.quantized_decomposed
 frozen_or_live = pytest.mark.parametrize("freezing", [True, False])
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
 
 
 def codes(*shape, dtype=int8):
