@@ -91,7 +91,8 @@ def test_cache_is_updated_in_place(write, dynamic):
 
     cache = torch.randn(2, 3, 64, 16)
     record = agrees_with_eager(step, cache, -cache, torch.randn(2, 3, 1, 16), torch.tensor([5]), dynamic=dynamic)
-    assert record.kernels and all(points(code.kernel.outer) <= 2 * 3 * 16 for code in record.kernels)
+    writes = [code.kernel for code in record.kernels if code.schedule.tactic not in ("product", "reduce")]
+    assert len(writes) == 2 and all(points(kernel.outer) <= 2 * 3 * 16 for kernel in writes)
 
 
 def test_cache_is_updated_in_place_at_a_moving_position():

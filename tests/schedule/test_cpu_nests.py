@@ -183,7 +183,7 @@ NESTS = {
         # Tiling(panel=1, rows=24, columns=32, rows_outside=True, slabs=(Slabs(order=0, depth=512, broadcast=in place, panel=in place),))
         scratch sums0: f32[1024]
         parallel for i0b24 in [0, 4):
-          microkernel multiply(isa::add_product, False, 6, 4, 1, True):
+          microkernel multiply(isa::add_product, BROADCAST_FIRST, 6, 4, 1, True):
             for i0i in [0, 24):
               for i1 in [0, 32):
                 sums0[32*i0i + i1] = 0.0
@@ -265,7 +265,7 @@ NESTS = {
             vector for lane in [0, 32) by 8:
               tops3[lane] = -inf
               totals4[lane] = 0.0
-            microkernel multiply(isa::add_product, False, 6, 4, 1, True):
+            microkernel multiply(isa::add_product, BROADCAST_FIRST, 6, 4, 1, True):
               for key in [0, 64):
                 for i2i in [0, 32):
                   scores0[i2i + 32*key] = 0.0
@@ -294,7 +294,7 @@ NESTS = {
                 for i2i in [0, 32):
                   v0 = (before[i2i] - where(tops3[i2i] == -inf, 0.0, tops3[i2i])) * 0.25
                   results2[i2i + 32*i3] = results2[i2i + 32*i3] * exp(v0)
-            microkernel multiply(isa::add_product, False, 4, 4, 1, False):
+            microkernel multiply(isa::add_product, BROADCAST_FIRST, 4, 4, 1, False):
               for i3 in [0, 16):
                 for key in [0, 64):
                   for i2i in [0, 32):
