@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1
 WORKERS ?= 2
 RUN = $(VENV)/bin/python
-PYTEST = $(RUN) -m pytest -n $(WORKERS) $(ARGS)
+PYTEST = $(RUN) -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 # A quick file or test for each layer, from indices to saved models.
 CHECKS = test_layers.py properties/test_index_properties.py ir/test_printer.py graph \

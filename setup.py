@@ -15,7 +15,7 @@ MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
 PEERS = ["onnx", "onnx-ir", "onnxruntime", "gguf", "llama-cpp-python", "torchao"]
 FOR_NNCF = ["psutil", "pydot", "tabulate"]  # The Makefile installs it without its dependencies.
 BENCHMARK = [*MEASURING, *PEERS, *FOR_NNCF, "pillow", "scikit-learn"]
-DEV = [*EXPLAIN, *MEASURING, "expecttest", "hypothesis", "mypy", "pytest>=8", "pytest-xdist", "ruff"]
+DEV = [*EXPLAIN, *MEASURING, "expecttest", "hypothesis", "mypy", "pytest>=8", "pytest-xdist>=3.2", "ruff"]
 
 setup(
     name="restride",

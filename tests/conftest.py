@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the whole of the sampled, rotated and randomized tests")
 
 
+def pytest_configure():
+    """For what fixtures of a wider scope than `fresh_state` compile."""
+    torch.compiler.config.cache_key_tag = uuid.uuid4().hex
+
+
 @pytest.hookimpl(trylast=True)  # After -k and -m, so that what they choose is what rotates.
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):

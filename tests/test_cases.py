@@ -17,7 +17,6 @@ CASES = {
 
 
 @pytest.mark.optimized
-@pytest.mark.rotated("target")
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, target, monkeypatch):

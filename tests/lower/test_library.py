@@ -84,9 +84,9 @@ def test_a_product_over_no_rows_at_all():
         torch.testing.assert_close(compiled(x, w, keep), fn(x, w, keep), rtol=1e-4, atol=1e-4)
 
 
-def small_unet(x, first, second):
+def small_unet(x, first, second, mode="bilinear"):
     y = F.conv2d(F.pad(x, (1, 1, 1, 1), mode="reflect"), first).relu()
-    z = F.interpolate(F.max_pool2d(y, 2), scale_factor=2.0, mode="bilinear")
+    z = F.interpolate(F.max_pool2d(y, 2), scale_factor=2.0, mode=mode)
     return F.conv2d(torch.cat((y, z), 1), second).tanh().view(len(x), -1).square()
 
 
@@ -95,8 +95,10 @@ def unet_arguments(size=12):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_channels_last_carries_over_to_the_backward(dynamic):
-    record = agrees_on_calls(small_unet, [unet_arguments(), unet_arguments(20)], dynamic=dynamic)
+def test_channels_last_carries_over_to_the_backward(dynamic, long):
+    mode = "nearest" if dynamic and not long else "bilinear"  # Whose gradient is slow to build for symbolic sizes.
+    sizes = [unet_arguments(), unet_arguments(20)]
+    record = agrees_on_calls(lambda *args: small_unet(*args, mode), sizes, dynamic=dynamic)
     assert all(call.args[0].strides[1] == 1 for call in calls(record))
     backward = record.graphs[-1]
     copies = [step for step in backward.fused.steps if not isinstance(step, EagerCall)]

@@ -7,7 +7,7 @@ from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import randn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-pytestmark = [pytest.mark.usefixtures("only_on_the_cpu"), pytest.mark.rotated("cpu_target")]
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager
 from torch import randn
 
-pytestmark = [pytest.mark.usefixtures("only_on_the_cpu"), pytest.mark.rotated("cpu_target")]
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
 
 
 def weight(*shape):

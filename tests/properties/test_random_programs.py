@@ -11,8 +11,6 @@ from torch_backend._target import cpu_target_names
 
 TARGETS = ("avx512", "avx2", "generic", "cuda-emulator", "neon")
 
-pytestmark = pytest.mark.optimized
-
 
 @pytest.fixture(params=TARGETS)
 def seeds(request, monkeypatch, long):
@@ -30,11 +28,13 @@ def batches(seeds, size):
     return [seeds[n : n + size] for n in range(0, len(seeds), size)]
 
 
+@pytest.mark.optimized
 def test_static(seeds):
     for batch in batches(seeds(0, 20, 700), 10):
         check_static(batch)
 
 
+@pytest.mark.optimized
 def test_static_and_large(seeds):
     for batch in batches(seeds(10_000, 5, 150), 5):
         check_static(batch, large=True)
@@ -69,12 +69,14 @@ def test_symbolic(seeds):
     assert sum(check_symbolic(seed, large=seed % 6 == 0) for seed in chosen) > len(chosen)
 
 
+@pytest.mark.optimized
 def test_through_torch_compile(seeds):
     for seed in seeds(30_000, 3, 100):
         check_compiled(seed, dynamic=seed % 3 == 0, large=seed % 10 == 9)
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="clang++ is not installed")
+@pytest.mark.optimized
 def test_built_by_clang(seeds, monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
     for batch in batches(seeds(40_000, 8, 160), 8):

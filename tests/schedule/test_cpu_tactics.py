@@ -13,7 +13,7 @@ from torch_backend._target import target_for
 
 TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
 
-pytestmark = [pytest.mark.usefixtures("only_on_the_cpu"), pytest.mark.rotated("cpu_target")]
+pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
 
 
 def of_each_type(*shape):
