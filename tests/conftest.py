@@ -15,7 +15,7 @@ from torch.compiler._cache import CacheArtifactManager
 from torch_backend import _target
 from torch_backend._lower.products.choice import CHOICE
 from torch_backend._runtime import build
-from torch_backend._target import CpuTarget, cpu_target_names, target_for
+from torch_backend._target import CpuTarget, can_run, cpu_target_names, target_for
 
 
 def pytest_addoption(parser):
@@ -66,6 +66,14 @@ def cheap_builds(request, monkeypatch, long):
 
 @pytest.fixture(params=cpu_target_names()[::-1])
 def cpu_target(request, monkeypatch):
+    monkeypatch.setenv("RESTRIDE_TARGET", request.param)
+    return request.param
+
+
+@pytest.fixture(params=["avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic"])
+def any_target(request, monkeypatch):
+    if not can_run(request.param):
+        pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param
 
