@@ -17,6 +17,8 @@ from torch_backend._lower.products.choice import CHOICE
 from torch_backend._runtime import build
 from torch_backend._target import CpuTarget, can_run, cpu_target_names, target_for
 
+TARGETS_WITH_FEATURES = ("avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic")
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the whole of the sampled, rotated and randomized tests")
@@ -70,10 +72,8 @@ def cpu_target(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic"])
+@pytest.fixture(params=[name for name in TARGETS_WITH_FEATURES if can_run(name)])
 def any_target(request, monkeypatch):
-    if not can_run(request.param):
-        pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("RESTRIDE_TARGET", request.param)
     return request.param
 

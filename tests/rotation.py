@@ -6,7 +6,7 @@ Every case runs, and every test meets every value of a rotated parameter. With -
 import random
 from collections import Counter, defaultdict
 
-ROTATED = ("cpu_target", "target", "dynamic")
+ROTATED = ("cpu_target", "any_target", "target", "dynamic")
 
 
 def left_for_long(items):
