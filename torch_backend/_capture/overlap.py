@@ -3,6 +3,7 @@
 So such a graph is compiled only for inputs that lie apart, and a call whose inputs do not runs in eager.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
+
+_REMEMBERED_PLACES = 16  # Weights stay where they are, and the allocator gives other inputs the same few addresses.
 
 
 def _plain(value: Any) -> list[torch.Tensor]:
@@ -83,11 +86,16 @@ def guarded(compiled: Callable[..., Any], eager: Callable[..., Any], watch: Watc
     if watch is None:
         return compiled
     static, others = watch
+    positions = [n for n, _, _ in static]
+
+    @functools.lru_cache(_REMEMBERED_PLACES)
+    def meet(addresses: tuple[int, ...], spans: tuple[tuple[int, int, bool], ...]) -> bool:
+        return _meet([*((start, reach, changes) for start, (_, reach, changes) in zip(addresses, static)), *spans])
 
     def run(*args: Any) -> Any:
-        spans = [(args[n].data_ptr(), reach, changes) for n, reach, changes in static]
-        spans += [(x.data_ptr(), _reach(x), changes) for n, changes in others for x in _plain(args[n])]
-        return (eager if _meet(spans) else compiled)(*args)
+        addresses = tuple([args[n].data_ptr() for n in positions])
+        spans = tuple([(x.data_ptr(), _reach(x), changes) for n, changes in others for x in _plain(args[n])])
+        return (eager if meet(addresses, spans) else compiled)(*args)
 
     return run
 
