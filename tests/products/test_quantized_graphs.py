@@ -137,6 +137,18 @@ def test_forms_of_dequantized_layers(freezing):
     assert len(byte_products(fused(cases, freezing, tolerance=0))) == len(cases)
 
 
+def test_codes_that_are_broadcast_to_several_shapes():
+    def fn(x, weight):
+        operands = [(x.expand(rows, depth), weight[:, :depth]) for rows, depth in ((2, 1), (2, 62), (40, 62))]
+        return [F.linear(dequantize(a, 0.5, 3), dequantize(b, 0.25, 0)) for a, b in operands]
+
+    def of_a_row(x, weight):
+        return [F.linear(x.expand(rows, -1).float() * 0.5, weight.float() * 0.25) for rows in (2, 40)]
+
+    cases = [(Layer(fn, codes(48, 62)), codes(1, 1)), (Layer(of_a_row, codes(48, 62)), codes(1, 62))]
+    assert byte_products(fused(cases, freezing=False, tolerance=0))
+
+
 def test_symbolic_sizes():
     layer = quantized_layer(conv(padding=1), (32, 8, 3, 3), 131, symmetric=False)
     calls = [(codes(n, 8, side, side + 1, dtype=uint8),) for n, side in ((2, 5), (3, 18))]

@@ -59,7 +59,8 @@ class ByteInput:
         if (tuple(sizes), dtype) == (codes.shape, codes.dtype) and _lies_along_channels(site, read, codes):
             self._codes = codes
             return
-        if (key := (read, dtype, zero, *padding)) not in read.view.derived:  # Layers with one input share its copy.
+        key = read, codes.shape, dtype, zero, *padding  # A read does not tell how far it is broadcast.
+        if key not in read.view.derived:  # Layers with one input share its copy.
             read.view.derived[key] = stored(site, sizes, dtype, padded)
         self._codes = read.view.derived[key]
 
