@@ -195,6 +195,13 @@ def test_scales_by_row_and_by_group(freezing):
     assert len(byte_products(record)) == 3
 
 
+def test_zero_points_by_group_under_one_scale():
+    def fn(x, weight, zeros):
+        return F.linear(x.float() * 0.25, ((weight.float() - zeros) * 0.5).flatten(1))
+
+    assert byte_products(fused([(Layer(fn, codes(32, 4, 16), codes(32, 4, 1)), codes(9, 64))], freezing=False))
+
+
 def test_what_is_no_integer_product_stays_in_floats():
     def along_the_sum(x, weight, scales):
         return F.linear(x.float() * scales, weight.float() / 512)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_backend._ir.expr import Expr, cases, const
+from torch_backend._ir.expr import Const, Expr, cases, const
 from torch_backend._ir.tiles import WORD_BYTES
 from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.dequantized import Dequantized, by_group, dequantized, group_length, varies
@@ -104,6 +104,8 @@ def _by_group(site: Site, left: Dequantized, right: Dequantized, shape: Shape, l
     x = ByteInput(site, left.codes, right.codes)
     weight = ByteWeight(site, right.codes, width, 1, count, right.zero_source)
     scales, zeros = by_group(right.scale, length), by_group(right.zero, length)
+    if isinstance(scales[scales.own_indices], Const):  # Tiles read their scales from a table.
+        scales = stored(site, scales.shape, scales.dtype, scales.__getitem__)
     panels = table_in_panels(site, scales, width) or scales
 
     def terms(i: Indices, k: Indices) -> tuple[Expr, Expr, Expr, Expr]:
