@@ -202,6 +202,17 @@ def test_zero_points_by_group_under_one_scale():
     assert byte_products(fused([(Layer(fn, codes(32, 4, 16), codes(32, 4, 1)), codes(9, 64))], freezing=False))
 
 
+def test_large_sums_that_the_zero_points_cancel():
+    def near(centre, *shape):
+        return torch.randint(centre - 3, centre + 4, shape, dtype=uint8)
+
+    def case(groups):
+        weights = near(201, 32, groups, 4096 // groups), torch.ones(32, groups, 1), near(201, 32, groups, 1)
+        return Layer(by_groups, *weights, torch.ones(5, 1), near(7, 5, 1)), near(7, 5, 4096)
+
+    assert len(byte_products(fused([case(1), case(128)], freezing=False, tolerance=0))) == 1
+
+
 def test_what_is_no_integer_product_stays_in_floats():
     def along_the_sum(x, weight, scales):
         return F.linear(x.float() * scales, weight.float() / 512)

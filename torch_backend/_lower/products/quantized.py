@@ -55,7 +55,8 @@ def quantized_product(
     if not any(varies(table, range(1, weight.rank)) for table in (right.scale, right.zero)):
         return _by_output(site, left, right, shape, windows, groups, width)
     length = group_length(right.scale, right.zero)
-    if taps or length < _LEAST_GROUP or length % WORD_BYTES:
+    # Groups are added in float32 before their zero points come off, so unsigned weights would lose their last digits.
+    if taps or length < _LEAST_GROUP or length % WORD_BYTES or right.codes.dtype != torch.int8:
         return None
     return _by_group(site, left, right, shape, length, width)
 
@@ -69,6 +70,8 @@ def _by_output(
     factor = 1 if fixed is None else -(fixed + x.offset)
     weight = ByteWeight(site, right.codes, width, factor, 1, right.zero_source)
     sums, per_group = byte_sums(site, x, weight, shape), outputs // groups
+    # Sums of codes that are not centred dwarf the result, which float32 would lose as they cancel.
+    wide = torch.float32 if fixed is not None and right.codes.dtype == torch.int8 else torch.float64
 
     def of_input(table: View, i: Indices) -> Expr:
         return table[(*i[: len(i) - len(depth)], *[0] * len(depth))]
@@ -81,15 +84,15 @@ def _by_output(
         return reduction("add", depth, lambda k: x.at(first_output, k).to(torch.int32))
 
     def at(i: Indices) -> Expr:
-        zero, total = of_input(left.zero, i) + x.offset, sums[i]
+        zero, total = of_input(left.zero, i).to(wide) + x.offset, sums[i]
         if fixed is None:
-            total = total.to(torch.float32) - zero * weight.sums[0, i[-1]].to(torch.float32)
+            total = total.to(wide) - zero * weight.sums[0, i[-1]].to(wide)
         else:
-            total = (total + weight.sums[0, i[-1]] if factor else total).to(torch.float32)
+            total = (total + weight.sums[0, i[-1]] if factor else total).to(wide)
         if right.fixed_zero != 0:
-            centred = input_sums[(*i[:-1], i[-1] // per_group)].to(torch.float32) - zero * hint(product(depth))
-            total = total - cases(weight.has_zero - 1, of_output(right.zero, i) * centred, const(0, torch.float32))
-        return total * (of_output(right.scale, i) * of_input(left.scale, i))
+            centred = input_sums[(*i[:-1], i[-1] // per_group)].to(wide) - zero * hint(product(depth))
+            total = total - cases(weight.has_zero - 1, of_output(right.zero, i).to(wide) * centred, const(0, wide))
+        return total.to(torch.float32) * (of_output(right.scale, i) * of_input(left.scale, i))
 
     if right.fixed_zero != 0:  # It is empty, and costs nothing, where the weights turn out to be symmetric.
         dim = next((dim for dim, n in enumerate(shape[:-1]) if n != 1), 0)
