@@ -213,6 +213,17 @@ def test_large_sums_that_the_zero_points_cancel():
     assert len(byte_products(fused([case(1), case(128)], freezing=False, tolerance=0))) == 1
 
 
+def test_a_row_with_an_infinite_scale_is_nan():
+    def case(groups):
+        weights = codes(32, 64), rand(32, groups, 1) / 999, codes(32, groups, 1)
+        return Layer(by_groups, *weights, torch.tensor([[0.01], [torch.inf]]), codes(2, 1)), codes(2, 64)
+
+    layers, inputs = zip(case(1), case(2))
+    compiled, record = compile_recorded(SideBySide(layers))
+    assert all(y[0].isfinite().all() and y[1].isnan().all() for y in compiled(*inputs))
+    assert len(byte_products(record)) == 2
+
+
 def test_what_is_no_integer_product_stays_in_floats():
     def along_the_sum(x, weight, scales):
         return F.linear(x.float() * scales, weight.float() / 512)

@@ -92,7 +92,7 @@ def _by_output(
         if right.fixed_zero != 0:
             centred = input_sums[(*i[:-1], i[-1] // per_group)].to(wide) - zero * hint(product(depth))
             total = total - cases(weight.has_zero - 1, of_output(right.zero, i).to(wide) * centred, const(0, wide))
-        return total.to(torch.float32) * (of_output(right.scale, i) * of_input(left.scale, i))
+        return total.to(torch.float32) * (of_output(right.scale, i) * _finite_or_nan(of_input(left.scale, i)))
 
     if right.fixed_zero != 0:  # It is empty, and costs nothing, where the weights turn out to be symmetric.
         dim = next((dim for dim, n in enumerate(shape[:-1]) if n != 1), 0)
@@ -131,7 +131,7 @@ def _by_group(site: Site, left: Dequantized, right: Dequantized, shape: Shape, l
 
     def at(i: Indices) -> Expr:
         total = sums[i] - zero_of(i) * weight_sums[i[1:]]
-        return (total if right.fixed_zero == 0 else total - for_zeros[i]) * left.scale[i[0], 0]
+        return (total if right.fixed_zero == 0 else total - for_zeros[i]) * _finite_or_nan(left.scale[i[0], 0])
 
     sums = without_spare_outputs(site, summed_in_groups((rows, weight.panels.shape[0]), (count, length), terms), shape)
     weight_sums = stored(site, [outputs], torch.float32, weight_sum)
@@ -139,3 +139,8 @@ def _by_group(site: Site, left: Dequantized, right: Dequantized, shape: Shape, l
         input_sums = stored(site, (rows, weight.has_zero * count), torch.int32, input_sum)
         for_zeros = summed(shape, [weight.has_zero * count], zero_terms)
     return computed(shape, torch.float32, at)
+
+
+def _finite_or_nan(scale: Expr) -> Expr:
+    """A row that held an inf has an infinite scale. Eager's terms then have both signs, and add up to NaN."""
+    return scale if isinstance(scale, Const) else scale + (scale - scale)
