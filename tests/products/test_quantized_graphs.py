@@ -137,6 +137,18 @@ def test_forms_of_dequantized_layers(freezing):
     assert len(byte_products(fused(cases, freezing, tolerance=0))) == len(cases)
 
 
+def test_codes_that_are_broadcast_to_several_shapes():
+    def fn(x, weight):
+        operands = [(x.expand(rows, depth), weight[:, :depth]) for rows, depth in ((2, 1), (2, 62), (40, 62))]
+        return [F.linear(dequantize(a, 0.5, 3), dequantize(b, 0.25, 0)) for a, b in operands]
+
+    def of_a_row(x, weight):
+        return [F.linear(x.expand(rows, -1).float() * 0.5, weight.float() * 0.25) for rows in (2, 40)]
+
+    cases = [(Layer(fn, codes(48, 62)), codes(1, 1)), (Layer(of_a_row, codes(48, 62)), codes(1, 62))]
+    assert byte_products(fused(cases, freezing=False, tolerance=0))
+
+
 def test_symbolic_sizes():
     layer = quantized_layer(conv(padding=1), (32, 8, 3, 3), 131, symmetric=False)
     calls = [(codes(n, 8, side, side + 1, dtype=uint8),) for n, side in ((2, 5), (3, 18))]
@@ -181,6 +193,35 @@ def test_scales_by_row_and_by_group(freezing):
 
     record = fused([case(13, 64, 3, 32), case(1, 37, 4, 16), case(5, 32, 1, 70)], freezing)
     assert len(byte_products(record)) == 3
+
+
+def test_zero_points_by_group_under_one_scale():
+    def fn(x, weight, zeros):
+        return F.linear(x.float() * 0.25, ((weight.float() - zeros) * 0.5).flatten(1))
+
+    assert byte_products(fused([(Layer(fn, codes(32, 4, 16), codes(32, 4, 1)), codes(9, 64))], freezing=False))
+
+
+def test_large_sums_that_the_zero_points_cancel():
+    def near(centre, *shape):
+        return torch.randint(centre - 3, centre + 4, shape, dtype=uint8)
+
+    def case(groups):
+        weights = near(201, 32, groups, 4096 // groups), torch.ones(32, groups, 1), near(201, 32, groups, 1)
+        return Layer(by_groups, *weights, torch.ones(5, 1), near(7, 5, 1)), near(7, 5, 4096)
+
+    assert len(byte_products(fused([case(1), case(128)], freezing=False, tolerance=0))) == 1
+
+
+def test_a_row_with_an_infinite_scale_is_nan():
+    def case(groups):
+        weights = codes(32, 64), rand(32, groups, 1) / 999, codes(32, groups, 1)
+        return Layer(by_groups, *weights, torch.tensor([[0.01], [torch.inf]]), codes(2, 1)), codes(2, 64)
+
+    layers, inputs = zip(case(1), case(2))
+    compiled, record = compile_recorded(SideBySide(layers))
+    assert all(y[0].isfinite().all() and y[1].isnan().all() for y in compiled(*inputs))
+    assert len(byte_products(record)) == 2
 
 
 def test_what_is_no_integer_product_stays_in_floats():
