@@ -131,6 +131,7 @@ class Slab:
 
         def record(table: Any) -> Record:
             if isinstance(table, Const):
+                assert table is self.tables[0] and table.value == 0, "only a start of 0 needs no table"
                 return Record("Zeros", ())
             if self.columns.stride(table.index):
                 return Record("ByColumn", (self.first(table), groups.stride(table.index)))
