@@ -73,9 +73,10 @@ def stage(
             else:  # One filling serves all the blocks of a split loop.
                 loops.append(loop_over(own := Axis(f"{loop.axis.name}s", 0, loop.longest), block()))
                 indices[loop.axis] = loop.start + own  # type: ignore[assignment]
-        *rows, row = map(inner.__getitem__, over)
+        rows, row = [inner[axis] for axis in over[:-1]], [inner[axis] for axis in over[-1:]]
+        pitch = product(loop.longest for loop in row) + padding
         taken = sum(buffer.name.startswith(name) for buffer in find(Buffer, readers))
-        copies = [local_copy(x, f"{name}{n}", rows, [row], row.longest + padding) for n, x in enumerate(values, taken)]
+        copies = [local_copy(x, f"{name}{n}", rows, row, pitch) for n, x in enumerate(values, taken)]
         stores, buffers = substitute(assign(copies), indices), [copy.buffer for copy in copies]
         assert stores.axes & inner.keys() <= {loop.axis for loop in loops}, "a value depends on a loop not in `over`"
         readers = replace(readers, {copy.value: copy.place for copy in copies})
