@@ -58,6 +58,24 @@ template <class B> static void compare_widths() {
   COMPARE(truncated<B>(wide));
 }
 
+#define COMPARE_SUMS(add, a, b)                       \
+  {                                                   \
+    I32 ours = start, plain = start;                  \
+    isa::add(ours, a, b), portable::add(plain, a, b); \
+    if (!agree(ours, plain)) puts(#add);              \
+  }
+
+static void compare_dots() {
+  const I32 a = random_vector<I32>(), b = random_vector<I32>(), start = random_vector<I32>() >> 1;
+  COMPARE(even_signed_bytes(a));
+  COMPARE(alternate_bytes<i8, true>(a));
+  COMPARE_SUMS(add_pair_dots, a >> 2, b);
+  COMPARE_SUMS(add_widened_dots<i8>, a, b);
+  COMPARE_SUMS(add_signed_dots, a, b);
+  COMPARE_SUMS(add_mixed_dots, a, b);
+  COMPARE_SUMS(add_nibble_dots, a, b & 0x0f0f0f0f);
+}
+
 static void compare_conversions() {
   const F32 x = random_vector<F32>();
   const Halves halves = random_vector<Halves>();
@@ -118,7 +136,7 @@ int main() {
   for (int round = 0; round < 3000; round++) {
     compare_arithmetic<F32>(), compare_arithmetic<HalfF64>(), compare_arithmetic<I32>(), compare_arithmetic<HalfI64>();
     compare_widths<u8>(), compare_widths<i8>(), compare_widths<u16>(), compare_widths<i16>();
-    compare_conversions(), compare_lanes();
+    compare_conversions(), compare_lanes(), compare_dots();
     compare_streaming<I32>(), compare_streaming<Raw<u16, W>>(), compare_streaming<Raw<u8, W>>();
     constexpr CountTo<5> quarters;
     compare_partial_accesses<u8, W>(quarters), compare_partial_accesses<u8, RS_BYTES>(quarters);
