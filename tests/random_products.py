@@ -50,8 +50,12 @@ class _ProductWriter(Writer):
             raise ValueError
         side, matrix = self.rng.choice(_SIDES), f"{self.codes(v)}.flatten(0, -2)"
         if self.rng.random() < 0.3:
-            return f"torch._int_mm({self.argument(f'[{side}, {matrix}.shape[0]]', 'int8')}, {matrix})"
-        return f"torch._int_mm({matrix}, {self.argument(f'[{v}.shape[-1], {side}]', 'int8')})"
+            operands = self.argument(f"[{side}, {matrix}.shape[0]]", "int8"), matrix
+        else:
+            operands = matrix, self.argument(f"[{v}.shape[-1], {side}]", "int8")
+        if 1 in (side, x.shape[-1], x.shape[:-1].numel()):  # Eager gives garbage if an axis of one has a small stride.
+            operands = [f"{each}.clone(memory_format=torch.contiguous_format)" for each in operands]
+        return f"torch._int_mm({', '.join(operands)})"
 
     def convolution(self, v, x):
         rng = self.rng
