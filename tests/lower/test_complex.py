@@ -28,7 +28,8 @@ def test_conjugate_views_in_arithmetic_products_and_gradients(dynamic):
         return z + c, c / column, c.imag * 2, (c * z.flip(0)).sum(1), z.mH @ w, torch.add(z, c, alpha=1 - 2j)
 
     calls = [[draw(n, m, grad=True) for m in columns] for n, columns in ((5, (2, 1, 3)), (6, (19, 1, 7)))]
-    assert not agrees_on_calls(fn, calls, dynamic=dynamic).library_calls
+    called = agrees_on_calls(fn, calls, dynamic=dynamic).library_calls
+    assert {name for name, _ in called} == {"restride.used_groups.default"}  # Which outputs have a gradient.
 
 
 def test_conjugates_come_in_and_go_out_as_views():

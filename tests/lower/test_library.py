@@ -134,7 +134,7 @@ def test_an_operand_whose_values_the_backward_ignores_is_not_saved():
 
     x = randn(2, 3, 9, 9, requires_grad=True)
     forward, _ = agrees_with_eager(fn, x).graphs
-    assert len(forward.fused.outputs) == 2  # The result, and one tensor of the size of `x`.
+    assert {output.memory.shape for output in forward.fused.outputs} == {(2, 3, 5, 6), x.shape}  # Nothing padded.
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

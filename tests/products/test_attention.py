@@ -99,7 +99,14 @@ def test_queries_that_are_a_stack():
     def fn(q, k):
         return F.scaled_dot_product_attention(torch.stack([q, q.flip(2)], 2), k, k)
 
-    assert agrees_with_eager(fn, randn(2, 3, 13), randn(2, 3, 17, 13)).tactics == ["attention"]
+    assert agrees_with_eager(fn, randn(2, 3, 13), randn(2, 3, 17, 13)).tactics == ["product", "reduce", "product"]
+
+
+def test_many_queries_that_are_a_stack():
+    def fn(q, k):
+        return F.scaled_dot_product_attention(torch.stack([q, q.flip(3)], 2).flatten(2, 3), k, k)
+
+    assert agrees_with_eager(fn, randn(2, 3, 8, 13), randn(2, 3, 17, 13)).tactics == ["attention"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -134,7 +134,7 @@ def test_cpu_schedules_keep_the_meaning(symbolic, products, long, monkeypatch, a
     monkeypatch.setitem(vars(TUNING), "least_joined_blocks", 0)
     monkeypatch.setitem(vars(TUNING), "float32_run", 8)
     small = dataclasses.replace(cpu_target("generic"), l1_bytes=2048, l2_bytes=8192, last_cache_bytes=4096, cores=2)
-    targets = {"narrow": small, "wide": dataclasses.replace(small, vector_bytes=32, last_cache_bytes=1 << 20)}
+    targets = {"narrow": small, "wide": dataclasses.replace(small, features=("avx2",), last_cache_bytes=1 << 20)}
     tactics = set()
 
     def on(target):
