@@ -93,6 +93,7 @@ class CpuTuning:
     least_near_slab: int = 128  # Terms. Cutting a sum finer to keep its panel in L1 costs more than it saves.
     held_share: float = 0.5  # Of L2, for an operand that a thread keeps while the other one streams past.
     far_byte: float = 0.03  # Cycles for a byte from beyond L2, most of which prefetching hides.
+    exchanged_byte: float = 0.1  # Cycles for a byte of the result that is left in another core's cache.
     strided_panel: float = 0.2  # More time for tiles whose operand is spread over many pages and few cache sets.
     strided_rows: float = 0.6  # The same for the broadcast operand, of which a tile uses a part of each line.
     far_panel: float = 0.07  # More time for tiles that read their panel from L2, and so compete with the prefetches.

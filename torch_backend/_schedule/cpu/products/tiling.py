@@ -168,8 +168,9 @@ class _Search:
                 return
             tasks, finish = self.batch * rows.number * columns.number, self._finish(rows, columns)
             for rows_outside in (True, False):
+                exchange = self._exchange(rows, columns) if not rows_outside or rows.number == 1 else 0
                 best = [self._term(n, panel, rows, columns, rows_outside) for n in range(len(self.depths))]
-                cycles = wall_cycles(finish + sum(cycles for cycles, _ in best), tasks, self.target)
+                cycles = wall_cycles(finish + exchange + sum(cycles for cycles, _ in best), tasks, self.target)
                 least = min(least, cycles)
                 yield cycles, Tiling(panel, height, width, rows_outside, tuple(slabs for _, slabs in best))
 
@@ -191,6 +192,12 @@ class _Search:
                 cycles += _FAR_WORD * (rows.total + columns.total) * sum(x[0][-1].total for x in self.depths)
                 bound = wall_cycles(self.batch * cycles, self.batch * rows.number * columns.number, self.target)
                 yield bound, panel, (height, rows), (width, columns)
+
+    def _exchange(self, rows: Blocks, columns: Blocks) -> float:
+        """Threads that share out the columns write parts of rows, which the next kernel then gathers from them all."""
+        if self.batch > 1 or columns.number == 1 or self.target.cores == 1:
+            return 0
+        return rows.total * columns.total * self.output.buffer.dtype.itemsize * TUNING.exchanged_byte
 
     def _finish(self, rows: Blocks, columns: Blocks) -> float:
         """The epilogue, which transposes unless the output runs along the columns."""
