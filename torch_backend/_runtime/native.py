@@ -2,7 +2,8 @@
 
 import array
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch_backend._ir.program import Pointer, Ref, Run
@@ -11,6 +12,14 @@ from torch_backend._runtime.library import Function
 
 _CODES = {name: code for code, name in enumerate(("end", "add", "multiply", "divide", "pick", "allocate", "launch"))}
 _ZERO, _REPORT = 0, 1  # The first two slots.
+
+
+@dataclass(frozen=True)
+class NativeRun:
+    """`inputs` are the variables that the run takes, in the order of its words."""
+
+    run: Run
+    inputs: tuple[str, ...]
 
 
 def inputs_of(run: Run) -> tuple[list[str], list[str]]:
@@ -24,10 +33,9 @@ def inputs_of(run: Run) -> tuple[list[str], list[str]]:
     return [*tensors], [*sizes]
 
 
-def encode(run: Run, kernels: Mapping[int, int]) -> "array.array[int]":
+def encode(run: Run, inputs: Sequence[str], kernels: Mapping[int, int]) -> "array.array[int]":
     """`kernels` are addresses, by the numbers of their launches."""
-    tensors, sizes = inputs_of(run)
-    slots: dict[Any, int] = {name: slot for slot, name in enumerate((*tensors, *sizes), _REPORT + 1)}
+    slots: dict[Any, int] = {name: slot for slot, name in enumerate(inputs, _REPORT + 1)}
     words, code = _REPORT + 1 + len(slots), list[int]()
 
     def operand(x: Any) -> tuple[int, int]:
@@ -60,9 +68,10 @@ def encode(run: Run, kernels: Mapping[int, int]) -> "array.array[int]":
     return array.array("q", [words, _REPORT + 1 + len(slots), len(run.launches), *code])
 
 
-def native_run(run: Run, functions: Mapping[int, Any]) -> Function:
+def native_run(native: NativeRun, functions: Mapping[int, Any]) -> Function:
     """It takes a report's address and the run's inputs, and gives a status."""
-    table = encode(run, {launch.number: functions[launch.number].__self__ for launch in run.launches})
+    kernels = {launch.number: functions[launch.number].__self__ for launch in native.run.launches}
+    table = encode(native.run, native.inputs, kernels)
     call: Any = functools.partial(host.runtime().run, table.buffer_info()[0])
     call.table = table  # Keeps it alive.
     return call

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -130,11 +131,26 @@ def weights_of_each(preparations: Sequence[Preparation], weights: Sequence[Any])
     return [weights[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
+class Results(list[Any]):
+    """What a graph's preparations gave. No caller sees these tensors, so they stay where they are."""
+
+    def __init__(self, results: Iterable[Any]) -> None:
+        super().__init__(results)
+        self._addresses: dict[int, list[int]] = {}
+
+    def addresses(self, reader: int, paths: Sequence[Sequence[int]]) -> list[int]:
+        """Of the tensors that the subscripts in `paths` lead to. Each `reader` always gives the same paths."""
+        if reader not in self._addresses:
+            tensors: list[Any] = [functools.reduce(operator.getitem, path, self) for path in paths]
+            self._addresses[reader] = [x.data_ptr() for x in tensors]
+        return self._addresses[reader]
+
+
 class _Snapshot:
     """The results of a whole graph, with one native comparison of all the contents that they came from."""
 
     def __init__(self, entries: Sequence[_Entry]) -> None:
-        self.results = [entry.result for entry in entries]
+        self.results = Results(entry.result for entry in entries)
         self._contents = [each for entry in entries for each in entry.contents]
         self._table = array.array("q", [word for each in self._contents for word in each.watched])
 
@@ -157,7 +173,7 @@ class Frozen:
         self.snapshots: dict[tuple[Any, ...], _Snapshot] = {}
         _graphs.add(weakref.ref(self, _graphs.discard))
 
-    def __call__(self, *weights: torch.Tensor) -> Sequence[Any]:
+    def __call__(self, *weights: torch.Tensor) -> Results:
         key = tuple(
             [(id(x), id(x.untyped_storage()), x.data_ptr(), None if x.is_inference() else x._version) for x in weights]
         )
@@ -167,7 +183,7 @@ class Frozen:
         entries = [*map(Once.entry, self._onces, weights_of_each(self._preparations, weights))]
         if snapshots is self.snapshots and all(entry.watchers for entry in entries):
             snapshots[key] = _Snapshot(entries)
-        return [entry.result for entry in entries]
+        return Results(entry.result for entry in entries)
 
 
 def _forget_snapshots() -> None:

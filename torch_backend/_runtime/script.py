@@ -14,13 +14,13 @@ from torch_backend._ir import program as ir
 from torch_backend._ir.executable import Executable
 from torch_backend._ir.names import Device, Global, resolve
 from torch_backend._runtime import allocation, conform
-from torch_backend._runtime.native import native_run
-from torch_backend._runtime.once import Frozen, Preparation
+from torch_backend._runtime.native import NativeRun, native_run
+from torch_backend._runtime.once import Frozen, Preparation, Results
 from torch_backend._runtime.python import GpuLaunches, Mode, print_program
 
 Run = Callable[[list[Any]], Any]
 # Makes a function from the weights of all the preparations to their results, which it keeps.
-Keeper = Callable[[Sequence[Preparation]], Callable[..., Sequence[Any]]]
+Keeper = Callable[[Sequence[Preparation]], Callable[..., Results]]
 
 
 def empty_on(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -88,7 +88,7 @@ class Loader:
                 return torch.device(name)
             case ir.Body(program):
                 return self.load(program)
-            case ir.Run():
+            case NativeRun():
                 return native_run(x, self._functions)
             case GpuLaunches(launches):
                 kernels = [(self._functions[number], arguments) for number, arguments in launches]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_backend._runtime.once import Preparation, weights_of_each
+from torch_backend._runtime.once import Preparation, Results, weights_of_each
 
 
 class LoadedWeights:
@@ -20,7 +20,7 @@ class LoadedWeights:
         self._storages = [x.untyped_storage() for x in tensors]
         for number, storage in enumerate(self._storages):
             self._numbers.setdefault(storage._cdata, []).append(number)
-        self._results: dict[object, list[Any]] = {}
+        self._results: dict[object, Results] = {}
         self._kept: dict[tuple[Any, ...], Any] = {}
 
     def share(self, tensors: Iterable[Any]) -> None:
@@ -38,13 +38,13 @@ class LoadedWeights:
                 x = torch.empty(0, dtype=x.dtype, device="cpu").set_(*_place_of(x.resolve_conj().resolve_neg()))
         self.tensors[number] = x.detach()
 
-    def keep(self, preparations: Sequence[Preparation]) -> Callable[..., list[Any]]:
+    def keep(self, preparations: Sequence[Preparation]) -> Callable[..., Results]:
         """A `Keeper`. Nobody else can change these weights, so they need no checks."""
         return functools.partial(self._fetch, object(), preparations)
 
-    def _fetch(self, key: object, preparations: Sequence[Preparation], *weights: Any) -> list[Any]:
+    def _fetch(self, key: object, preparations: Sequence[Preparation], *weights: Any) -> Results:
         if (results := self._results.get(key)) is None:
-            results = [*map(self._prepared, preparations, weights_of_each(preparations, weights))]
+            results = Results(map(self._prepared, preparations, weights_of_each(preparations, weights)))
             if all(map(self._is_private, weights)):
                 self._results[key] = results
         return results
