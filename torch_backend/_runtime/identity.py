@@ -2,23 +2,21 @@
 
 import functools
 import hashlib
-import os
 import platform
 import sys
 from pathlib import Path
 
 import torch
 
-from torch_backend._runtime.toolchain import headers_digest
+from torch_backend._runtime.toolchain import folder_digest, headers_digest
 from torch_backend._target import cpu_info
 
 
 @functools.cache
 def builder() -> str:
     """Stored code is used only where this is the same."""
-    package, digest = Path(__file__).resolve().parents[1], hashlib.sha256(headers_digest().encode())
-    for path in sorted(package.rglob("*.py")):
-        digest.update(os.fsencode(path.relative_to(package)) + b"\0" + path.read_bytes() + b"\0")
+    sources = folder_digest(Path(__file__).resolve().parents[1], "*.py")
+    digest = hashlib.sha256((headers_digest() + sources).encode())
     versions = f"torch {torch.__version__} ({torch.version.git_version[:12]})"
     return f"restride {digest.hexdigest()[:24]}, {versions}, {sys.platform} {platform.machine()}"
 

@@ -69,10 +69,15 @@ def include_folder() -> Path:
 
 @functools.cache
 def headers_digest() -> str:
+    return folder_digest(include_folder(), "*")
+
+
+def folder_digest(folder: Path, pattern: str) -> str:
+    """Of the names and contents of the files that match, at any depth."""
     digest = hashlib.sha256()
-    for path in sorted(include_folder().rglob("*")):
+    for path in sorted(folder.rglob(pattern)):
         if path.is_file():
-            digest.update(os.fsencode(path.relative_to(include_folder())) + b"\0" + path.read_bytes() + b"\0")
+            digest.update(os.fsencode(path.relative_to(folder)) + b"\0" + path.read_bytes() + b"\0")
     return digest.hexdigest()
 
 

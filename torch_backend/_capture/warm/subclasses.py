@@ -6,7 +6,6 @@ Torchao is never imported here. A program that has one of its tensors has done t
 import dataclasses
 import enum
 import functools
-import hashlib
 import inspect
 import os
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_backend._capture.warm.torch_functions import is_fixed_source
+from torch_backend._runtime.toolchain import folder_digest
 from torch_backend.errors import Rejected
 
 _PACKAGE = "torchao"
@@ -78,7 +78,4 @@ def _origin(member: Any, name: str, folder: str) -> str:
 
 @functools.cache
 def _digest(folder: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(folder).rglob("*.py")):
-        digest.update(os.fsencode(path.relative_to(folder)) + b"\0" + path.read_bytes() + b"\0")
-    return digest.hexdigest()
+    return folder_digest(Path(folder), "*.py")
