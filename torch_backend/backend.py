@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch._functorch import config
 
+from torch_backend._capture.collector import collect_seldom_while_dynamo_traces
 from torch_backend._capture.streams import skip_if_streams_change
 from torch_backend._capture.warm import shipping
 from torch_backend._capture.warm.recall import recall
@@ -14,6 +15,8 @@ from torch_backend._options import parse
 
 if TYPE_CHECKING:
     from torch_backend._capture.capture import Observer
+
+collect_seldom_while_dynamo_traces()  # `torch.compile` imports this before the first trace.
 
 
 def restride(
@@ -24,6 +27,7 @@ def restride(
     options: Mapping[str, Any] | None = None,
     _observe: "Observer | None" = None,
 ) -> Callable[..., Any]:
+    collect_seldom_while_dynamo_traces()
     chosen = parse(mode, options)
     skip_if_streams_change(module, chosen)
     ahead_of_time = config.force_autograd_cache  # As `aot_compile` sets it.

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +22,7 @@ from torch_backend._capture.autograd import (
 )
 from torch_backend._capture.bundle import BackwardCompiler, HeldBackward, HeldCode, bundle_bytes, bundling
 from torch_backend._capture.captured import Captured
+from torch_backend._capture.collector import collecting_seldom
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
 from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
@@ -115,7 +115,7 @@ class Capture:
             views = ReturnedViews(module)
             with (
                 progress.shown("tracing"),
-                _collecting_seldom(),
+                collecting_seldom(),
                 keeping_denormals(),
                 views.bases_returned(),
                 tracing_as_eager_runs(),
@@ -199,7 +199,7 @@ def compile_backward(
 ) -> tuple[Executable | None, Run]:
     graph = held.graph
     try:
-        with progress.shown("tracing"), _collecting_seldom():
+        with progress.shown("tracing"), collecting_seldom():
             compiled = compile_graph(graph, options, frozenset(), held.orders)
     except Exception as error:
         observe(Outcome("backward", graph, None, excuse(error, source, options)))
@@ -219,17 +219,6 @@ def _refuse_hidden_overrides() -> None:
         is_rewritten = op._schema.is_mutable or op.is_view or op in DECOMPOSITIONS or op._can_decompose()
         if not each.is_autocast_rule and (is_rewritten or not each.is_device_kernel):
             raise Rejected(f"{op} has a kernel that is not torch's, and tracing may not keep that op")
-
-
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Tracing makes millions of objects, and each full collection goes through all that torch has imported."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 100_000), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
 
 
 def _weight_inputs() -> frozenset[int]:
