@@ -30,7 +30,7 @@ def _reach(tensor: torch.Tensor) -> int:
     ) * tensor.itemsize
 
 
-def _meet(spans: Iterable[tuple[int, int, bool]]) -> bool:
+def spans_meet(spans: Iterable[tuple[int, int, bool]]) -> bool:
     """Each span is an address, a length, and whether it changes. Meta tensors are all at address 0."""
     end = changing_end = 0
     for start, length, changes in sorted(spans):
@@ -46,7 +46,7 @@ def _meet(spans: Iterable[tuple[int, int, bool]]) -> bool:
 
 def overlap(tensors: Iterable[tuple[torch.Tensor, bool]]) -> bool:
     """Whether a tensor that changes may share memory with another. Each comes with whether it changes."""
-    return _meet((x.data_ptr(), _reach(x), changes) for x, changes in tensors)
+    return spans_meet((x.data_ptr(), _reach(x), changes) for x, changes in tensors)
 
 
 def entangled(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
@@ -60,7 +60,7 @@ def entangled(inputs: Sequence[Any], mutated: Collection[int]) -> bool:
             by_storage[StorageWeakRef(tensor.untyped_storage())].append((tensor, n in mutated))
     return any(
         any(is_fake(tensor) or not tensor.is_contiguous() for tensor, _ in group)
-        or _meet((tensor.data_ptr(), _reach(tensor), changes) for tensor, changes in group)
+        or spans_meet((tensor.data_ptr(), _reach(tensor), changes) for tensor, changes in group)
         for group in by_storage.values()
         if len(group) > 1 and any(changes for _, changes in group)
     )
@@ -90,7 +90,7 @@ def guarded(compiled: Callable[..., Any], eager: Callable[..., Any], watch: Watc
 
     @functools.lru_cache(_REMEMBERED_PLACES)
     def meet(addresses: tuple[int, ...], spans: tuple[tuple[int, int, bool], ...]) -> bool:
-        return _meet([*((start, reach, changes) for start, (_, reach, changes) in zip(addresses, static)), *spans])
+        return spans_meet([*((start, reach, changes) for start, (_, reach, changes) in zip(addresses, static)), *spans])
 
     def run(*args: Any) -> Any:
         addresses = tuple([args[n].data_ptr() for n in positions])

@@ -94,7 +94,7 @@ def has_layers(graph: fx.Graph) -> bool:
 
 def judge_layers(graph: fx.Graph, weights: Collection[fx.Node], options: Options) -> set[fx.Node]:
     """Give each product a verdict. Returns those that are to be narrowed."""
-    constants = constant_nodes([*graph.nodes], weights, _overwritten(graph))
+    constants = constant_nodes([*graph.nodes], weights, overwritten(graph))
     products = {node: _layer_of(node) for node in graph.nodes if packet_of(node) in _LAYERS}
     inner = _sources([node for node, layer in products.items() if layer and layer.weight in constants])
     chosen = set()
@@ -221,7 +221,7 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
     return [x for x in tree_leaves(written) if isinstance(x, fx.Node)]
 
 
-def _overwritten(graph: fx.Graph) -> set[fx.Node]:
+def overwritten(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose memory may change after they are computed."""
     found = {operand for node in graph.nodes for operand in _written_by(node)}
     for node in reversed(graph.nodes):

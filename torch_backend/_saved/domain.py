@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torch_backend._saved.trees import path_text
+from torch_backend._saved.trees import LeafPath, path_text
 from torch_backend.errors import RestrideError
 
 LEAST_TRACED = 2  # Tracing takes a dynamic size to be at least this, and records no condition for it.
@@ -146,6 +146,21 @@ def _sizes_text(graph: Mapping[str, Any], symbols: Mapping[str, int], names: Col
 
 def _refuse(found: str, expected: str) -> NoReturn:
     raise RestrideError(f"restride: {found}, but the model was saved for {expected}")
+
+
+def empty_stand_ins(
+    general: Mapping[str, Any], zeros: Collection[str], missing: Collection[str], leaves: Mapping[LeafPath, Any]
+) -> dict[LeafPath, torch.Tensor]:
+    """Tensors for the `missing` arguments, with the symbols `zeros` at 0, and the sizes of the other `leaves`."""
+    inputs, stand_ins = {tuple(each["path"]): each for each in general["inputs"]}, {}
+    known: dict[str | int, int] = dict.fromkeys(zeros, 0)
+    for path in inputs.keys() & leaves.keys():
+        known = dict(zip(inputs[path].get("sizes", ()), getattr(leaves[path], "shape", ()), strict=False)) | known
+    for path, described in inputs.items():
+        if path[0] in missing and all(isinstance(size, int) or size in known for size in described["sizes"]):
+            shape = [size if isinstance(size, int) else known[size] for size in described["sizes"]]
+            stand_ins[path] = torch.empty(shape, dtype=getattr(torch, described["dtype"]), device="cpu")
+    return stand_ins
 
 
 def dense_like(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:

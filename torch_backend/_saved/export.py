@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from torch_backend._ir import pickling
 from torch_backend._ir.tiles import TILES
@@ -18,8 +19,10 @@ from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
 from torch_backend._runtime.identity import builder
 from torch_backend._saved import archive
+from torch_backend._saved.as_module import as_module, from_program
 from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.exported import export_graphs
+from torch_backend._saved.mappings import as_dicts
 from torch_backend._saved.narrow_weights import narrowed
 from torch_backend._saved.retrace import Retraced, compile_variants, retrace
 from torch_backend._saved.weight_table import WeightTable
@@ -28,9 +31,9 @@ from torch_backend.errors import FallbackError, Rejected, RestrideError, warn
 
 
 def save(
-    model: Callable[..., Any],
-    example_args: Any,
-    path: str | os.PathLike[str],
+    model: Callable[..., Any] | ExportedProgram,
+    example_args: Any = None,
+    path: str | os.PathLike[str] | None = None,
     dynamic_shapes: Any = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
@@ -40,7 +43,12 @@ def save(
     """Export `model` with `torch.export`, compile it, and write one file for `torch_backend.load`.
 
     `dynamic_shapes` is torch.export's. `targets` are the instruction sets to build for; by default, this machine's.
+    An `ExportedProgram` brings its own example and shapes: `save(program, path)`.
     """
+    if path is None and isinstance(example_args, str | os.PathLike):
+        example_args, path = None, example_args
+    if path is None:
+        raise TypeError("restride: save needs the path of the file to write")
     chosen, asked = parse(None, {"freezing": True, **(options or {})}), _targets(targets)
     if chosen.verify:
         raise ValueError("restride: a saved model cannot have the option 'verify'")
@@ -49,10 +57,15 @@ def save(
     if replaced := overrides():
         raise RestrideError(f"restride: {next(iter(replaced)).op} has a kernel or rule that a file would not hold")
     args = tuple(example_args) if isinstance(example_args, tuple | list) else (example_args,)
-    module, kwargs, table = _as_module(model), dict(example_kwargs or {}), WeightTable()
-    names = _positional_names(module, len(args), kwargs)
+    example = () if example_args is None else args, dict(example_kwargs or {})
+    if isinstance(model, ExportedProgram):
+        module, example, shapes = from_program(model, example if any(example) else None)
+        dynamic_shapes = dynamic_shapes or shapes
+    else:
+        module = as_module(model)
+    names, table = _positional_names(module, len(example[0]), example[1]), WeightTable()
     with archive.replacing(path) as file, progress.shown("exporting"):
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), as_dicts(module, example) as (args, kwargs):
             exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
         graphs, members, traces = _traced(exported, table, chosen)
         _mark_changed_weights(graphs, traces, table)
@@ -111,17 +124,6 @@ def _has_narrow_types(trace: Retraced) -> bool:
 def _features_used(variants: Sequence[CompiledVariant], target: str) -> str:
     base, *extensions = target.split("+")
     return "+".join([base, *(name for name in extensions if any(name in each.extensions for each in variants))])
-
-
-def _as_module(model: Any) -> torch.nn.Module:
-    if isinstance(model, torch.nn.Module):
-        return getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
-    if not callable(model):
-        raise TypeError(f"restride: save takes a module or a function, and not a {type(model).__name__}")
-    module = torch.nn.Module()
-    module.owner = getattr(model, "__self__", None)  # type: ignore[assignment]  # A method's weights are then known.
-    module.forward = model
-    return module
 
 
 def _positional_names(module: torch.nn.Module, count: int, kwargs: Mapping[str, Any]) -> list[str]:

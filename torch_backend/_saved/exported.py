@@ -7,16 +7,19 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from torch_backend._observe.log import logger
 from torch_backend._saved.argument_edits import Edit
+from torch_backend._saved.empty_arguments import empty_arguments
 from torch_backend._saved.key_order import ordered_groups
 from torch_backend._saved.model_export import export_model
+from torch_backend._saved.plain_ops import make_plain
+from torch_backend._saved.program_inputs import weight_inputs
 from torch_backend._saved.retrace import python_text
+from torch_backend._saved.shared_buffers import join_shared_buffers
 from torch_backend._saved.small_sizes import by_argument, corner_of, declared_dims, small_sizes, widen_ranges
-from torch_backend._saved.trees import LeafPath, describe_results, leaves_by_path
+from torch_backend._saved.trees import Flattened, LeafPath
 from torch_backend._saved.unsaved_state import require_no_effect
 from torch_backend._saved.weight_table import WeightTable
 from torch_backend._symbolic.layout import stride_order
@@ -27,19 +30,20 @@ def export_graphs(
     module: torch.nn.Module, names: Sequence[str], args: Any, kwargs: Any, dynamic_shapes: Any, table: WeightTable
 ) -> Iterator[tuple[dict[str, Any], bytes]]:
     """torch.export takes a dynamic size to be at least 2. So each set of sizes that may be 0 or 1 gets a graph too."""
-    leaves = leaves_by_path(dict(zip(names[: len(args)], args, strict=True)) | kwargs)
-    structure = pytree.tree_structure((args, kwargs))
+    given = Flattened(dict(zip(names[: len(args)], args, strict=True)) | kwargs)
+    leaves, structure = given.leaves, pytree.tree_structure((args, kwargs))
     unsaved: set[str] = set()  # Of all graphs so far, since one may read what another leaves.
 
     def exported(values: Sequence[Any], shapes: Any) -> tuple[dict[str, Any], bytes]:
         example = pytree.tree_unflatten(values, structure)
         capture = export_model(module, example, shapes)
+        ordered = ordered_groups(module, example, shapes, capture, [*leaves])
+        make_plain(capture.program)
+        join_shared_buffers(capture.program, capture.assigned)
         graph = _described(capture.program, dict(zip(leaves, values, strict=True)), table)
         graph["assigned"] = [graph["weights"].index(table.number(x, "assigned state")) for x in capture.assigned]
-        if capture.edits:
-            graph["results"], items = graph["results"]["items"]
-            graph["edits"] = [_edit(*pair, names) for pair in zip(capture.edits, items["items"], strict=True)]
-        graph["ordered"] = ordered_groups(module, example, shapes, capture.program, [*leaves])
+        graph |= {"results": capture.results, "edits": [_edit(x, names) for x in capture.edits], "ordered": ordered}
+        graph["empty"] = empty_arguments(module, names, *example)
         unsaved.update(capture.unsaved)
         if unsaved:
             require_no_effect(module, (args, kwargs), example, unsaved)
@@ -50,7 +54,8 @@ def export_graphs(
     # Dense copies. Export would also take one tensor that is given twice for one input.
     general, data = exported(pytree.tree_map_only(torch.Tensor, torch.clone, [*leaves.values()]), dynamic_shapes)
     widen_ranges(general, declared_dims(module, structure, dynamic_shapes))
-    yield general | {"ones": [], "zeros": []}, data
+    contexts = [(path, text) for path, context in given.contexts.items() if " at 0x" not in (text := repr(context))]
+    yield general | {"ones": [], "zeros": [], "contexts": contexts}, data
     for fixed in small_sizes(general["symbols"]):
         hints = {name: symbol["hint"] for name, symbol in general["symbols"].items()} | fixed
         try:
@@ -64,19 +69,16 @@ def export_graphs(
             yield graph | {"ones": ones, "zeros": zeros}, data
 
 
-def _edit(edit: Edit, items: Any, names: Sequence[str]) -> dict[str, Any]:
+def _edit(edit: Edit, names: Sequence[str]) -> dict[str, Any]:
     argument, *keys = edit.path
     name = names[argument] if isinstance(argument, int) else argument
-    return {"path": [name, *keys], "removed": edit.removed, "items": items}
+    return {"path": [name, *keys], "removed": edit.removed, "items": edit.items, "context": edit.context}
 
 
 def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: WeightTable) -> dict[str, Any]:
-    state, weights, traced = {**program.state_dict, **program.constants}, [], []
-    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
-        if spec.kind == InputKind.USER_INPUT:
-            traced.append(node.meta.get("val"))
-        else:
-            weights.append(table.number(state.get(spec.target or ""), spec.target or node.name))
+    named = weight_inputs(program)
+    weights = [table.number(*each) for each in named.values()]
+    traced = [node.meta.get("val") for node in sorted(program.graph.find_nodes(op="placeholder")) if node not in named]
     inputs: list[dict[str, Any]] = []
     symbolic: dict[tuple[int, int], Any] = {}
     for (path, example), x in zip(leaves.items(), traced, strict=True):
@@ -90,8 +92,7 @@ def _described(program: ExportedProgram, leaves: Mapping[LeafPath, Any], table: 
         inputs.append({"path": path, "sizes": sizes})
         if isinstance(example, torch.Tensor):
             inputs[-1] |= {"dtype": str(example.dtype).removeprefix("torch."), "order": stride_order(example.stride())}
-    results = describe_results(program.call_spec.out_spec)
-    described = {"inputs": inputs, "weights": weights, "results": results, "ops": custom_ops(program)}
+    described = {"inputs": inputs, "weights": weights, "ops": custom_ops(program)}
     described["default_dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")
     return described | _symbols_and_conditions(program, symbolic)
 

@@ -58,7 +58,7 @@ class GraphCall:
         for n, x in zip(assigned, outputs[len(outputs) - len(assigned) :], strict=True):
             self._weights.assign(self._numbers[n], x)
         if self._edits:
-            apply_edits(arguments, self._edits, [assemble(outputs) for assemble in self._edited_items])
+            outputs += apply_edits(arguments, self._edits, [assemble(outputs) for assemble in self._edited_items])
         return self._assemble(outputs)
 
     def shortcut(self, inputs: Sequence[Any]) -> "Shortcut | None":

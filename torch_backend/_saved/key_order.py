@@ -11,8 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from torch_backend._saved.model_export import export_model
-from torch_backend._saved.trees import LeafPath, sibling_groups
+from torch_backend._saved.model_export import ModelExport, export_model
+from torch_backend._saved.trees import LeafPath, is_custom_node, sibling_groups
 
 Permutation = Callable[[list[Any]], list[Any]]
 # The first changes the order of every pair of keys, and the second the place of every key.
@@ -21,9 +21,9 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 def ordered_groups(
-    model: torch.nn.Module, example: Any, shapes: Any, program: ExportedProgram, paths: Sequence[LeafPath]
+    model: torch.nn.Module, example: Any, shapes: Any, exported: ModelExport, paths: Sequence[LeafPath]
 ) -> list[list[int]]:
-    """Lists of inputs that must come in the example's order: none, if other orders give the same `program`."""
+    """Lists of inputs that must come in the example's order: none, if other orders export alike."""
     parameters = inspect.signature(model.forward).parameters
     named = {name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
     loose = [name for name in example[1] if name not in named]
@@ -32,7 +32,7 @@ def ordered_groups(
         rearrange = functools.partial(_rearranged, permutation, loose)
         if (order := _key_orders(rearrange(*example))) not in orders:
             orders.append(order)
-            if not _exports_alike(model, example, shapes, rearrange, program):
+            if not _exports_alike(model, example, shapes, rearrange, exported):
                 return sibling_groups(paths, loose)
     return []
 
@@ -53,19 +53,30 @@ def _permuted(permutation: Permutation, tree: Any) -> Any:
         result.update((key, _permuted(permutation, mapping[key])) for key in permutation([*mapping]))
         return result
 
-    return pytree.tree_map(lambda x: permute(x) if type(x) in _DICTS else x, tree, is_leaf=lambda x: type(x) in _DICTS)
+    def is_leaf(x: Any) -> bool:
+        """Rebuilding an object of a registered class may run ops."""
+        return type(x) in _DICTS or (is_custom_node(x) and not _holds_a_dict(x))
+
+    return pytree.tree_map(lambda x: permute(x) if type(x) in _DICTS else x, tree, is_leaf=is_leaf)
+
+
+def _holds_a_dict(tree: Any) -> bool:
+    return any(type(x) in _DICTS for x in pytree.tree_leaves(tree, lambda x: type(x) in _DICTS))
 
 
 def _exports_alike(
-    model: torch.nn.Module, example: Any, shapes: Any, rearrange: Callable[..., Any], program: ExportedProgram
+    model: torch.nn.Module, example: Any, shapes: Any, rearrange: Callable[..., Any], exported: ModelExport
 ) -> bool:
     try:
-        other = export_model(model, example, shapes, rearrange).program
+        other = export_model(model, example, shapes, rearrange)
     except Exception:
         return False
-    if _code(other) != _code(program) or other.call_spec.out_spec != program.call_spec.out_spec:
+    if _code(other.program) != _code(exported.program) or (other.results, other.edits) != (
+        exported.results,
+        exported.edits,
+    ):
         return False
-    pairs = itertools.zip_longest(other.constants.values(), program.constants.values())
+    pairs = itertools.zip_longest(other.program.constants.values(), exported.program.constants.values())
     return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
 
 

@@ -11,10 +11,10 @@ from torch.autograd import forward_ad
 from torch_backend._ir.names import resolve
 from torch_backend._ops.overrides import watcher
 from torch_backend._saved import archive
-from torch_backend._saved.domain import Given, GivenFloat, choose_graph
+from torch_backend._saved.domain import Given, GivenFloat, choose_graph, empty_stand_ins
 from torch_backend._saved.graph_call import GraphCall, Shortcut
 from torch_backend._saved.loaded_weights import LoadedWeights
-from torch_backend._saved.trees import LeafPath, leaves_by_path, path_text, sibling_groups
+from torch_backend._saved.trees import Flattened, LeafPath, path_text, sibling_groups
 from torch_backend._saved.variant_cache import VariantCache, best_target
 from torch_backend._saved.weight_table import read_weights
 from torch_backend._target import target_for
@@ -45,6 +45,7 @@ class SavedModel:
 
     def __init__(self, manifest: Mapping[str, Any], weights: LoadedWeights, code: VariantCache) -> None:
         self._names, self._weights, self._code = manifest["arguments"], weights, code
+        self._graphs = manifest["graphs"]
         self._paths = [tuple(each["path"]) for each in manifest["graphs"][0]["inputs"]]
         # A file that does not say which orders its model reads may read any, and may take keywords as `**kwargs`.
         unknown = sibling_groups(self._paths, {path[0] for path in self._paths} - {*self._names})
@@ -87,7 +88,14 @@ class SavedModel:
         return result
 
     def _leaves(self, arguments: Mapping[str, Any]) -> dict[LeafPath, Any]:
-        leaves = leaves_by_path(arguments)
+        flat = Flattened(arguments)
+        leaves, general = flat.leaves, self._graphs[0]
+        for path, text in general.get("contexts", ()):
+            context = flat.contexts.get(tuple(path), text)
+            if context is not text and repr(context) != text and any(each[0] == path[0] for each in leaves):
+                raise RestrideError(f"restride: {path_text(path)} holds {context}, but the model was saved for {text}")
+        if len(leaves) < len(self._paths):
+            leaves = self._with_empty_tensors(arguments, leaves)
         if len(leaves) != len(self._paths) or not all(path in leaves for path in self._paths):
             given, saved = (", ".join(map(path_text, paths)) for paths in (leaves, self._paths))
             raise RestrideError(f"restride: the arguments are ({given}), but the model was saved for ({saved})")
@@ -95,6 +103,15 @@ class SavedModel:
             for path, x in leaves.items():
                 if isinstance(x, torch.Tensor) and _wants_gradient(x):
                     raise RestrideError(f"restride: a saved model gives no gradients: detach {path_text(path)}")
+        return leaves
+
+    def _with_empty_tensors(self, arguments: Mapping[str, Any], leaves: dict[LeafPath, Any]) -> dict[LeafPath, Any]:
+        missing = {name for name in arguments if name not in {path[0] for path in leaves}}
+        missing &= {path[0] for path in self._paths}
+        for graph in self._graphs:
+            if missing and missing <= {*graph.get("empty", ())}:
+                whole = leaves | empty_stand_ins(self._graphs[0], graph["zeros"], missing, leaves)
+                return {path: x for name in arguments for path, x in whole.items() if path[0] == name}
         return leaves
 
 

@@ -18,19 +18,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from torch_backend._saved.argument_edits import Edit, WatchedArguments
+from torch_backend._saved.export_errors import explaining_refusals
 from torch_backend._saved.model_state import Slot, Snapshot, restored
 from torch_backend._saved.saved_graph import same_type
+from torch_backend._saved.trees import describe
 
 
 class ModelExport(NamedTuple):
     """Its last calls of `copy_` stand for assignments to the `assigned`. `unsaved` names other state that changed.
 
-    If there are `edits`, the program returns the model's result and then a list of their items.
+    The program returns a flat list. `results` tells how that nests, and each of the `edits` has such `items`.
     """
 
     program: ExportedProgram
     assigned: list[torch.Tensor]
     unsaved: list[str]
+    results: Any
     edits: list[Edit]
 
 
@@ -48,14 +51,14 @@ def export_model(
         stack.enter_context(patch.object(FakeTensor, "contiguous", _contiguous))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "The tensor attribute")
-        if not isinstance(model, torch.fx.GraphModule):  # Export runs no hook of those, and they assign nothing.
-            no_hook = RemovableHandle(collections.OrderedDict())
-            stack.enter_context(patch.object(_trace, "register_buffer_assignment_hook", lambda *_: no_hook))
-            stack.enter_context(model.register_forward_pre_hook(recorder.before, prepend=True, with_kwargs=True))
-            stack.enter_context(model.register_forward_hook(recorder.after))
+        no_hook = RemovableHandle(collections.OrderedDict())
+        stack.enter_context(patch.object(_trace, "register_buffer_assignment_hook", lambda *_: no_hook))
+        stack.enter_context(model.register_forward_pre_hook(recorder.before, prepend=True, with_kwargs=True))
+        stack.enter_context(model.register_forward_hook(recorder.after))
+        stack.enter_context(explaining_refusals())
         program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
     assigned = [real.value_in(slot) if isinstance(slot.old, FakeTensor) else slot.old for slot in recorder.assigned]
-    return ModelExport(program, assigned, recorder.unsaved, recorder.edits)
+    return ModelExport(program, assigned, recorder.unsaved, recorder.results, recorder.edits)
 
 
 def _contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
@@ -69,6 +72,7 @@ class _ChangeRecorder:
         self._rearrange, self._depth = rearrange, 0
         self.assigned: list[Slot] = []
         self.unsaved: list[str] = []
+        self.results: Any = None
         self.edits: list[Edit] = []
 
     def before(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -86,8 +90,10 @@ class _ChangeRecorder:
         if self._depth:
             return None
         self._record_assignments()
-        self.edits = [*self._arguments.edits()]
-        return (result, [edit.items for edit in self.edits]) if self.edits else None
+        edits, outputs = [*self._arguments.edits()], list[Any]()
+        self.results = describe(result, outputs, [edit.container for edit in edits])
+        self.edits = [edit._replace(container=None, items=describe(edit.items, outputs)) for edit in edits]
+        return outputs
 
     def _record_assignments(self) -> None:
         changes = [part for slot in self._snapshot.changes() for part in _parts(slot) if not _is_traced_weight(part)]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
 from torch_backend._capture.kept_weights import KeptWeights
 from torch_backend._lower.precision import NAMED, exempt, has_layers, narrow
@@ -18,6 +17,7 @@ from torch_backend._lower.table import aten
 from torch_backend._ops.narrow import narrow_product
 from torch_backend._options import Options
 from torch_backend._saved.exported import custom_ops, without_weights
+from torch_backend._saved.program_inputs import add_input, remove_input
 from torch_backend._saved.saved_graph import read_program
 from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._saved.weight_table import WeightTable
@@ -65,7 +65,7 @@ class _Narrower:
         weights = self._fold(program, numbers) | weights
         for node in settled:
             if not node.users:
-                _remove_input(program, node)
+                remove_input(program, node)
         module.recompile()
 
         inputs = [node for node in module.graph.find_nodes(op="placeholder") if node in weights]
@@ -84,7 +84,9 @@ class _Narrower:
                     continue
                 if node not in inputs:
                     value = self._value(node, numbers)
-                    inputs[node] = _add_input(program, f"restride_{kind}{len(inputs)}", node.meta["val"])
+                    with (traced := node.meta["val"]).fake_mode:
+                        dense = traced.new_empty(traced.shape)
+                    inputs[node] = add_input(program, f"restride_{kind}{len(inputs)}", dense, value)
                     weights[inputs[node]] = value, f"{self._name(node, numbers)}.{kind}"
                 product.update_arg(position, inputs[node])
         graph.eliminate_dead_code(lambda node: node in unused or node.is_impure())
@@ -116,21 +118,3 @@ def _formula(node: fx.Node, numbers: Mapping[fx.Node, int]) -> Any:
     if node in numbers:
         return "weight", numbers[node]
     return node.target, fx.node.map_arg((node.args, node.kwargs), lambda arg: _formula(arg, numbers))
-
-
-def _add_input(program: ExportedProgram, name: str, example: torch.Tensor) -> fx.Node:
-    """A dense buffer, before the other inputs."""
-    with program.graph.inserting_before(next(iter(program.graph.nodes))):
-        node = program.graph.placeholder(name)
-    with example.fake_mode:  # type: ignore[attr-defined]
-        node.meta["val"] = example.new_empty(example.shape)
-    program.graph_signature.input_specs.insert(0, InputSpec(InputKind.BUFFER, TensorArgument(name), name, True))
-    program.state_dict[name] = torch.zeros(1)
-    return node
-
-
-def _remove_input(program: ExportedProgram, node: fx.Node) -> None:
-    spec = program.graph_signature.input_specs.pop(program.graph.find_nodes(op="placeholder").index(node))
-    program.graph.erase_node(node)
-    for state in (program.state_dict, program.constants):
-        state.pop(spec.target or "", None)

@@ -1,7 +1,8 @@
 """From a saved graph to compiled variants. `save` does this ahead of time, and `load` if a file has none that fit."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from torch_backend._capture.autograd import DECOMPOSITIONS, traced_facts, tracing_as_eager_runs
 from torch_backend._capture.bundle import HeldCode, bundling
+from torch_backend._capture.overlap import spans_meet
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Generated, generate_graph
 from torch_backend._context import Context
@@ -85,9 +87,8 @@ def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], 
     if len(facts.input_info) != len(inputs) or facts.num_mutated_inp_runtime_indices or facts.tokens:
         raise Rejected("it changes the shape of an input, or has side effects")
     changed = frozenset(n - len(symbols) for n, info in enumerate(facts.input_info) if info.mutates_data)
-    blocks = [weights[number]["block"] for number in graph["weights"]]
-    if any(blocks.count(blocks[n]) > 1 for n in changed if n < len(blocks)):
-        raise Rejected("it changes a buffer that shares memory with another")
+    if _changes_shared_memory([weights[number] for number in graph["weights"]], changed):
+        raise Rejected("it changes a buffer that overlaps one of another type, or one that it assigns to")
     views: dict[int, ReturnedView] = {}
     layout_bound: frozenset[int] = frozenset()
     if changed or any(info.output_type.name in ("alias_of_input", "is_input") for info in facts.output_info):
@@ -99,6 +100,16 @@ def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], 
     numbers = dict(enumerate(graph["weights"], len(symbols)))
     effects = Effects(changed, views, saved.assigned, layout_bound)
     return Retraced(functional, (*dict.fromkeys(conditions),), numbers, effects, bool(graph.get("zeros")))
+
+
+def _changes_shared_memory(weights: Sequence[Described], changed: Collection[int]) -> bool:
+    spans = defaultdict(list)
+    for n, x in enumerate(weights):
+        itemsize = getattr(torch, x["dtype"]).itemsize
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(x["shape"], x["strides"], strict=True))
+        # An address of 0 would stand for no memory.
+        spans[x["block"]].append((1 + x["offset"] * itemsize, reach * itemsize if all(x["shape"]) else 0, n in changed))
+    return any(map(spans_meet, spans.values()))
 
 
 def compile_variants(

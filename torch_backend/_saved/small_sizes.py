@@ -70,7 +70,7 @@ def declared_dims(module: torch.nn.Module, structure: Any, dynamic_shapes: Any) 
     """The user's `Dim`s, by input and dimension."""
     if not dynamic_shapes:
         return {}
-    numbered = _combine_args(module, *pytree.tree_unflatten(range(structure.num_leaves), structure))
+    numbered = by_argument(module, structure, range(structure.num_leaves))
     if not isinstance(dynamic_shapes, dict):
         numbered = type(dynamic_shapes)(numbered.values())
     found: dict[tuple[int, int], Any] = {}
@@ -86,5 +86,13 @@ def declared_dims(module: torch.nn.Module, structure: Any, dynamic_shapes: Any) 
 
 def by_argument(module: torch.nn.Module, structure: Any, dims: Sequence[Any]) -> Any:
     """`dims` nested as torch.export wants them. It reads a registered class as the list of its fields."""
-    numbered = _combine_args(module, *pytree.tree_unflatten(range(len(dims)), structure))
-    return _tree_map_with_path(lambda _, n: dims[n], numbered)
+    rest = iter(dims)
+
+    def nested(spec: Any) -> Any:
+        if spec.is_leaf():
+            return next(rest)
+        children = [*map(nested, spec.children())]
+        is_builtin = spec.type in pytree.BUILTIN_TYPES
+        return pytree.SUPPORTED_NODES[spec.type].unflatten_fn(children, spec.context) if is_builtin else children
+
+    return _combine_args(module, *nested(structure))

@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,9 @@ from torch_backend._saved.weight_table import require_plain
 from torch_backend.errors import RestrideError
 
 LeafPath = tuple[Any, ...]  # An argument's name, and the keys that lead from it to a leaf.
+_CONSTANTS = (type(None), bool, int, float, str)
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_ADVICE = "Use the tensors in it, or register its class with torch.utils._pytree.register_pytree_node"
 
 
 class Fields(dict[str, Any]):
@@ -28,17 +30,50 @@ class Fields(dict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
-def leaves_by_path(arguments: Mapping[str, Any]) -> dict[LeafPath, Any]:
-    found: dict[LeafPath, Any] = {}
-    keys: Any
-    for name, value in arguments.items():
-        for keys, leaf in [((), value)] if type(value) is torch.Tensor else pytree.tree_flatten_with_path(value)[0]:
-            found[path := (name, *(_plain_key(*dataclasses.astuple(key)) for key in keys))] = leaf
-            if isinstance(leaf, torch.Tensor):
-                require_plain(leaf, name)
-            elif type(leaf) not in (type(None), bool, int, float, str):
-                raise RestrideError(f"restride: a saved model cannot take a {type(leaf).__name__} as {path_text(path)}")
-    return found
+def node_type(x: Any) -> Any:
+    """How torch flattens `x`, or None if its class is not registered."""
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(x))
+
+
+def is_custom_node(x: Any) -> bool:
+    return node_type(x) is not None and pytree._get_node_type(x) not in pytree.BUILTIN_TYPES
+
+
+def children_of(x: Any) -> dict[Any, Any] | None:
+    """By key, attribute or position. None for a leaf."""
+    if type(x) in (list, tuple):
+        return dict(enumerate(x))
+    if (node := node_type(x)) is None:
+        return dict(x.items()) if isinstance(x, Mapping) else None
+    if node.flatten_with_keys_fn is None:
+        return dict(enumerate(node.flatten_fn(x)[0]))
+    return {getattr(key, key.__match_args__[0]): child for key, child in node.flatten_with_keys_fn(x)[0]}
+
+
+class Flattened:
+    """A call's `leaves`. `contexts` has what its registered objects hold besides, which a graph takes as fixed."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.leaves: dict[LeafPath, Any] = {}
+        self.contexts: dict[LeafPath, Any] = {}
+        for name, value in arguments.items():
+            self._add((name,), value)
+
+    def _add(self, path: LeafPath, x: Any) -> None:
+        if isinstance(x, torch.Tensor):
+            require_plain(x, path[0])
+            self.leaves[path] = x
+        elif type(x) in _CONSTANTS:
+            self.leaves[path] = x
+        elif (children := children_of(x)) is None:
+            raise RestrideError(
+                f"restride: a saved model cannot take a {type(x).__name__} as {path_text(path)}. {_ADVICE}"
+            )
+        else:
+            if is_custom_node(x):
+                self.contexts[path] = node_type(x).flatten_fn(x)[1]
+            for key, child in children.items():
+                self._add((*path, _plain_key(key)), child)
 
 
 def sibling_groups(paths: Sequence[LeafPath], loose: Collection[str]) -> list[list[int]]:
@@ -59,31 +94,38 @@ def _plain_key(key: Any) -> str | int:
     return key
 
 
-def describe_results(spec: Any, counter: Iterator[int] | None = None) -> Any:
-    """A leaf is its position among the graph's outputs."""
-    counter = counter or itertools.count()
-    if spec.is_leaf():
-        return next(counter)
-    kind, context, items = spec.type, spec.context, [describe_results(child, counter) for child in spec.children()]
-    if kind in (tuple, list):
-        return {"kind": kind.__name__, "items": items}
-    if kind is collections.namedtuple or issubclass(kind, tuple):
-        kind = context if kind is collections.namedtuple else kind
+def describe(result: Any, outputs: list[Any], edited: Sequence[Any] = ()) -> Any:
+    """Adds the leaves to `outputs`, and gives each as its position there.
+
+    One of the `edited` arguments is given as a negative position, which counts from the last of them.
+    """
+    for n, argument in enumerate(edited):
+        if result is argument:
+            return n - len(edited)
+    children = dict(enumerate(result)) if isinstance(result, tuple) else children_of(result)
+    if children is None:
+        if not isinstance(result, (*_CONSTANTS, *_TRACED)):
+            raise RestrideError(f"restride: a saved model cannot return a {type(result).__name__}. {_ADVICE}")
+        outputs.append(result)
+        return len(outputs) - 1
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping) and all(map(_is_name, children)):
+        children = dict.fromkeys(field.name for field in dataclasses.fields(result)) | children  # Torch drops a None.
+    items = [describe(child, outputs, edited) for child in children.values()]
+    kind = type(result)
+    if isinstance(result, tuple) and hasattr(kind, "__match_args__"):
         return {"kind": "namedtuple", "name": kind.__name__, "keys": list(kind.__match_args__), "items": items}
-    if kind is collections.defaultdict:
-        kind, context = dict, context[1]
-    elif not issubclass(kind, Mapping) and dataclasses.is_dataclass(kind):  # Torch lists its None fields apart.
-        by_name = dict(zip(context[0], items, strict=True))
-        context = [field.name for field in dataclasses.fields(kind)]
-        items = [by_name.get(name) for name in context]
-    if not isinstance(context, list) or len(context) != len(items):
-        raise RestrideError(f"restride: a saved model cannot return a {kind.__name__}: return the tensors in it")
-    is_dict = kind in (dict, collections.OrderedDict)
-    return {"kind": "dict" if is_dict else "fields", "keys": [*map(_plain_key, context)], "items": items}
+    if not isinstance(result, Mapping) and [*children] == [*range(len(children))]:
+        return {"kind": "tuple" if isinstance(result, tuple) else "list", "items": items}
+    is_dict = kind in (dict, collections.OrderedDict, collections.defaultdict) or not all(map(_is_name, children))
+    return {"kind": "dict" if is_dict else "fields", "keys": [*map(_plain_key, children)], "items": items}
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str)
 
 
 def assembler(described: Any) -> Callable[[Sequence[Any]], Any]:
-    """From a graph's outputs to the model's result."""
+    """From a graph's outputs, followed by the edited arguments, to the model's result."""
     if not isinstance(described, dict):
         return lambda outputs: None if described is None else outputs[described]
     parts, kind = [*map(assembler, described["items"])], described["kind"]

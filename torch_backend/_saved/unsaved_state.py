@@ -29,6 +29,17 @@ def require_no_effect(model: torch.nn.Module, general: Any, example: Any, unsave
         )
 
 
+def give_the_same(model: torch.nn.Module, first: Any, second: Any) -> bool:
+    """Whether two examples give the same results, and leave the same tensors in their arguments."""
+    outcomes = []
+    for example in (first, second):
+        with _trial(model):
+            args, kwargs = _scaled(example, 1.0)
+            leaves = tree_leaves((model(*args, **kwargs), args, kwargs))
+        outcomes.append([x for x in leaves if isinstance(x, torch.Tensor) and x.numel()])
+    return _agree(*outcomes)
+
+
 def _results(model: torch.nn.Module, calls: Sequence[tuple[Any, float]], forgotten: frozenset[str]) -> list[Any]:
     """Those of the calls before the first that fails."""
     results = []
