@@ -51,6 +51,7 @@ class CpuTarget:
     cores: int
     lookahead_bytes: int  # How far to prefetch ahead of a straight run, or 0 to leave it to the hardware.
     pools: tuple[int, ...] = ()  # The numbers of threads that products are blocked for, if not just the cores.
+    has_libraries: bool = True  # Whether torch's are there to call.
 
     @property
     def name(self) -> str:
@@ -132,6 +133,12 @@ def can_run(name: str, target: str | None = None) -> bool:
     return {*extensions} <= {*widest_target(base).split("+")[1:]} and (base != limit or {*extensions} <= {*allowed})
 
 
+def preference(name: str) -> tuple[int, int]:
+    """Larger for the faster of two targets."""
+    base, *extensions = name.split("+")
+    return [*_INSTRUCTION_SETS].index(base), len(extensions)
+
+
 def widest_target(base: str) -> str:
     """An instruction set with all the extensions that this processor has."""
     extensions = _INSTRUCTION_SETS[base].extensions
@@ -174,7 +181,7 @@ def library_speed(dtype: torch.dtype, target: CpuTarget) -> int:
         ("avx512", torch.float16): {"amx_fp16": 8},
         ("neon", torch.bfloat16): {"bf16": 2},
     }.get((target.features[0], dtype), {})
-    return max((speed for flag, speed in speeds.items() if flag in _cpu_flags()), default=1)
+    return max((speeds[flag] for flag in speeds if flag in _cpu_flags() and target.has_libraries), default=1)
 
 
 @functools.cache

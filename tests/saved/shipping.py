@@ -9,6 +9,7 @@ from support import DEVICE, assert_values, sharing, tensors_in
 from torch import nn
 
 import torch_backend
+from torch_backend._runtime import identity
 from torch_backend._saved import variant_cache
 
 MARKS = [
@@ -35,7 +36,7 @@ def shipped(folder, model, args, shapes=None, **settings):
 
 def without_kernels(monkeypatch, folder):
     """Models that are loaded from now on run their graphs in eager."""
-    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
+    monkeypatch.setattr(identity, "_KERNEL_INTERFACE", -1)
     monkeypatch.setattr(variant_cache, "warn", lambda message: None)
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(folder / "cache"))
     monkeypatch.setenv("CXX", "no-such-compiler")

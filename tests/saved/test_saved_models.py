@@ -17,6 +17,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import torch_backend
+from torch_backend._runtime import identity
 from torch_backend._saved import archive, variant_cache
 from torch_backend._target import cpu_target_names, family_of_targets
 from torch_backend.errors import FallbackError, ModelFileError, RestrideError
@@ -87,7 +88,7 @@ def test_format_1_opens():
 
 
 def test_another_restride_builds_again_and_caches_that(saved, monkeypatch, no_compiler):
-    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
+    monkeypatch.setattr(identity, "_KERNEL_INTERFACE", -1)
     monkeypatch.setattr(variant_cache, "link", lambda x, link=variant_cache.link, **k: links.append(x) or link(x, **k))
     links, x = [], randn(3, 3, 8, 8)
     agrees(torch_backend.load(saved), small(), x)
@@ -98,7 +99,7 @@ def test_another_restride_builds_again_and_caches_that(saved, monkeypatch, no_co
 
 
 def test_with_no_kernels_and_no_compiler_it_runs_in_eager_with_one_warning(saved, monkeypatch, no_compiler):
-    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
+    monkeypatch.setattr(identity, "_KERNEL_INTERFACE", -1)
     no_compiler()
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -174,7 +175,7 @@ def test_nested_arguments_and_results(round_trip):
         loaded({"a": [x]}, 5, named=named)
 
 
-def test_state_tied_weights_and_changed_inputs(round_trip):
+def test_state_tied_weights_and_changed_inputs(round_trip, tmp_path):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -188,7 +189,7 @@ def test_state_tied_weights_and_changed_inputs(round_trip):
     before = copy.deepcopy(model.state_dict())
     loaded = round_trip(model, randn(4, 300))
     assert_values(dict(model.state_dict()), dict(before))
-    assert os.path.getsize(loaded._code._path) < 1.9 * model.first.weight.nbytes
+    assert os.path.getsize(tmp_path / "model") < 1.9 * model.first.weight.nbytes
     for ours in (randn(4, 300), randn(300, 4).t()):
         theirs = ours.clone()
         assert_values((loaded(ours), ours), (model(theirs).detach(), theirs), 1e-3)

@@ -13,6 +13,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import torch_backend
+from torch_backend._runtime import identity
 from torch_backend._saved import variant_cache
 from torch_backend._target import can_run, family_of_targets
 
@@ -25,7 +26,8 @@ def manifest_of(folder):
 
 def large_weights(folder):
     """The types of those with a thousand elements, by name."""
-    return {x["name"]: x["dtype"] for x in manifest_of(folder)["weights"] if math.prod(x["shape"]) >= 1000}
+    weights = [x for x in manifest_of(folder)["weights"] if not x["name"].endswith(".prepared")]
+    return {x["name"]: x["dtype"] for x in weights if math.prod(x["shape"]) >= 1000}
 
 
 def runs_in_eager(loaded, x):
@@ -50,15 +52,15 @@ def test_a_file_holds_each_narrow_weight_once(precision, types, tmp_path, monkey
     assert large_weights(tmp_path) == {f"{n}.weight.narrow": dtype for n, dtype in zip((0, 4, 6), types)}
     stored = sum(x.file_size for x in zipfile.ZipFile(tmp_path / "model").infolist() if "weights/" in x.filename)
     assert stored < sum(x.nbytes for x in model.parameters()) * (0.3 if precision == "int4" else 0.55)
-    assert manifest_of(tmp_path)["format"] == 1
+    assert manifest_of(tmp_path)["format"] == 2
     assert all("restride.narrow_product.default" in graph["ops"] for graph in manifest_of(tmp_path)["graphs"])
 
     results = [loaded(x) for x in inputs]
     assert [y.shape for y in results] == [model(x).shape for x in inputs]
     assert 1e-4 < error(results[0], model(inputs[0])) < ERROR[precision] and not runs_in_eager(loaded, inputs[0])
 
-    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "rebuilt"))  # The builder is part of a key.
-    monkeypatch.setattr(variant_cache, "builder", lambda: "a later restride")
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "rebuilt"))
+    monkeypatch.setattr(identity, "_KERNEL_INTERFACE", -1)
     rebuilt = torch_backend.load(tmp_path / "model")
     assert error(rebuilt(inputs[0]), results[0]) < 1e-3 and not runs_in_eager(rebuilt, inputs[0])
     without_kernels(monkeypatch, tmp_path)

@@ -155,9 +155,11 @@ def test_a_dropped_model_is_freed_without_the_collector(tmp_path, monkeypatch, a
         loaded(randn(16, 256))
         with pytest.raises(RestrideError):
             loaded(randn(3))
-        packed = torch.utils._pytree.tree_leaves(loaded._weights._kept)
+        packed = torch.utils._pytree.tree_leaves(loaded._file.weights._kept)
         assert packed or way == "eager"
-        memory = [weakref.ref(x.untyped_storage()) for x in (*loaded._weights.tensors, *packed, model.weight)]
+        memory = [
+            weakref.ref(x.untyped_storage()) for x in (*loaded._file.weights.blocks.values(), *packed, model.weight)
+        ]
         del loaded, packed, model
         assert [ref() is None for ref in memory] == [True] * len(memory)
     finally:

@@ -8,7 +8,7 @@ tuple of those.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, TypeAlias
 
 from torch_backend._ir.names import Device, Global
@@ -174,3 +174,16 @@ class Program:
     inputs: tuple[str, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
+
+
+def variables_read(part: Any) -> set[str]:
+    """By a step or a value, leaving out the weights that a `Fetch` hands on. A body has variables of its own."""
+    match part:
+        case Ref(name) | StridedView(name) | Pointer(name) | Conform(name):
+            own = {name}
+        case Body() | Fetch():
+            return set()
+        case _:
+            own = set()
+    children = part if isinstance(part, list | tuple) else vars(part).values() if is_dataclass(part) else ()
+    return own.union(*map(variables_read, children))

@@ -1,7 +1,6 @@
 """The forms in which generated products keep the frozen codes and scales of a graph that quantizes itself."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_backend._ops.weights import pack_panels
@@ -16,10 +15,7 @@ def _viewed(strided: Strided) -> Tensor:
 
 
 def pack_table(table: Strided, width: int, terms: int = 1) -> Tensor:
-    """The panels of [output, *taps, input]. Zeros fill the last panel and the last word."""
-    x = _viewed(table)
-    padded = F.pad(x, (0, -x.shape[-1] % terms, *[0, 0] * (x.dim() - 2), 0, -len(x) % width))
-    return pack_panels(padded, tuple(range(x.dim())), width, terms)
+    return pack_panels(_viewed(table), width, terms)
 
 
 def pack_codes(
@@ -28,4 +24,4 @@ def pack_codes(
     """The panels; `factor` times the sums of codes, as [group, output]; and 1 if any zero point is not 0."""
     x = _viewed(codes)
     sums = x.reshape(len(x), groups, -1).sum(-1, dtype=torch.int32) * factor
-    return pack_table(codes, width, terms), sums.T.contiguous(), int(zero_points is not None and zero_points.any())
+    return pack_panels(x, width, terms), sums.T.contiguous(), int(zero_points is not None and zero_points.any())

@@ -29,12 +29,6 @@ def onednn_product(codes: Tensor, packed: tuple[Tensor, Tensor, Tensor]) -> Tens
     return torch.ops.onednn.qlinear_pointwise.default(codes.squeeze(-2), 1.0, UNSIGNED_ZERO, *packed, *unscaled)
 
 
-def visible_keys(mask: Tensor) -> int:
-    """Up to the last that any query sees, and at least one."""
-    seen = mask.flatten(0, -2).any(0) if mask.dim() > 1 else mask
-    return int(seen.numpy().nonzero()[0].max(initial=0)) + 1
-
-
 def as_pairs(z: Tensor, conjugated: bool) -> Tensor:
     """The real and imaginary parts of `z`, or if tracing took it for a conjugated view, of what it is a view of."""
     return torch.view_as_real((z.conj() if conjugated else z).resolve_conj())

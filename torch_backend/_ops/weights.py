@@ -1,8 +1,11 @@
 """The forms in which generated products keep frozen weights."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 # Winograd's F(4, 3) at the points of `csrc/cpu/winograd.h`: for each of them, the factor of each of three taps.
 _NEAR, _FAR = 0.625, 1.5
@@ -16,13 +19,27 @@ WINOGRAD = (
 )
 
 
-def pack_panels(
-    weight: Tensor, order: tuple[int, ...], width: int, terms: int = 1, dtype: torch.dtype | None = None
-) -> Tensor:
-    """With its dimensions in `order`, as [panel, ..., word, column, term]: `width` columns, and `terms` to a word."""
-    ordered = weight.permute(order)
-    words = ordered.unflatten(-1, (ordered.shape[-1] // terms, terms)).unflatten(0, (len(ordered) // width, width))
-    return words.movedim(1, -2).to(dtype or weight.dtype, copy=True, memory_format=torch.contiguous_format)
+def pack_weight(weight: Tensor, order: tuple[int, ...], width: int, terms: int = 1) -> Tensor:
+    return pack_panels(weight.permute(order), width, terms)
+
+
+@wrap_torch_function(lambda weight, *_: (weight,))  # So that `save` can see which panels hold which weight.
+def pack_panels(weight: Tensor, width: int, terms: int = 1, groups: int = 1) -> Tensor:
+    """From [output, *taps, input] to [panel, *taps, word, column, term]: `width` columns, and `terms` to a word.
+
+    Zeros fill the last word, and the last panel of each of the `groups`.
+    """
+    grouped = weight.unflatten(0, (groups, len(weight) // groups))
+    padding = (0, -weight.shape[-1] % terms, *[0, 0] * (weight.dim() - 2), 0, -grouped.shape[1] % width)
+    whole = (F.pad(grouped, padding) if any(padding) else grouped).flatten(0, 1)
+    words = whole.unflatten(-1, (whole.shape[-1] // terms, terms)).unflatten(0, (len(whole) // width, width))
+    return words.movedim(1, -2).clone(memory_format=torch.contiguous_format)
+
+
+def unpack_panels(panels: Tensor, shape: Sequence[int], groups: int) -> Tensor:
+    whole = panels.movedim(-2, 1).flatten(-2).flatten(0, 1)
+    grouped = whole.unflatten(0, (groups, len(whole) // groups))
+    return grouped[:, : shape[0] // groups, ..., : shape[-1]].flatten(0, 1)
 
 
 def pack_narrow(
@@ -36,23 +53,17 @@ def pack_narrow(
 ) -> list[Tensor]:
     """The panels of a weight of [output, *taps, input], of the start of each tap's sum, and of both kinds of scales.
 
-    Zeros fill the last panel of each of the `groups`. The starts make up for the activations' `zero_point`.
+    The starts make up for the activations' `zero_point`.
     """
-
-    def panels(x: Tensor, terms: int = 1) -> Tensor:
-        grouped = x.unflatten(0, (groups, len(x) // groups))
-        padded = F.pad(grouped, (*[0] * (2 * x.dim() - 1), -grouped.shape[1] % width)).flatten(0, 1)
-        return pack_panels(padded, tuple(range(x.dim())), width, terms)
-
     nothing = weight.new_empty(len(weight), 0, dtype=torch.float32)
     starts = weight.sum(-1, keepdim=True, dtype=torch.int32) * -zero_point if zero_point else nothing
     tables = starts, nothing if scales is None else scales[:, None], nothing if group_scales is None else group_scales
-    return [panels(weight, terms), *map(panels, tables)]
+    return [pack_panels(weight, width, terms, groups), *(pack_panels(table, width, 1, groups) for table in tables)]
 
 
 def pack_winograd(weight: Tensor, width: int) -> Tensor:
-    """For each panel of a 3 x 3 convolution, its 36 points and then its 9 taps."""
-    taps = pack_panels(weight, (0, 2, 3, 1), width).squeeze(-1)
+    """For each panel of a 3 x 3 convolution, its 36 points."""
+    taps = pack_weight(weight, (0, 2, 3, 1), width)
     factors = torch.tensor(WINOGRAD, dtype=torch.float64, device=weight.device)
     points = torch.kron(factors, factors) @ taps.double().flatten(1, 2).flatten(2)
-    return torch.cat((points.to(taps.dtype).unflatten(2, (-1, width)), taps.flatten(1, 2)), 1)[..., None]
+    return points.to(taps.dtype).view(len(taps), 6, 6, *taps.shape[3:])

@@ -119,11 +119,12 @@ class Once:
 
 
 class Preparation(NamedTuple):
-    """A function of `arity` weights. Those with one `recipe` compute the same."""
+    """A function of `arity` weights. Those with one `recipe` compute the same, if portable in any process."""
 
     compute: Callable[..., Any]
     recipe: Hashable
     arity: int
+    is_portable: bool
 
 
 def weights_of_each(preparations: Sequence[Preparation], weights: Sequence[Any]) -> list[Sequence[Any]]:

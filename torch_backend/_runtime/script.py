@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import math
 import threading
 import types
@@ -94,13 +95,14 @@ class Loader:
                 kernels = [(self._functions[number], arguments) for number, arguments in launches]
                 return kernels[0][0].joined(kernels)
             case ir.Fetch(_, results):
-                return self._keep([*map(self._preparation, results)])
+                return self._keep([*map(self.preparation, results)])
         return x
 
-    def _preparation(self, cached: ir.Cached) -> Preparation:
-        body, text = self.load(cached.body), repr(cached.body)
+    def preparation(self, cached: ir.Cached) -> Preparation:
+        text, body = repr(cached.body), functools.cache(functools.partial(self.load, cached.body))
         objects = [id(x) for name, x in self._executable.constants.items() if repr(name) in text]
-        return Preparation(lambda *weights: body([*weights])[0], (text, *objects), len(cached.weights))
+        recipe = hashlib.sha256(text.encode()).digest(), *objects
+        return Preparation(lambda *weights: body()([*weights])[0], recipe, len(cached.weights), not objects)
 
     def _fail(self, status: int, number: int) -> None:
         if status < 0:

@@ -6,14 +6,16 @@ import json
 import os
 import secrets
 import zipfile
-from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, BinaryIO
 
 import torch
 
-from torch_backend.errors import ModelFileError
+from torch_backend._saved.memory_blocks import zeroed_blocks
+from torch_backend.errors import ModelFileError, RestrideError
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "restride.json"
 _CHUNK = 1 << 20  # Stays in the cache between the read, the checksum and the copy.
 
@@ -63,13 +65,19 @@ class Reader:
         self.manifest = json.loads(archive.read(_MANIFEST))
         self.read = archive.read
 
-    def memory(self, name: str) -> torch.Tensor:
-        memory = torch.empty(self._archive.getinfo(name).file_size, dtype=torch.uint8, device="cpu")
-        view = _bytes_of(memory)
-        with self._archive.open(name) as member:
-            for start in range(0, len(view), _CHUNK):
-                view[start : start + _CHUNK] = member.read(_CHUNK)
-        return memory
+    def blocks(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """A copy in memory, since a mapped file could be changed or cut short while the model runs."""
+        blocks = zeroed_blocks({name: self._archive.getinfo(name).file_size for name in names}, is_filled=True)
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            members = [stack.enter_context(self._archive.open(name)) for name in blocks]
+            list(pool.map(_fill, blocks.values(), members))
+        return blocks
+
+
+def _fill(block: torch.Tensor, member: IO[bytes]) -> None:
+    view = _bytes_of(block)
+    for start in range(0, len(view), _CHUNK):
+        view[start : start + _CHUNK] = member.read(_CHUNK)
 
 
 @contextlib.contextmanager
@@ -85,7 +93,7 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
                         "upgrade restride"
                     )
                 yield reader
-        except (ModelFileError, MemoryError):
+        except (RestrideError, MemoryError):
             raise
         except Exception as error:
             problem = "is truncated or damaged" if begins_as_ours else "is not a model from torch_backend.save"

@@ -27,6 +27,12 @@ class GivenFloat(str):
     __repr__ = str.__str__
 
 
+def given(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return Given(x.dtype, x.shape)
+    return GivenFloat(repr(x)) if isinstance(x, float) else x
+
+
 def evaluate(expression: str | int, symbols: Mapping[str, Any]) -> Any:
     if isinstance(expression, int):
         return expression

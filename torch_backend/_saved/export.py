@@ -5,6 +5,7 @@ import gc
 import inspect
 import itertools
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,16 +18,19 @@ from torch_backend._ir.tiles import TILES
 from torch_backend._observe import progress
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
-from torch_backend._runtime.identity import builder
+from torch_backend._runtime.identity import kernel_interface, torch_build
 from torch_backend._saved import archive
 from torch_backend._saved.as_module import as_module, from_program
 from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.exported import export_graphs
 from torch_backend._saved.mappings import as_dicts
 from torch_backend._saved.narrow_weights import narrowed
-from torch_backend._saved.retrace import Retraced, compile_variants, retrace
+from torch_backend._saved.prepared_weights import prepare_weights
+from torch_backend._saved.retrace import Retraced, compile_variants, example_sizes, retrace
+from torch_backend._saved.saved_graph import read_graph
+from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._saved.weight_table import WeightTable
-from torch_backend._target import can_build, family_of_targets, target_for, with_all_extensions
+from torch_backend._target import can_build, family_of_targets, preference, target_for, with_all_extensions
 from torch_backend.errors import FallbackError, Rejected, RestrideError, warn
 
 
@@ -78,14 +82,23 @@ def save(
         as_traced = replace(chosen, precision="float32")  # The graphs are narrow by now, as `load` will find them.
         build = functools.partial(compile_variants, [*traces.values()], table.described, as_traced)
         may_extend = targets is not None and any(map(_has_narrow_types, traces.values()))
-        features = {}
-        for target, variants in _builds(asked, build, may_extend).items():
-            features[target] = _features_used(variants, target)
+        builds = _builds(asked, build, may_extend)
+        features = {target: _features_used(variants, target) for target, variants in builds.items()}
+        for target, variants in builds.items():
             members[f"builds/{target}"] = pickling.dumps(dict(zip(traces, variants, strict=True)))
-        settings = {"freezing": chosen.freezing, "winograd": chosen.winograd}
-        manifest = {"arguments": names, "graphs": graphs, "weights": table.described, "options": settings}
-        builds = {"builder": builder(), "targets": [*features], "features": features}
-        archive.write(file, manifest | builds, {**members, **table.members})
+        progress.doing("packing the weights")
+        best = builds[max(features, key=lambda name: preference(features[name]))] if builds else []
+        with plain_inference():
+            prepared, packed = prepare_weights(zip((graphs[number] for number in traces), best, strict=False), table)
+        members["prepared"] = pickling.dumps(prepared)
+        manifest = {
+            **{"arguments": names, "graphs": graphs, "weights": table.described},
+            **{"packed": packed, "zeros": table.take_zeros()},
+            "options": {"freezing": chosen.freezing, "winograd": chosen.winograd},
+            **{"interface": kernel_interface(), "torch": torch_build(), "targets": [*features], "features": features},
+            "calls_torch": any(variant.calls_torch for variants in builds.values() for variant in variants),
+        }
+        archive.write(file, manifest, {**members, **table.members})
     gc.collect()  # Tracing leaves cycles that refer to the model, and would keep it after the caller drops it.
 
 
@@ -141,9 +154,8 @@ def _traced(
     graphs: list[dict[str, Any]] = []
     members, traces = {}, {}
     for graph, data in exported:
-        hints = {name: symbol["hint"] for name, symbol in graph["symbols"].items()}
         try:
-            traces[len(graphs)] = retrace(data, graph, table.described, hints)
+            traces[len(graphs)] = retrace(read_graph(data, graph), graph, table.described, example_sizes(graph))
         except Rejected as refusal:
             if graph["zeros"] and 0 in traces:  # With an untraced graph no weight is frozen: too costly for a 0.
                 continue
@@ -152,7 +164,7 @@ def _traced(
                 raise FallbackError(message) from refusal
             warn(f"the saved model will run in eager: {refusal}")
         members[member := f"graphs/{len(graphs)}.pt2"] = data
-        graphs.append(graph | {"member": member})
+        graphs.append(graph | {"member": member, "crc32": zlib.crc32(data)})
     return graphs, members, traces
 
 

@@ -1,61 +1,51 @@
 """`torch_backend.load`."""
 
-import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from torch_backend._ir.names import resolve
 from torch_backend._ops.overrides import watcher
-from torch_backend._saved import archive
-from torch_backend._saved.domain import Given, GivenFloat, choose_graph, empty_stand_ins
-from torch_backend._saved.graph_call import GraphCall, Shortcut
-from torch_backend._saved.loaded_weights import LoadedWeights
+from torch_backend._saved.domain import empty_stand_ins, given
+from torch_backend._saved.graph_call import Shortcut
+from torch_backend._saved.loaded_state import LoadedState
+from torch_backend._saved.model_file import ModelFile, open_model_file
 from torch_backend._saved.trees import Flattened, LeafPath, path_text, sibling_groups
-from torch_backend._saved.variant_cache import VariantCache, best_target
-from torch_backend._saved.weight_table import read_weights
-from torch_backend._target import target_for
 from torch_backend.errors import RestrideError
 
-_REMEMBERED_SHAPES = 1024
-_CPU = torch.device("cpu")
 
-
-def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
+def load(path: str | os.PathLike[str]) -> "SavedModel":
     """The model that `torch_backend.save` wrote. The file holds native code: load only files that you trust."""
-    target_for(_CPU)  # A bad setting is no fault of the file's.
-    with archive.reading(path) as reader, torch.inference_mode(False):
-        manifest = reader.manifest
-        build = reader.read(f"builds/{target}") if (target := best_target(manifest)) else None
-        graphs = [reader.read(graph["member"]) for graph in manifest["graphs"]]
-        weights = LoadedWeights(read_weights(reader, manifest["weights"]))
-    for op in {op for graph in manifest["graphs"] for op in graph["ops"]}:
-        try:
-            resolve(f"torch:ops.{op}")
-        except AttributeError:
-            raise RestrideError(f"restride: {path} calls the custom op {op}: import its library first") from None
-    return SavedModel(manifest, weights, VariantCache(os.fspath(path), manifest, graphs, build, weights))
+    file = open_model_file(path)
+    return SavedModel(file, LoadedState.as_saved(file.weights))
 
 
 class SavedModel:
     """Nothing that it holds refers back to it, so dropping it frees its memory at once."""
 
-    def __init__(self, manifest: Mapping[str, Any], weights: LoadedWeights, code: VariantCache) -> None:
-        self._names, self._weights, self._code = manifest["arguments"], weights, code
-        self._graphs = manifest["graphs"]
-        self._paths = [tuple(each["path"]) for each in manifest["graphs"][0]["inputs"]]
+    def __init__(self, file: ModelFile, state: LoadedState, in_eager: bool = False) -> None:
+        self._file, self._state, self._in_eager = file, state, in_eager
+        self._names, self._graphs = file.manifest["arguments"], file.manifest["graphs"]
+        self._paths = [tuple(each["path"]) for each in self._graphs[0]["inputs"]]
         # A file that does not say which orders its model reads may read any, and may take keywords as `**kwargs`.
         unknown = sibling_groups(self._paths, {path[0] for path in self._paths} - {*self._names})
-        self._ordered = [graph.get("ordered", unknown) for graph in manifest["graphs"]]
+        self._ordered = [graph.get("ordered", unknown) for graph in self._graphs]
         self._has_overrides = watcher(frozenset())
-        prepare = functools.partial(_prepare, manifest["graphs"], weights, code)
-        self._prepared = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(prepare)
-        self._last: tuple[int, list[str], Shortcut] | None = (
-            None  # With its number of positional arguments, and keywords.
-        )
+        # The last call's shortcut, after its number of positional arguments and its keywords.
+        self._last: tuple[int, list[str], Shortcut] | None = None
+
+    def fresh(self) -> "SavedModel":
+        """A model with the same weights, and a state of its own that starts as it was saved."""
+        return SavedModel(self._file, LoadedState.as_saved(self._file.weights), self._in_eager)
+
+    def fork(self) -> "SavedModel":
+        """A model with the same weights, and a state of its own that starts as this one's is now."""
+        return SavedModel(self._file, self._state.copy(), self._in_eager)
+
+    def __deepcopy__(self, memo: Any) -> "SavedModel":
+        return self.fork()
 
     def __repr__(self) -> str:
         return f"<restride model of {', '.join(map(path_text, self._paths))}>"
@@ -66,24 +56,28 @@ class SavedModel:
         if self._last:
             positional, keywords, (applies, call) = self._last
             if len(args) == positional and [*kwargs] == keywords and applies(*args, *kwargs.values()):
-                if not (self._weights.shared or self._has_overrides() or _is_observed()):
+                if not (self._state.tensors or self._state.shared or self._has_overrides() or _is_observed()):
                     return call(*args, *kwargs.values())
         return self._call(args, kwargs)
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[LeafPath, Any]]:
+        """The arguments by name, and their leaves."""
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         if len(arguments) != len(args) + len(kwargs):
             raise RestrideError(f"restride: too many arguments; the model was saved for ({', '.join(self._names)})")
-        leaves = self._leaves(arguments)
+        return arguments, self._leaves(arguments)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments, leaves = self._bind(args, kwargs)
         inputs = [leaves[path] for path in self._paths]
-        number, call = self._prepared(self._has_overrides(), *map(_given, inputs))
+        number, call = self._file.call_for(self._in_eager or self._has_overrides(), *map(given, inputs))
         if [*leaves] != self._paths:
             for group in self._ordered[number]:
                 _check_order([self._paths[n] for n in group], leaves)
         with torch.no_grad(), torch._C._DisableAutocast():
-            result = call(inputs, arguments)
+            result = call(self._state, inputs, arguments)
         # Only where each argument is itself an input, and they come in the saved order.
-        if [(name,) for name in arguments] == self._paths and (shortcut := call.shortcut(inputs)):
+        if [(name,) for name in arguments] == self._paths and (shortcut := call.shortcut(self._state, inputs)):
             self._last = len(args), [*kwargs], shortcut
         return result
 
@@ -97,8 +91,8 @@ class SavedModel:
         if len(leaves) < len(self._paths):
             leaves = self._with_empty_tensors(arguments, leaves)
         if len(leaves) != len(self._paths) or not all(path in leaves for path in self._paths):
-            given, saved = (", ".join(map(path_text, paths)) for paths in (leaves, self._paths))
-            raise RestrideError(f"restride: the arguments are ({given}), but the model was saved for ({saved})")
+            found, saved = (", ".join(map(path_text, paths)) for paths in (leaves, self._paths))
+            raise RestrideError(f"restride: the arguments are ({found}), but the model was saved for ({saved})")
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             for path, x in leaves.items():
                 if isinstance(x, torch.Tensor) and _wants_gradient(x):
@@ -115,25 +109,9 @@ class SavedModel:
         return leaves
 
 
-def _prepare(
-    graphs: Sequence[Mapping[str, Any]], weights: LoadedWeights, code: VariantCache, in_eager: bool, *given: Any
-) -> tuple[int, GraphCall]:
-    """The number of the graph for inputs of these shapes, and the function that runs it."""
-    number, symbols = choose_graph(graphs, given)
-    compiled = None if in_eager else code.compiled(number, symbols)
-    eager = functools.partial(code.eager, number)
-    return number, GraphCall(graphs[number], symbols, weights, compiled, eager)
-
-
 def _is_observed() -> bool:
     """By a dispatch mode, a tracer or forward-mode autograd."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or forward_ad._current_level >= 0
-
-
-def _given(x: Any) -> Any:
-    if isinstance(x, torch.Tensor):
-        return Given(x.dtype, x.shape)
-    return GivenFloat(repr(x)) if isinstance(x, float) else x
 
 
 def _wants_gradient(x: torch.Tensor) -> bool:
@@ -145,5 +123,5 @@ def _wants_gradient(x: torch.Tensor) -> bool:
 def _check_order(group: Sequence[LeafPath], leaves: Mapping[LeafPath, Any]) -> None:
     members = set(group)
     if (found := [path for path in leaves if path in members]) != group:
-        given, saved = (", ".join(map(path_text, paths)) for paths in (found, group))
-        raise RestrideError(f"restride: the order is ({given}), but the model may read it, and was saved for ({saved})")
+        order, saved = (", ".join(map(path_text, paths)) for paths in (found, group))
+        raise RestrideError(f"restride: the order is ({order}), but the model may read it, and was saved for ({saved})")

@@ -23,6 +23,7 @@ from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Generated, generate_graph
 from torch_backend._context import Context
 from torch_backend._ir.loops import Microkernel
+from torch_backend._ir.program import variables_read
 from torch_backend._ir.tiles import Tile
 from torch_backend._lower.table import aten
 from torch_backend._observe import progress
@@ -34,10 +35,10 @@ from torch_backend._saved.compiled_variant import CompiledVariant, Effects
 from torch_backend._saved.domain import LEAST_TRACED, dense_like, evaluate
 from torch_backend._saved.find_aliases import drop_views, find_aliases
 from torch_backend._saved.returned_views import UNKNOWN, ReturnedView
-from torch_backend._saved.saved_graph import SavedGraph, read_graph
+from torch_backend._saved.saved_graph import SavedGraph
 from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._symbolic.node import find
-from torch_backend._target import cpu_target, saved_target
+from torch_backend._target import CpuTarget, cpu_target, saved_target
 from torch_backend.errors import Rejected
 
 Described = Mapping[str, Any]  # A part of the manifest.
@@ -58,10 +59,17 @@ def python_text(expression: sympy.Basic) -> str:
     return PythonPrinter().doprint(expression)
 
 
-def retrace(data: bytes, graph: Described, weights: Sequence[Described], hints: Mapping[str, int]) -> Retraced:
-    """Trace for the symbols' values in `hints`. As in Dynamo, a 0 or a 1 is a constant, and the rest stay symbolic."""
+def retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], hints: Mapping[str, int]) -> Retraced:
+    """Trace for the symbols' values in `hints`. As in Dynamo, a 0 or a 1 is a constant, and the rest stay symbolic.
+
+    It uses up `saved`.
+    """
     with plain_inference():
-        return _retrace(read_graph(data, graph), graph, weights, hints)
+        return _retrace(saved, graph, weights, hints)
+
+
+def example_sizes(graph: Described) -> dict[str, int]:
+    return {name: symbol["hint"] for name, symbol in graph["symbols"].items()}
 
 
 def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], hints: Mapping[str, int]) -> Retraced:
@@ -112,31 +120,39 @@ def _changes_shared_memory(weights: Sequence[Described], changed: Collection[int
     return any(map(spans_meet, spans.values()))
 
 
+def compilation(
+    trace: Retraced, weights: Sequence[Described], options: Options, target: CpuTarget
+) -> tuple[fx.GraphModule, Context, frozenset[int]]:
+    """The arguments of `generate_graph`."""
+    numbers = [*trace.weights.values()]  # An older file marks neither returned nor assigned weights as changing.
+    unsettled = {weights[numbers[n]]["block"] for n in trace.effects.unsettled if n < len(numbers)}
+    settled = [n for n, x in trace.weights.items() if not (weights[x]["changes"] or weights[x]["block"] in unsettled)]
+    lenient = replace(options, strict=False) if trace.has_empty_inputs else options  # There is nothing to fuse.
+    context = Context(lenient, {torch.device("cpu"): target}, owns_weights=True)
+    return trace.module, context, frozenset(settled if options.freezing else ())
+
+
 def compile_variants(
     traces: Sequence[Retraced], weights: Sequence[Described], options: Options, target: str
 ) -> list[CompiledVariant]:
     """They share one build, which holds their kernels and no others."""
-
-    def generated(trace: Retraced) -> Generated:
-        numbers = [*trace.weights.values()]  # An older file marks neither returned nor assigned weights as changing.
-        unsettled = {weights[numbers[n]]["block"] for n in trace.effects.unsettled if n < len(numbers)}
-        settled = [
-            n for n, x in trace.weights.items() if not (weights[x]["changes"] or weights[x]["block"] in unsettled)
-        ]
-        lenient = replace(options, strict=False) if trace.has_empty_inputs else options  # There is nothing to fuse.
-        context = Context(lenient, {torch.device("cpu"): saved_target(target)})
-        return generate_graph(trace.module, context, frozenset(settled if options.freezing else ()))
-
     with plain_inference():
-        made = [*map(generated, traces)]
+        made = [generate_graph(*compilation(trace, weights, options, saved_target(target))) for trace in traces]
     sources = [*dict.fromkeys(code.source for each in made for code in each.codes.values())]
     progress.doing(f"building {len(sources)} kernels for {target}")
     built = compile_sources(cpu_recipe(cpu_target(target)), sources) if sources else []
     code = cpu.with_runtime({source.name: binary for batch, binary in built for source in batch})
     return [
-        CompiledVariant(trace.conditions, replace(each.executable, code=code), trace.effects, _extensions(each))
+        CompiledVariant(
+            trace.conditions, replace(each.executable, code=code), trace.effects, _extensions(each), _read(trace, each)
+        )
         for trace, each in zip(traces, made, strict=True)
     ]
+
+
+def _read(trace: Retraced, made: Generated) -> frozenset[int]:
+    read = variables_read((made.program.steps, made.program.outputs))
+    return frozenset(n for n, position in enumerate(trace.weights) if made.program.inputs[position] in read)
 
 
 def _extensions(made: Generated) -> frozenset[str]:

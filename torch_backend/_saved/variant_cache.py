@@ -17,12 +17,12 @@ from torch_backend._observe import progress
 from torch_backend._options import Options
 from torch_backend._runtime import toolchain
 from torch_backend._runtime.cache import Cache, make_key
-from torch_backend._runtime.identity import builder, processor
+from torch_backend._runtime.identity import builder, kernel_interface, processor, torch_build
 from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run
 from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.loaded_weights import LoadedWeights
-from torch_backend._target import can_run, cpu_target, target_for
+from torch_backend._target import can_run, preference, target_for
 from torch_backend.errors import BuildError, Rejected, warn
 
 if TYPE_CHECKING:
@@ -33,11 +33,13 @@ _importing = threading.Lock()
 
 def best_target(manifest: Mapping[str, Any]) -> str | None:
     """Of those that the file has kernels for. A build may use fewer features than its target allowed."""
-    if manifest["builder"] != builder():
+    if manifest.get("interface") != kernel_interface() or (
+        manifest["calls_torch"] and manifest["torch"] != torch_build()
+    ):
         return None
     here, needs = target_for(torch.device("cpu")).name, manifest["features"]
     usable = [name for name in manifest["targets"] if can_run(needs[name], here)]
-    return max(usable, key=lambda name: (cpu_target(name).vector_bytes, needs[name].count("+")), default=None)
+    return max(usable, key=lambda name: preference(needs[name]), default=None)
 
 
 class VariantCache:
@@ -78,11 +80,14 @@ class VariantCache:
 
     def eager(self, number: int) -> "SavedGraph":
         if number not in self._read:
-            _import_compiler()
-            from torch_backend._saved.saved_graph import read_graph
-
-            self._read[number] = read_graph(self._graphs[number], self._manifest["graphs"][number])
+            self._read[number] = self.read(number)
         return self._read[number]
+
+    def read(self, number: int) -> "SavedGraph":
+        _import_compiler()
+        from torch_backend._saved.saved_graph import read_graph
+
+        return read_graph(self._graphs[number], self._manifest["graphs"][number])
 
     def _rebuilt(self, number: int, symbols: Mapping[str, int]) -> CompiledVariant:
         manifest = self._manifest
@@ -103,7 +108,7 @@ class VariantCache:
         from torch_backend._saved.retrace import compile_variants, retrace
 
         with progress.shown("tracing"):
-            trace = retrace(self._graphs[number], graph, weights, symbols)
+            trace = retrace(self.read(number), graph, weights, symbols)
             (variant,) = compile_variants([trace], weights, Options(**settings), target.name)
         cache.store([key], pickling.dumps(variant))
         return variant

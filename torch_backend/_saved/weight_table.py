@@ -1,11 +1,10 @@
 """Weights as blocks of memory, and tensors that lie in them. Tied weights are stored once, and stay tied."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from torch_backend._saved.archive import Reader
 from torch_backend.errors import RestrideError
 
 
@@ -32,15 +31,25 @@ class WeightTable:
         storage = x.untyped_storage()
         block = self._blocks.setdefault(storage._cdata, f"weights/{len(self._blocks)}")
         self.members.setdefault(block, torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
-        place = block, str(x.dtype).removeprefix("torch."), tuple(x.shape), x.stride(), x.storage_offset()
         if self._numbers.setdefault(id(weight), len(self.described)) == len(self.described):
-            fields = dict(zip(("block", "dtype", "shape", "strides", "offset"), place, strict=True))
-            self.described.append({"name": name, **fields, "changes": False})
+            self.described.append({"name": name, "block": block, **place_of(x), "changes": False})
             self.tensors.append(weight)
         return self._numbers[id(weight)]
 
+    def block_of(self, x: torch.Tensor) -> str | None:
+        return self._blocks.get(x.untyped_storage()._cdata)
 
-def read_weights(reader: Reader, described: Sequence[Mapping[str, Any]]) -> list[torch.Tensor]:
-    blocks = {name: reader.memory(name).untyped_storage() for name in dict.fromkeys(x["block"] for x in described)}
-    weights = [torch.empty(0, dtype=getattr(torch, x["dtype"]), device="cpu") for x in described]
-    return [w.set_(blocks[x["block"]], x["offset"], x["shape"], x["strides"]) for w, x in zip(weights, described)]
+    def take_zeros(self) -> dict[str, int]:
+        """Takes the state that starts as zeros, such as a cache, from the members. Returns the bytes of its blocks."""
+        changing = dict.fromkeys(x["block"] for x in self.described if x["changes"])
+        return {name: len(self.members.pop(name)) for name in changing if not self.members[name].any()}
+
+
+def place_of(x: torch.Tensor) -> dict[str, Any]:
+    dtype = str(x.dtype).removeprefix("torch.")
+    return {"dtype": dtype, "shape": tuple(x.shape), "strides": x.stride(), "offset": x.storage_offset()}
+
+
+def tensor_in(block: torch.Tensor, place: Mapping[str, Any]) -> torch.Tensor:
+    x = torch.empty(0, dtype=getattr(torch, place["dtype"]), device="cpu")
+    return x.set_(block.untyped_storage(), place["offset"], place["shape"], place["strides"])

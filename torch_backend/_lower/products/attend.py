@@ -7,16 +7,18 @@ import sympy
 import torch
 from torch import fx
 
-from torch_backend._ir.expr import Apply, Expr, apply, cases, const, iota
+from torch_backend._ir.expr import Apply, Expr, apply, cases, const, iota, where
+from torch_backend._ir.graph import Operand
 from torch_backend._ir.products import Attention, Softmax
-from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View, computed
+from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View, computed, reduction
 from torch_backend._lower.formulas.softmaxes import softmax_or_zeros
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import is_library, is_view
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
+from torch_backend._lower.products.packing import stored
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._lower.table import aten
-from torch_backend._ops.helper_calls import visible_keys
+from torch_backend._ops.helper_calls import scalar_bits
 from torch_backend._symbolic.index import Axis, Extent, Ix, Size, hint
 from torch_backend._symbolic.layout import dense_strides
 from torch_backend._symbolic.node import axes_of
@@ -95,10 +97,15 @@ def _filled(site: Site, queries: Extent, keys: Extent) -> Extent:
     is_long = isinstance(keys, int) and keys >= max(CHOICE.least_trimmed_keys, 2 * hint(queries))
     if not (is_long and isinstance(mask, View) and mask.shape[-1:] == (keys,)):
         return keys
-    if visible_keys not in mask.derived:  # All layers share it.
-        count = site.builder.call(visible_keys, [site.builder.as_traced(mask)], {}, 0, may_alias=False)
-        mask.derived[visible_keys] = Size(sympy.Symbol(count.name, integer=True), 1, hint(keys))
-    return mask.derived[visible_keys]
+
+    def last_seen(_: Indices) -> Expr:
+        return reduction("max", mask.shape, lambda i: where(mask[i], iota(i[-1] + 1, torch.int32), 1))
+
+    if "filled" not in mask.derived:  # All layers share it.
+        count = Operand(site.builder.memory_of[stored(site, (), torch.int32, last_seen)])
+        variable = site.builder.call(scalar_bits, [count], {}, 0, may_alias=False)
+        mask.derived["filled"] = Size(sympy.Symbol(variable.name, integer=True), 1, hint(keys))
+    return mask.derived["filled"]
 
 
 def _number(node: Any) -> Any:

@@ -1,12 +1,16 @@
 """Generated or library: each op's time both ways, estimated in cycles of one core."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from torch_backend._choices import chosen
 from torch_backend._ir.tiles import fastest_tile
 from torch_backend._lower.library.site import Site
+from torch_backend._lower.nodes import is_view
+from torch_backend._lower.table import aten
+from torch_backend._symbolic.index import Extent, hint
 from torch_backend._target import CpuTarget, library_speed
 from torch_backend.errors import Rejected
 
@@ -43,10 +47,21 @@ def cpu_of(site: Site, dtype: torch.dtype) -> CpuTarget:
     return target
 
 
+def is_worth_packing(site: Site, node: Any, rows: Extent) -> bool:
+    """For a frozen weight. A saved file holds each in one form, whatever the rows of its graphs."""
+    if not site.context.owns_weights:
+        return hint(rows) >= CHOICE.least_packed_rows
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return not any(user.target is aten.embedding.default for user in node.users)
+
+
 def require_faster(
     target: CpuTarget, dtype: torch.dtype, rows: int, columns: int, depth: int, count: int = 1, waste: float = 1
 ) -> None:
     """For `count` products of these traced sizes. The generated form does `waste` times the multiplications."""
+    if not target.has_libraries:
+        return
     peak = count * rows * columns * depth / (2 * target.lanes)
     speed, few = library_speed(dtype, target), max(min(rows, columns), 1)
     library = peak / speed / CHOICE.library_share * (1 + CHOICE.library_rows / few)

@@ -13,7 +13,7 @@ from torch_backend._lower.formulas.taps import in_range, provided
 from torch_backend._lower.formulas.windows import Sliding, slidings
 from torch_backend._lower.library.convolutions import is_stencil, stencil
 from torch_backend._lower.library.site import Site
-from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster, winograd_wins
+from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster, winograd_wins
 from torch_backend._lower.products.frozen_codes import widened_from_panels
 from torch_backend._lower.products.packing import for_winograd, in_panels, panel_width, permuted, stored
 from torch_backend._lower.products.quantized import quantized_product
@@ -107,7 +107,9 @@ def correlate(
     idle = target.lanes / hint(per_group) if hint(per_group) < target.lanes and rows < target.lanes else 1
     require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
     order = channels_last(x.rank)
-    packs = rows >= CHOICE.least_packed_rows if frozen else product(taps) != 1 and rows >= CHOICE.least_repacked_rows
+    packs = (
+        is_worth_packing(site, frozen, rows) if frozen else product(taps) != 1 and rows >= CHOICE.least_repacked_rows
+    )
     if width and is_kept_narrow:
         kernel = widened_from_panels(site, permuted(weight, order), width)
     else:

@@ -11,7 +11,7 @@ from torch_backend._ir.tiles import fastest_tile
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import chained, written_out
-from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
+from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster
 from torch_backend._lower.products.frozen_codes import widened_from_panels
 from torch_backend._lower.products.packing import in_panels, panel_width, permuted
 from torch_backend._lower.products.quantized import quantized_product
@@ -55,12 +55,12 @@ def with_int8_weights(site: Site, x: View, weight: View, scales: View) -> View:
 
 def with_int4_weights(site: Site, x: View, packed: View, group: int, scales: View) -> View:
     """Torch packs a block of outputs for each input: its first half in the low nibbles, and the rest in the high."""
-    cpu_of(site, x.dtype)
-    (rows, depth), outputs = x.shape, packed.shape[0]
+    target, (rows, depth), outputs = cpu_of(site, x.dtype), x.shape, packed.shape[0]
     block = _INT4_BLOCKS.get(torch.backends.cpu.get_cpu_capability())
     if block is None or not isinstance(outputs, int) or not isinstance(depth, int) or outputs % block:
         raise Rejected("torch packs these weights in a layout that kernels do not read")
-    if x.dtype == torch.bfloat16 and hint(rows) < CHOICE.least_int4_rows and chosen("estimate", True, [False]):
+    has_few_rows = x.dtype == torch.bfloat16 and hint(rows) < CHOICE.least_int4_rows
+    if has_few_rows and target.has_libraries and chosen("estimate", True, [False]):
         raise Rejected("the library should be faster for so few rows")
     half = block // 2
 
@@ -85,7 +85,7 @@ def _sums(site: Site, a: View, b: View) -> View:
     if _may_round(a.dtype, target) and hint(rows) >= CHOICE.least_packed_rows:
         a, b = (computed(x.shape, torch.bfloat16, x.__getitem__) for x in (a, b))
     width = panel_width(columns, target)
-    if not batch and width and hint(rows) >= CHOICE.least_packed_rows:
+    if not batch and width and is_worth_packing(site, node, rows):
         if site.freezer.holds(node):
             b = permuted(in_panels(site, b, (1, 0), width, node), (1, 0))  # type: ignore[arg-type]
         elif site.freezer.leaves_narrow(node):

@@ -16,7 +16,7 @@ from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.formulas.taps import in_range, provided
 from torch_backend._lower.formulas.windows import slidings
 from torch_backend._lower.library.site import Site
-from torch_backend._lower.products.choice import CHOICE, cpu_of
+from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing
 from torch_backend._lower.products.integers import byte_tile, sign_offset, summed_in_groups, with_sign
 from torch_backend._lower.products.packing import by_column, narrow_width, stored
 from torch_backend._lower.products.sums import summed
@@ -86,8 +86,8 @@ def narrowed_product(
 def _in_bfloat16(layer: _NarrowLayer, weight: View) -> View:
     x, tile = layer.x, fastest_tile(torch.bfloat16, torch.bfloat16, layer.target)
     terms = 1 if hint(x.shape[-1]) % tile.packed else tile.packed
-    if terms == 1 and hint(product(layer.result[:-1])) < CHOICE.least_packed_rows:  # They are streamed as they lie.
-        layer.unpad()
+    if terms == 1 and not is_worth_packing(layer.site, layer.site.node.args[2], product(layer.result[:-1])):
+        layer.unpad()  # They are streamed as they lie.
     else:
         weight = layer.packed(terms)[0]
 

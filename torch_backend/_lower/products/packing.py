@@ -11,7 +11,7 @@ from torch_backend._ir.tiles import fastest_tile
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.choice import cpu_of
-from torch_backend._ops.weights import WINOGRAD, pack_panels, pack_winograd
+from torch_backend._ops.weights import WINOGRAD, pack_weight, pack_winograd
 from torch_backend._symbolic.index import Extent, Ix, divide_exactly
 from torch_backend._symbolic.layout import dense_strides
 from torch_backend._symbolic.ranges import ceil_div
@@ -68,9 +68,7 @@ def in_panels(site: Site, weight: View, order: Sequence[int], width: Extent, nod
     terms = 1 if divide_exactly(inputs, tile.packed) is None else tile.packed
     shape = (columns // width, *rest, inputs // terms, width, terms)
     if node is not None:
-        return by_column(
-            _frozen(site, pack_panels, node, shape, weight.dtype, tuple(order), width, terms, weight.dtype)
-        )
+        return by_column(_frozen(site, pack_weight, node, shape, weight.dtype, tuple(order), width, terms))
 
     def at(i: Indices) -> Expr:
         return ordered[(i[0] * width + i[-2], *i[1:-3], i[-3] * terms + i[-1])]
@@ -85,20 +83,17 @@ def permuted(x: View, order: Sequence[int]) -> View:
 def for_winograd(site: Site, weight: View, width: int, node: fx.Node | None) -> tuple[View, View]:
     """The taps as [output, 3, 3, input], and the first of the 36 points as [output, input]."""
     outputs, inputs = weight.shape[:2]
-    if node is not None:
-        both = by_column(
-            _frozen(site, pack_winograd, node, (outputs // width, 45, inputs, width, 1), weight.dtype, width)
-        )
-        taps = both.reindexed((outputs, 3, 3, inputs), lambda i: (i[0], 36 + 3 * i[1] + i[2], i[3]))
-        return taps, both.reindexed((outputs, inputs), lambda i: (i[0], 0, i[1]))
-    taps = in_panels(site, weight, (0, 2, 3, 1), width, None)
+    taps, shape = in_panels(site, weight, (0, 2, 3, 1), width, node), (outputs // width, 6, 6, inputs, width, 1)
 
     def at(i: Indices) -> Expr:
         panel, down, across, channel, place, _ = i
         return _point(down, lambda r: _point(across, lambda s: taps[panel * width + place, r, s, channel]))
 
-    points = by_column(stored(site, (outputs // width, 6, 6, inputs, width, 1), torch.float32, at))
-    return taps, points.reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
+    if node is None:
+        points = stored(site, shape, torch.float32, at)
+    else:
+        points = _frozen(site, pack_winograd, node, shape, weight.dtype, width)
+    return taps, by_column(points).reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
 
 
 def _point(point: Ix, tap: Callable[[int], Expr]) -> Expr:
