@@ -43,6 +43,18 @@ def is_view(node: fx.Node) -> bool:
     return shares and bool(node.all_input_nodes)
 
 
+def unexpanded(weight: fx.Node) -> fx.Node:
+    """Where a linear layer's input cannot be flattened, torch repeats the weight for each of its matrices."""
+    node = weight
+    while node.meta["val"].dim() > 2:
+        if packet_of(node) not in (aten.expand, aten.view, aten._unsafe_view):
+            return weight
+        node = node.all_input_nodes[0]
+        if [*map(str, node.meta["val"].shape[-2:])] != [*map(str, weight.meta["val"].shape[-2:])]:
+            return weight
+    return node
+
+
 def owns_memory(node: fx.Node) -> bool:
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     return source.op == "call_function" and not is_view(source)

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from torch_backend._lower.library.freezing import constant_nodes
-from torch_backend._lower.nodes import is_view, packet_of
+from torch_backend._lower.nodes import is_view, packet_of, unexpanded
 from torch_backend._lower.table import aten
 from torch_backend._ops.narrow import narrow_product, padded_depth, quantize_rows, quantize_weight
 from torch_backend._options import Options
@@ -158,7 +158,7 @@ def _layer_of(node: Any) -> _Layer | None:
         return _Layer(args["mat1"], args["mat2"], args["self"], (1, 0)) if args["alpha"] == args["beta"] == 1 else None
     if op in _MATRIX_PRODUCTS:
         x, weight = args.values()
-        return _Layer(x, _unexpanded(weight) if op is aten.bmm else weight, None, (1, 0))
+        return _Layer(x, unexpanded(weight) if op is aten.bmm else weight, None, (1, 0))
     rank = args["weight"].meta["val"].dim()
     window = _window(args, args["weight"].meta["val"].shape[2:])
     if window is None or args.get("transposed") or args["input"].meta["val"].dim() != rank:
@@ -176,18 +176,6 @@ def _window(args: Any, taps: Any) -> tuple[list[Any], ...] | None:
         return stride, padding, dilation
     spans = [gap * (n - 1) for gap, n in zip(dilation, taps, strict=True)]
     return None if any(span % 2 for span in spans) else (stride, [span // 2 for span in spans], dilation)
-
-
-def _unexpanded(weight: fx.Node) -> fx.Node:
-    """Where a linear layer's input cannot be flattened, torch repeats the weight for each of its matrices."""
-    node = weight
-    while node.meta["val"].dim() > 2:
-        if packet_of(node) not in (aten.expand, aten.view, aten._unsafe_view):
-            return weight
-        node = node.all_input_nodes[0]
-        if [*map(str, node.meta["val"].shape[-2:])] != [*map(str, weight.meta["val"].shape[-2:])]:
-            return weight
-    return node
 
 
 def _unflattened(x: fx.Node) -> fx.Node:

@@ -10,6 +10,7 @@ from torch_backend._ir.products import nibble
 from torch_backend._ir.tiles import fastest_tile
 from torch_backend._ir.view import Indices, View, computed
 from torch_backend._lower.library.site import Site
+from torch_backend._lower.nodes import unexpanded
 from torch_backend._lower.products.attend import chained, written_out
 from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster
 from torch_backend._lower.products.frozen_codes import widened_from_panels
@@ -76,7 +77,7 @@ def with_int4_weights(site: Site, x: View, packed: View, group: int, scales: Vie
 
 def _sums(site: Site, a: View, b: View) -> View:
     target, (*batch, rows, depth), columns = cpu_of(site, a.dtype), a.shape, b.shape[-1]
-    shape, node = (*batch, rows, columns), site.node.args[-1]
+    shape, node = (*batch, rows, columns), unexpanded(site.node.args[-1])  # type: ignore[arg-type]
     if not batch and (quantized := quantized_product(site, a, permuted(b, (1, 0)), shape)):
         return quantized
     require_faster(target, a.dtype, hint(rows), hint(columns), hint(depth), hint(product(batch)))
@@ -85,11 +86,12 @@ def _sums(site: Site, a: View, b: View) -> View:
     if _may_round(a.dtype, target) and hint(rows) >= CHOICE.least_packed_rows:
         a, b = (computed(x.shape, torch.bfloat16, x.__getitem__) for x in (a, b))
     width = panel_width(columns, target)
-    if not batch and width and is_worth_packing(site, node, rows):
+    if width and node.meta["val"].dim() == 2 and is_worth_packing(site, node, product(batch) * rows):
+        matrix = b.reindexed(b.shape[-2:], lambda i: (*[0] * len(batch), *i))
         if site.freezer.holds(node):
-            b = permuted(in_panels(site, b, (1, 0), width, node), (1, 0))  # type: ignore[arg-type]
+            b = permuted(in_panels(site, matrix, (1, 0), width, node), (1, 0)).broadcast(b.shape)
         elif site.freezer.leaves_narrow(node):
-            b = permuted(widened_from_panels(site, permuted(b, (1, 0)), width), (1, 0))
+            b = permuted(widened_from_panels(site, permuted(matrix, (1, 0)), width), (1, 0)).broadcast(b.shape)
     return summed(shape, [depth], lambda i, k: (a[(*i[:-1], *k)], b[(*i[:-2], *k, i[-1])]))
 
 
