@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from torch_backend._capture.collector import collecting_seldom
 from torch_backend._ir import pickling
 from torch_backend._ir.tiles import TILES
 from torch_backend._observe import progress
@@ -24,7 +25,7 @@ from torch_backend._saved.as_module import as_module, from_program
 from torch_backend._saved.compiled_variant import CompiledVariant
 from torch_backend._saved.exported import export_graphs
 from torch_backend._saved.mappings import as_dicts
-from torch_backend._saved.narrow_weights import narrowed
+from torch_backend._saved.narrow_weights import Exported, narrowed
 from torch_backend._saved.prepared_weights import prepare_weights
 from torch_backend._saved.retrace import Retraced, compile_variants, example_sizes, retrace
 from torch_backend._saved.saved_graph import read_graph
@@ -32,6 +33,9 @@ from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._saved.weight_table import WeightTable
 from torch_backend._target import can_build, family_of_targets, preference, target_for, with_all_extensions
 from torch_backend.errors import FallbackError, Rejected, RestrideError, warn
+
+# The graphs to save, their members of the file, and by number the traces of those that can be compiled.
+Traced = tuple[list[dict[str, Any]], dict[str, bytes], dict[int, Retraced]]
 
 
 def save(
@@ -53,7 +57,7 @@ def save(
         example_args, path = None, example_args
     if path is None:
         raise TypeError("restride: save needs the path of the file to write")
-    chosen, asked = parse(None, {"freezing": True, **(options or {})}), _targets(targets)
+    chosen, asked = parse(None, {"freezing": True, **(options or {})}), checked_targets(targets)
     if chosen.verify:
         raise ValueError("restride: a saved model cannot have the option 'verify'")
     if torch._C._is_any_autocast_enabled():
@@ -68,17 +72,13 @@ def save(
     else:
         module = as_module(model)
     names, table = _positional_names(module, len(example[0]), example[1]), WeightTable()
-    with archive.replacing(path) as file, progress.shown("exporting"):
+    with archive.replacing(path) as file, progress.shown("exporting"), collecting_seldom():
         with torch.inference_mode(False), torch.no_grad(), as_dicts(module, example) as (args, kwargs):
             exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
-        graphs, members, traces = _traced(exported, table, chosen)
-        _mark_changed_weights(graphs, traces, table)
-        if chosen.precision != "float32" and len(traces) < len(graphs):
-            warn("'precision' is not applied, since a graph that runs in eager may change any weight")
-        elif chosen.precision != "float32":
-            exported, table = narrowed([(graph, members[graph["member"]]) for graph in graphs], table, chosen)
+        if chosen.precision == "float32":
             graphs, members, traces = _traced(exported, table, chosen)
-            _mark_changed_weights(graphs, traces, table)
+        else:
+            (graphs, members, traces), table = _narrowed_and_traced(exported, table, chosen)
         as_traced = replace(chosen, precision="float32")  # The graphs are narrow by now, as `load` will find them.
         build = functools.partial(compile_variants, [*traces.values()], table.described, as_traced)
         may_extend = targets is not None and any(map(_has_narrow_types, traces.values()))
@@ -102,7 +102,7 @@ def save(
     gc.collect()  # Tracing leaves cycles that refer to the model, and would keep it after the caller drops it.
 
 
-def _targets(targets: Sequence[str] | None) -> list[str]:
+def checked_targets(targets: Sequence[str] | None) -> list[str]:
     if targets is None:
         targets = target_for(torch.device("cpu")).name
     names = [targets] if isinstance(targets, str) else [*dict.fromkeys(targets)]
@@ -147,10 +147,29 @@ def _positional_names(module: torch.nn.Module, count: int, kwargs: Mapping[str, 
     return [*names[:count], *itertools.takewhile(kwargs.__contains__, names[count:])]
 
 
-def _traced(
-    exported: Sequence[tuple[dict[str, Any], bytes]], table: WeightTable, options: Options
-) -> tuple[list[dict[str, Any]], dict[str, bytes], dict[int, Retraced]]:
-    """The graphs to save, their members of the file, and by number the traces of those that can be compiled."""
+def _narrowed_and_traced(
+    exported: Sequence[Exported], table: WeightTable, options: Options
+) -> tuple[Traced, WeightTable]:
+    """Only tracing tells which weights change. Seldom is one of them narrowed, and then it is all done again."""
+    while True:
+        narrow = narrowed(exported, table, options)
+        graphs, _, traces = traced = _traced(narrow.graphs, narrow.table, options)
+        if len(traces) < len(graphs):
+            warn("'precision' is not applied, since a graph that runs in eager may change any weight")
+            return _traced(exported, table, options), table
+        changing = {
+            table.block_of(x) for x, each in zip(narrow.table.tensors, narrow.table.described) if each["changes"]
+        }
+        if changing.isdisjoint(narrow.blocks):
+            if narrow.notice:
+                warn(narrow.notice)
+            return traced, narrow.table
+        for weight in table.described:
+            weight["changes"] |= weight["block"] in changing
+
+
+def _traced(exported: Sequence[Exported], table: WeightTable, options: Options) -> Traced:
+    """It marks the weights in `table` that change."""
     graphs: list[dict[str, Any]] = []
     members, traces = {}, {}
     for graph, data in exported:
@@ -165,6 +184,7 @@ def _traced(
             warn(f"the saved model will run in eager: {refusal}")
         members[member := f"graphs/{len(graphs)}.pt2"] = data
         graphs.append(graph | {"member": member, "crc32": zlib.crc32(data)})
+    _mark_changed_weights(graphs, traces, table)
     return graphs, members, traces
 
 

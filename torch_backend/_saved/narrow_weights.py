@@ -5,7 +5,7 @@ y = linear(x, w)  =>  y = narrow_product(*quantize_rows(x), codes, scales), wher
 
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -21,22 +21,30 @@ from torch_backend._saved.program_inputs import add_input, remove_input
 from torch_backend._saved.saved_graph import read_program
 from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._saved.weight_table import WeightTable
-from torch_backend.errors import warn
 
 Exported = tuple[dict[str, Any], bytes]  # A graph's part of the manifest, and its member of the file.
 _WEIGHT_OPERANDS = {2: "narrow", 3: "scales", 4: "group_scales"}  # Of `narrow_product`, by position.
 
 
-def narrowed(exported: Sequence[Exported], table: WeightTable, options: Options) -> tuple[list[Exported], WeightTable]:
-    """The new graphs, and the table of the weights that they read. `table` must tell which weights change."""
-    narrower = _Narrower(table, options)
+class Narrowed(NamedTuple):
+    """`table` has the weights that the new `graphs` read. Its narrow ones come from the old table's `blocks`."""
+
+    graphs: list[Exported]
+    table: WeightTable
+    blocks: set[str]
+    notice: str
+
+
+def narrowed(exported: Sequence[Exported], table: WeightTable, options: Options) -> Narrowed:
+    """It leaves alone the weights that `table` marks as changing."""
+    narrower, notice = _Narrower(table, options), ""
     with plain_inference():
         graphs = [narrower.graph(*each) for each in exported]
     if narrower.has_nested_layers:
-        warn("'precision' leaves the layers inside autocast, a branch or a loop of a saved model as they are")
+        notice = "'precision' leaves the layers inside autocast, a branch or a loop of a saved model as they are"
     elif not any(str(narrow_product) in graph["ops"] for graph, _ in graphs):
-        warn("'precision' finds no layer to narrow in this model; torch_backend.explain gives the reasons")
-    return graphs, narrower.table
+        notice = "'precision' finds no layer to narrow in this model; torch_backend.explain gives the reasons"
+    return Narrowed(graphs, narrower.table, narrower.blocks, notice)
 
 
 class _Narrower:
@@ -47,6 +55,7 @@ class _Narrower:
         self._kept = KeptWeights(options.keep_float32)
         self._folded: dict[Hashable, Any] = {}
         self.table = WeightTable()
+        self.blocks: set[str] = set()
         self.has_nested_layers = False
 
     def graph(self, described: dict[str, Any], data: bytes) -> Exported:
@@ -103,6 +112,7 @@ class _Narrower:
 
     def _computed(self, node: Any, numbers: Mapping[fx.Node, int]) -> Any:
         if node in numbers:
+            self.blocks.add(self._old.described[numbers[node]]["block"])
             return self._old.tensors[numbers[node]]
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._computed(arg, numbers))
         return node.target(*args, **kwargs)
