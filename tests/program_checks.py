@@ -89,7 +89,7 @@ def _fenced_runner(module):
 
     fencing = mock.patch.dict(script.HELPERS, empty=allocate, empty_large=allocate)
     with fencing:
-        compiled = compile_graph(module, Options(strict=True))
+        compiled = compile_graph(module, Context(Options(strict=True)))
 
     def run(args):
         nonlocal at_end

@@ -25,7 +25,6 @@ from torch_backend._observe.origins import Origins
 from torch_backend._observe.verify.verifier import verifier
 from torch_backend._observe.watch import Watcher
 from torch_backend._ops.denormals import keeping_denormals
-from torch_backend._options import Options
 from torch_backend._runtime.cpu import with_runtime
 from torch_backend._runtime.kernels import Code, Loaded, build, generate, stored_form
 from torch_backend._runtime.link import link
@@ -110,10 +109,10 @@ def generate_graph(
 
 
 def compile_graph(
-    module: fx.GraphModule, options: Options, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
+    module: fx.GraphModule, context: Context, frozen: frozenset[int] = frozenset(), saved: Orders | None = None
 ) -> Compiled:
     start = time.perf_counter()
-    made = generate_graph(module, Context(options), frozen, saved)
+    made = generate_graph(module, context, frozen, saved)
     kernels = _load_kernels(made.launches, made.codes)
     code = with_runtime({x.code.source.name: stored_form(x) for x in kernels.values()})
     executable = replace(made.executable, code=code)
@@ -125,7 +124,7 @@ def compile_graph(
     def watched() -> Callable[..., Any]:
         return Loader(executable, functions).load(linearize(made.fused, joined=False).program, "watched")
 
-    watchers = [verifier(made.translation, made.fused, kernels)] if options.verify else []
+    watchers = [verifier(made.translation, made.fused, kernels)] if context.options.verify else []
 
     def run(args: list[Any]) -> Any:
         if not watchers:

@@ -7,6 +7,7 @@ from program_checks import traced
 from support import agrees_on_calls, duplicate
 
 from torch_backend._compile import compile_graph
+from torch_backend._context import Context
 from torch_backend._options import Options
 
 SHAPES = [(3, 10, 14), (2, 6, 40), (5, 34, 18), (17, 4, 6), (2, 130, 66)]
@@ -96,5 +97,5 @@ def test_a_stride_that_is_read_is_kept_apart_from_the_sizes_that_are_computed():
 
     w = torch.randn(80_000).as_strided((3, 2, 3, 24, 2, 5), (3, 38880, 1, 18, 1296, 7776))
     args = torch.randn(3, 2, 3, 24, 1), w
-    compiled = compile_graph(traced(fn, args, symbolic=True), Options(strict=True))
+    compiled = compile_graph(traced(fn, args, symbolic=True), Context(Options(strict=True)))
     torch.testing.assert_close(compiled.run([*args]), fn(*args))

@@ -37,6 +37,7 @@ from torch_backend._capture.pt2e import pt2e_decompositions
 from torch_backend._capture.reach import masking_unused_outputs
 from torch_backend._capture.retarget import retarget
 from torch_backend._compile import Compiled, compile_graph
+from torch_backend._context import Context
 from torch_backend._ir.executable import Executable
 from torch_backend._ir.graph import EagerCall
 from torch_backend._ir.pickling import can_keep_values
@@ -155,7 +156,7 @@ class Capture:
                 if self._options.precision != "float32":
                     exempt_weights(graph.graph, self._module.graph, weights, is_trained, self._options)
                 frozen = weights if self._options.freezing and not is_trained else frozenset()
-                self._forward = compiled = compile_graph(graph, self._options, frozen)
+                self._forward = compiled = compile_graph(graph, Context(self._options), frozen)
         except Exception as error:
             try:
                 self._observe(Outcome(phase, graph, None, excuse(error, self._source, self._options)))
@@ -200,7 +201,7 @@ def compile_backward(
     graph = held.graph
     try:
         with progress.shown("tracing"), collecting_seldom():
-            compiled = compile_graph(graph, options, frozenset(), held.orders)
+            compiled = compile_graph(graph, Context(options), frozenset(), held.orders)
     except Exception as error:
         observe(Outcome("backward", graph, None, excuse(error, source, options)))
         return None, lambda args: graph(*args)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torch_backend._inspect.loaded import contestant, has_codes, require_no_settings
 from torch_backend._inspect.timing import Call, compile_apart, first_call, peak_bytes, race
 from torch_backend._options import parse
+from torch_backend._saved.model import SavedModel
 from torch_backend.errors import VerificationError
 
 # Limits on the norm of the difference over the norm of eager's result. A deep model amplifies rounding.
@@ -67,11 +69,19 @@ def benchmark(
     With `train`, a call includes the backward pass; without it, calls run under `no_grad`. `options` are restride's,
     and if they turn on freezing, so is Inductor's. The arguments and a module's buffers are left as they were.
     Raises VerificationError if restride's results differ from eager's. A fault of Inductor's becomes a note, and
-    so does the error that the option `precision` brings.
+    so does the error that the option `precision` brings. For a model from `load`, eager is its exported graph.
     """
     if isinstance(backends, str) or rounds < 1:
         raise ValueError("`backends` must be a list of names, and `rounds` at least 1")
     ours = parse(None, options)
+    if isinstance(model, SavedModel):
+        require_no_settings(dynamic, options, train)
+
+    def under(backend: str | None, chosen: dict[str, Any] | None = None) -> Callable[..., Any]:
+        if isinstance(model, SavedModel):
+            return contestant(model, backend or "eager")
+        return compile_apart(model, backend=backend, dynamic=dynamic, options=chosen) if backend else model
+
     with _restoring_buffers(model) as restore:
         task = _Task(model, args, kwargs, train)
 
@@ -81,20 +91,20 @@ def benchmark(
             (outputs, gradients), seconds = first_call(call)
             return call, ([output.detach().clone() for output in outputs], gradients), seconds
 
-        eager, expected, seconds = start(model)
-        notes, limit = [], _tolerance(expected, train)
-        if not (checkable := bool(expected[0]) and _difference(start(model)[1], expected) <= limit):
+        eager, expected, seconds = start(under(None))
+        notes, limit = [], _HALF_TOLERANCE if has_codes(model) else _tolerance(expected, train)
+        if not (checkable := bool(expected[0]) and _difference(start(under(None))[1], expected) <= limit):
             notes.append("Results are unchecked: eager returns no tensors, or others on each call (dropout, say).")
         entries: dict[str, tuple[Call, float, float | None]] = {"eager": (eager, seconds, None)}
 
         tracing = math.nan
         with contextlib.suppress(Exception):  # The first pays for imports, which would count against one backend.
-            tracing = [start(compile_apart(model, backend=name, dynamic=dynamic))[2] for name in _TRACERS][-1]
+            tracing = [start(under(name))[2] for name in _TRACERS][-1]
 
         for name in dict.fromkeys(name for name in backends if name != "eager"):
             try:
                 with _settings_for(name, dict(options or {}), ours.freezing) as chosen:
-                    call, results, seconds = start(compile_apart(model, backend=name, dynamic=dynamic, options=chosen))
+                    call, results, seconds = start(under(name, chosen))
                 is_narrow = name == "restride" and ours.precision != "float32" and not train
                 difference = _difference(results, expected, is_narrow) if checkable else None
                 if is_narrow and difference is not None and difference < math.inf:

@@ -18,12 +18,14 @@ from torch.utils._pytree import tree_leaves
 
 from torch_backend._capture.autograd import traced_facts
 from torch_backend._capture.capture import Outcome, capture
+from torch_backend._inspect.loaded import explain_loaded, require_no_settings
 from torch_backend._inspect.report.facts import GraphBreak, Timing, describe
 from torch_backend._inspect.report.report import Report
 from torch_backend._inspect.report.timer import Timer
 from torch_backend._inspect.timing import compile_apart
 from torch_backend._observe.lines import users_line
 from torch_backend._options import parse
+from torch_backend._saved.model import SavedModel
 
 _RECOMPILES = 256  # The user's own entries in Dynamo's caches must not use up our turn.
 _OLD_QUANTIZED_MODULES = tuple(
@@ -53,6 +55,9 @@ def explain(
     """
     if not callable(fn):
         raise TypeError(f"restride: explain needs a function or a module, not {type(fn).__name__}")
+    if isinstance(fn, SavedModel):
+        require_no_settings(dynamic, options)
+        return explain_loaded(fn, args, kwargs, timed)
     fn, settings = _uncompiled(fn)
     options = settings.get("options") if options is None else options
     chosen = dataclasses.replace(parse(settings.get("mode"), options), strict=False, verify=False)

@@ -76,7 +76,7 @@ def _symbols_for(graph: Mapping[str, Any], given: Sequence[Any]) -> dict[str, in
     for name, symbol in graph["symbols"].items():
         size, described = sizes[symbol["input"]][symbol["dim"]], inputs[symbol["input"]]
         symbols[name], rest = divmod(size - symbol["offset"], symbol["scale"])
-        found = f"{_place(described, symbol['dim'])} is {size}"
+        found = f"{place_text(described, symbol['dim'])} is {size}"
         least, most = (n if n is None else n * symbol["scale"] + symbol["offset"] for n in symbol["range"])
         if least is not None and size < least:
             _refuse(found, f"at least {least}")
@@ -88,14 +88,15 @@ def _symbols_for(graph: Mapping[str, Any], given: Sequence[Any]) -> dict[str, in
         for dim, (expression, size) in enumerate(zip(described.get("sizes", ()), shape, strict=False)):
             if (expected := evaluate(expression, symbols)) != size:
                 because = _sizes_text(graph, symbols, names_in(expression))
-                _refuse(f"{_place(described, dim)} is {size}", f"{expected} ({because})" if because else expected)
+                _refuse(f"{place_text(described, dim)} is {size}", f"{expected} ({because})" if because else expected)
     return symbols
 
 
 def _check_covered(graph: Mapping[str, Any], symbols: Mapping[str, int]) -> None:
     """Checks what tracing assumed: its recorded conditions, and that no dynamic size of a tensor is 0 or 1."""
-    sizes = [*_tensor_symbols(graph), *_dynamic_sizes(graph)]
-    if small := {name for size in sizes if evaluate(size, symbols) < LEAST_TRACED for name in names_in(size)}:
+    if small := {
+        name for size in traced_sizes(graph) if evaluate(size, symbols) < LEAST_TRACED for name in names_in(size)
+    }:
         raise RestrideError(
             f"restride: {_sizes_text(graph, symbols, small)}, and the file has no graph for that. `save` logs the "
             "reason at INFO. If too many sizes may be 0 or 1, give the other Dims a larger `min`"
@@ -105,6 +106,11 @@ def _check_covered(graph: Mapping[str, Any], symbols: Mapping[str, int]) -> None
             names = [name for name in names_in(condition) if name in symbols]
             legend = ", ".join(f"{name}: {_sizes_text(graph, symbols, [name])}" for name in names)
             _refuse("the sizes do not fit", f"{condition} ({legend})")
+
+
+def traced_sizes(graph: Mapping[str, Any]) -> list[str]:
+    """Those that tracing took to be at least 2."""
+    return [*sorted(_tensor_symbols(graph)), *_dynamic_sizes(graph)]
 
 
 def _dynamic_sizes(graph: Mapping[str, Any]) -> list[str]:
@@ -136,7 +142,7 @@ def _check_kind(described: Mapping[str, Any], value: Any) -> None:
         _refuse(f"{name} is {found}", repr(described["value"]))
 
 
-def _place(described: Mapping[str, Any], dim: int) -> str:
+def place_text(described: Mapping[str, Any], dim: int) -> str:
     return f"dimension {dim} of " * ("dtype" in described) + path_text(described["path"])
 
 
@@ -146,7 +152,7 @@ def _sizes_text(graph: Mapping[str, Any], symbols: Mapping[str, int], names: Col
     for name, symbol in graph["symbols"].items():
         if name in names:
             size = symbols[name] * symbol["scale"] + symbol["offset"]
-            found.append(f"{_place(graph['inputs'][symbol['input']], symbol['dim'])} is {size}")
+            found.append(f"{place_text(graph['inputs'][symbol['input']], symbol['dim'])} is {size}")
     return " and ".join(found)
 
 

@@ -31,7 +31,10 @@ class Shortcut(NamedTuple):
 
 
 class GraphCall:
-    """Positions are among the graph's arguments: its weights, and then its inputs. `eager` gives the `SavedGraph`."""
+    """Positions are among the graph's arguments: its weights, and then its inputs.
+
+    `eager` gives the graph as a function, and the weights that its last outputs replace.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class GraphCall:
         self._edits = graph.get("edits", ())
         self._edited_items = [assembler(edit["items"]) for edit in self._edits]
         count = len(self._numbers)
-        self._layouts = {n: _layout(x, symbols) for n, x in enumerate(graph["inputs"], count) if "dtype" in x}
+        self._layouts = {n: layout_of(x, symbols) for n, x in enumerate(graph["inputs"], count) if "dtype" in x}
         self._run = compiled[0] if compiled else None
         self._effects = compiled[1].effects if compiled else _assumed_effects(graph)
         self._calls_torch = not compiled or compiled[1].calls_torch
@@ -136,14 +139,14 @@ class GraphCall:
         return outputs, self._effects.assigned
 
     def _run_eager(self, state: LoadedState, arguments: list[Any]) -> tuple[list[Any], Sequence[int]]:
-        module, assigned = self._eager()
+        forward, assigned = self._eager()
         arguments = [state.tensor(x.number) if isinstance(x, WeightNumber) else x for x in arguments]
-        outputs = [*module.forward(*arguments)]
+        outputs = [*forward(*arguments)]
         state.share([*outputs, *(arguments[n] for n in assigned)])
         return outputs, assigned
 
 
-def _layout(described: Mapping[str, Any], symbols: Mapping[str, int]) -> tuple[Any, Any, torch.dtype]:
+def layout_of(described: Mapping[str, Any], symbols: Mapping[str, int]) -> tuple[Any, Any, torch.dtype]:
     shape = tuple(evaluate(size, symbols) for size in described["sizes"])
     return shape, tuple(dense_like(shape, described["order"])), getattr(torch, described["dtype"])
 

@@ -25,8 +25,8 @@ def load(path: str | os.PathLike[str]) -> "SavedModel":
 class SavedModel:
     """Nothing that it holds refers back to it, so dropping it frees its memory at once."""
 
-    def __init__(self, file: ModelFile, state: LoadedState, in_eager: bool = False) -> None:
-        self._file, self._state, self._in_eager = file, state, in_eager
+    def __init__(self, file: ModelFile, state: LoadedState) -> None:
+        self._file, self._state = file, state
         self._names, self._graphs = file.manifest["arguments"], file.manifest["graphs"]
         self._paths = [tuple(each["path"]) for each in self._graphs[0]["inputs"]]
         # A file that does not say which orders its model reads may read any, and may take keywords as `**kwargs`.
@@ -38,11 +38,11 @@ class SavedModel:
 
     def fresh(self) -> "SavedModel":
         """A model with the same weights, and a state of its own that starts as it was saved."""
-        return SavedModel(self._file, LoadedState.as_saved(self._file.weights), self._in_eager)
+        return SavedModel(self._file, LoadedState.as_saved(self._file.weights))
 
     def fork(self) -> "SavedModel":
         """A model with the same weights, and a state of its own that starts as this one's is now."""
-        return SavedModel(self._file, self._state.copy(), self._in_eager)
+        return SavedModel(self._file, self._state.copy())
 
     def __deepcopy__(self, memo: Any) -> "SavedModel":
         return self.fork()
@@ -67,10 +67,13 @@ class SavedModel:
             raise RestrideError(f"restride: too many arguments; the model was saved for ({', '.join(self._names)})")
         return arguments, self._leaves(arguments)
 
+    def _inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return [*map(self._bind(args, kwargs)[1].__getitem__, self._paths)]
+
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments, leaves = self._bind(args, kwargs)
         inputs = [leaves[path] for path in self._paths]
-        number, call = self._file.call_for(self._in_eager or self._has_overrides(), *map(given, inputs))
+        number, call = self._file.call_for(self._has_overrides(), *map(given, inputs))
         if [*leaves] != self._paths:
             for group in self._ordered[number]:
                 _check_order([self._paths[n] for n in group], leaves)

@@ -4,7 +4,7 @@ import functools
 import os
 import pickle
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,10 +25,19 @@ _REMEMBERED_SHAPES = 1024
 class ModelFile:
     """`call_for(in_eager, *given)` has the number of the graph for inputs of these shapes, and what runs it."""
 
-    def __init__(self, manifest: Mapping[str, Any], weights: LoadedWeights, code: VariantCache) -> None:
+    def __init__(
+        self, manifest: Mapping[str, Any], weights: LoadedWeights, code: VariantCache, backend: str = "restride"
+    ) -> None:
         self.manifest, self.weights, self.code = manifest, weights, code
-        prepare = functools.partial(_prepare, manifest["graphs"], weights, code)
+        functions = functools.cache(functools.partial(_function, code, backend))
+        prepare = functools.partial(
+            _prepare, manifest["graphs"], weights, code if backend == "restride" else None, functions
+        )
         self.call_for = functools.lru_cache(_REMEMBERED_SHAPES, typed=True)(prepare)
+
+    def through(self, backend: str) -> "ModelFile":
+        """With its graphs run in eager, or by another backend of torch.compile, for comparison."""
+        return ModelFile(self.manifest, self.weights, self.code, backend)
 
 
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
@@ -71,10 +80,21 @@ def _require_readable_graphs(path: str | os.PathLike[str], code: VariantCache, c
         ) from error
 
 
+def _function(code: VariantCache, backend: str, number: int) -> tuple[Callable[..., Any], Sequence[int]]:
+    module, assigned = code.eager(number)
+    return module.forward if backend in ("restride", "eager") else torch.compile(
+        module.forward, backend=backend
+    ), assigned
+
+
 def _prepare(
-    graphs: Sequence[Mapping[str, Any]], weights: LoadedWeights, code: VariantCache, in_eager: bool, *given: Any
+    graphs: Sequence[Mapping[str, Any]],
+    weights: LoadedWeights,
+    code: VariantCache | None,
+    functions: Callable[[int], Any],
+    in_eager: bool,
+    *given: Any,
 ) -> tuple[int, GraphCall]:
     number, symbols = choose_graph(graphs, given)
-    compiled = None if in_eager else code.compiled(number, symbols)
-    eager = functools.partial(code.eager, number)
-    return number, GraphCall(graphs[number], symbols, weights, compiled, eager)
+    compiled = code.compiled(number, symbols) if code and not in_eager else None
+    return number, GraphCall(graphs[number], symbols, weights, compiled, functools.partial(functions, number))

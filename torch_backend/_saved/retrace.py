@@ -38,7 +38,7 @@ from torch_backend._saved.returned_views import UNKNOWN, ReturnedView
 from torch_backend._saved.saved_graph import SavedGraph
 from torch_backend._saved.tracing_state import plain_inference
 from torch_backend._symbolic.node import find
-from torch_backend._target import CpuTarget, cpu_target, saved_target
+from torch_backend._target import Target, cpu_target, saved_target
 from torch_backend.errors import Rejected
 
 Described = Mapping[str, Any]  # A part of the manifest.
@@ -121,7 +121,7 @@ def _changes_shared_memory(weights: Sequence[Described], changed: Collection[int
 
 
 def compilation(
-    trace: Retraced, weights: Sequence[Described], options: Options, target: CpuTarget
+    trace: Retraced, weights: Sequence[Described], options: Options, target: Target
 ) -> tuple[fx.GraphModule, Context, frozenset[int]]:
     """The arguments of `generate_graph`."""
     numbers = [*trace.weights.values()]  # An older file marks neither returned nor assigned weights as changing.
