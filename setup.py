@@ -11,7 +11,7 @@ HEADERS = {
     if folder.is_dir()
 }
 EXPLAIN = ["pygraphviz>=2", "rich>=13"]  # From version 2, the wheels of pygraphviz carry Graphviz.
-MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5"]
+MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5.27"]
 PEERS = ["onnx", "onnx-ir", "onnxruntime", "gguf", "llama-cpp-python", "torchao"]
 FOR_NNCF = ["psutil", "pydot", "tabulate"]  # The Makefile installs it without its dependencies.
 BENCHMARK = [*MEASURING, *PEERS, *FOR_NNCF, "pillow", "scikit-learn"]

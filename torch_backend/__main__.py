@@ -1,8 +1,9 @@
-"""Check this machine's set-up, or manage the kernel cache."""
+"""Check this machine's set-up, manage the kernel cache, or turn a saved model into a C library."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch_backend._inspect.doctor import describe_cache, examine
 from torch_backend._runtime.cache import Cache
@@ -15,12 +16,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="check the toolchain, target, cache and GPU, and run a test kernel")
     cache = commands.add_parser("cache", help="show the kernel cache's size, or clear it")
     cache.add_argument("action", nargs="?", choices=("size", "clear"), default="size")
+    library = commands.add_parser("library", help="turn a saved model into a shared library, a C header and weights")
+    library.add_argument("model", type=Path, help="a file from torch_backend.save")
+    library.add_argument("folder", type=Path)
+    library.add_argument("--name", help="it starts the files' and the functions' names (default: the model file's)")
+    library.add_argument("--targets", nargs="+", help="instruction sets to build for (default: the model file's)")
     options = parser.parse_args(arguments)
     try:
+        if options.command == "library":
+            return _library(options)
         return _doctor() if options.command == "doctor" else _cache(options.action)
-    except (OSError, RestrideError) as error:
-        print(f"restride: {error}", file=sys.stderr)
+    except (OSError, RestrideError, ValueError) as error:
+        print(f"restride: {str(error).removeprefix('restride: ')}", file=sys.stderr)
         return 1
+
+
+def _library(options: argparse.Namespace) -> int:
+    from torch_backend._standalone.make_library import make_library  # It imports the whole compiler.
+
+    print(*make_library(options.model, options.folder, options.name, options.targets), sep="\n")
+    return 0
 
 
 def _doctor() -> int:

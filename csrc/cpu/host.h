@@ -17,7 +17,12 @@ struct Host {
   // A function of libm or SLEEF by its name. A host may lack SLEEF's.
   void* (*find_math)(const char* name);
 };
+#ifdef RS_STANDALONE  // The kernels are linked with their host.
+extern "C" const Host restride_system_host;
+static const Host* const host = &restride_system_host;
+#else
 static const Host* host;
+#endif
 
 constexpr int OUT_OF_MEMORY = -1;
 
@@ -34,9 +39,11 @@ template <class T> struct Heap {
 
 }  // namespace restride
 
+#ifndef RS_STANDALONE
 // False if the library was built for another version of the table.
 RS_EXPORT bool restride_attach(const restride::Host* given) {
   if (given->version != restride::Host::VERSION) return false;
   restride::host = given;
   return true;
 }
+#endif

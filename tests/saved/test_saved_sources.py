@@ -167,7 +167,7 @@ def test_a_growing_cache_from_empty_through_a_prompt_to_single_tokens(tmp_path, 
             self.model = llama(hf)
 
         def forward(self, ids, cache):
-            return self.model(ids, use_cache=True, past_key_values=cache).logits, cache
+            return self.model(ids, use_cache=True, cache=cache).logits, cache
 
     model, cache, past = Step(), hf.DynamicCache(), [[{2: Dim.AUTO}]] * 2
     model(tokens(4), cache)

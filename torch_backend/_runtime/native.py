@@ -33,7 +33,7 @@ def inputs_of(run: Run) -> tuple[list[str], list[str]]:
     return [*tensors], [*sizes]
 
 
-def encode(run: Run, inputs: Sequence[str], kernels: Mapping[int, int]) -> "array.array[int]":
+def encode(run: Run, inputs: Sequence[str], kernels: Mapping[int, Any]) -> list[Any]:
     """`kernels` are addresses, by the numbers of their launches."""
     slots: dict[Any, int] = {name: slot for slot, name in enumerate(inputs, _REPORT + 1)}
     words, code = _REPORT + 1 + len(slots), list[int]()
@@ -65,13 +65,13 @@ def encode(run: Run, inputs: Sequence[str], kernels: Mapping[int, int]) -> "arra
         operands = [*map(operand, (kernels[launch.number], launch.number, *launch.buffers, *launch.sizes))]
         instruction("launch", [*operands, (_REPORT, 0)] if launch.can_fail else operands)
     instruction("end", [])
-    return array.array("q", [words, _REPORT + 1 + len(slots), len(run.launches), *code])
+    return [words, _REPORT + 1 + len(slots), len(run.launches), *code]
 
 
 def native_run(native: NativeRun, functions: Mapping[int, Any]) -> Function:
     """It takes a report's address and the run's inputs, and gives a status."""
     kernels = {launch.number: functions[launch.number].__self__ for launch in native.run.launches}
-    table = encode(native.run, native.inputs, kernels)
+    table = array.array("q", encode(native.run, native.inputs, kernels))
     call: Any = functools.partial(host.runtime().run, table.buffer_info()[0])
     call.table = table  # Keeps it alive.
     return call
