@@ -2,7 +2,8 @@
 
 llama.cpp has the same weights as F32, Q8_0 and Q4_0. The backend compiles `forward` of the stock transformers model.
 "generate" is transformers' own loop and growing cache, as most users write it. "step" is a bare greedy loop over a
-static cache, which does as little Python as llama.cpp's side does. A token's time is the median from one to the next.
+static cache, which does as little Python as llama.cpp's side does. "saved" is that loop on a file from `save`.
+A token's time is the median from one to the next.
 The error is the mean Kullback-Leibler divergence from float32 eager's predictions along the prompt, in thousandths.
 """
 
@@ -15,9 +16,10 @@ import time
 
 import torch
 
+import torch_backend
 from benchmarks import common, generate, samples, turns
 
-PRECISIONS, PEER, LOOPS = ("float32", "int8", "int4"), "llama.cpp", ("step", "generate")
+PRECISIONS, PEER, LOOPS = ("float32", "int8", "int4"), "llama.cpp", ("step", "generate", "saved")
 MOST_ERROR = 1.0  # Beyond this, a result is wrong and not merely rough.
 
 
@@ -70,7 +72,9 @@ def contestant(name, precision, folder, options):
     if name == PEER:
         scores, loops = in_llama_cpp(model, precision, prompt, options.tokens, f"{folder}/model.gguf")
     else:
+        from_a_file = saved(model, precision, prompt, options.tokens, f"{folder}/model.restride")
         scores, loops = compiled(model, precision, prompt, options.tokens, name)
+        loops["saved"] = from_a_file
 
     def turn():
         seconds = {}
@@ -97,13 +101,37 @@ def compiled(model, precision, prompt, count, backend):
         cache.reset()
         tokens, stamps = prompt, []
         for _ in range(count):
-            scores = model(tokens, past_key_values=cache, logits_to_keep=1).logits
+            scores = model(tokens, cache=cache, logits_to_keep=1).logits
             tokens = torch.tensor([[scores.numpy().argmax()]])
             stamps.append(time.perf_counter())
         return stamps
 
     loops = {"step": step, "generate": lambda: generate.timed_tokens(model, prompt, None, count)[1]}
     return model(prompt, use_cache=False).logits[0], loops
+
+
+def saved(model, precision, prompt, count, path):
+    import transformers as hf
+
+    cache = hf.StaticCache(config=model.config, max_cache_len=prompt.shape[1] + count)
+    model(prompt[:, :1], cache=cache)
+    cache.reset()
+
+    def next_token(tokens):
+        return model(tokens, cache=cache, logits_to_keep=1).logits
+
+    shapes = ({1: torch.export.Dim("length", min=1, max=prompt.shape[1])},)
+    torch_backend.save(next_token, prompt, path, shapes, options={"precision": precision})
+    loaded = torch_backend.load(path)
+
+    def step():
+        conversation, tokens, stamps = loaded.fresh(), prompt, []
+        for _ in range(count):
+            tokens = torch.tensor([[conversation(tokens).numpy().argmax()]])
+            stamps.append(time.perf_counter())
+        return stamps
+
+    return step
 
 
 def in_llama_cpp(model, precision, prompt, count, path):
