@@ -22,7 +22,6 @@ from torch_backend._capture.autograd import (
 )
 from torch_backend._capture.bundle import BackwardCompiler, HeldBackward, HeldCode, bundle_bytes, bundling
 from torch_backend._capture.captured import Captured
-from torch_backend._capture.collector import collecting_seldom
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
 from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
@@ -47,6 +46,7 @@ from torch_backend._ops.denormals import keeping_denormals
 from torch_backend._ops.overrides import overrides
 from torch_backend._ops.usage import Reach
 from torch_backend._options import Options
+from torch_backend._runtime.collector import collecting_seldom
 from torch_backend._runtime.script import Run
 from torch_backend.errors import Rejected
 

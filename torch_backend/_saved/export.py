@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torch_backend._capture.collector import collecting_seldom
 from torch_backend._ir import pickling
 from torch_backend._ir.tiles import TILES
 from torch_backend._observe import progress
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
+from torch_backend._runtime.collector import collecting_seldom
 from torch_backend._runtime.identity import kernel_interface, torch_build
 from torch_backend._saved import archive
 from torch_backend._saved.as_module import as_module, from_program

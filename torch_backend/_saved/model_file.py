@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torch_backend._ir.names import resolve
+from torch_backend._runtime.collector import collecting_seldom
 from torch_backend._runtime.identity import kernel_interface, torch_build
 from torch_backend._saved import archive
 from torch_backend._saved.domain import choose_graph
@@ -42,7 +43,7 @@ class ModelFile:
 
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
     target_for(torch.device("cpu"))  # A bad setting is no fault of the file's.
-    with archive.reading(path) as reader, torch.inference_mode(False):
+    with archive.reading(path) as reader, torch.inference_mode(False), collecting_seldom():
         manifest = reader.manifest
         _require_custom_ops(path, manifest["graphs"])
         graphs = [reader.read(graph["member"]) for graph in manifest["graphs"]]

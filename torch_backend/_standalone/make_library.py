@@ -3,10 +3,9 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from torch_backend._observe import progress
 from torch_backend._options import Options
 from torch_backend._runtime import ninja, scratch
 from torch_backend._runtime.build import Recipe, compile_sources, cpu_recipe
+from torch_backend._runtime.collector import collecting_seldom
 from torch_backend._saved.archive import replacing
 from torch_backend._saved.export import checked_targets
 from torch_backend._saved.model_file import ModelFile, open_model_file
@@ -43,7 +43,7 @@ def make_library(
     file = open_model_file(model)
     targets = sorted(checked_targets(targets or file.manifest["targets"] or None), key=preference, reverse=True)
     paths = [folder / each for each in (f"lib{name}.so", f"{name}.h", f"{name}.weights", _DLPACK.name)]
-    with progress.shown("tracing"), plain_inference(), _refusing(model):
+    with progress.shown("tracing"), plain_inference(), collecting_seldom(), _refusing(model):
         traces, outputs = _traced(file)
         builds = {target: _generated(file, traces, target) for target in targets}
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def _checked_name(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _refusing(model: str | os.PathLike[str]) -> Any:
+def _refusing(model: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Rejected as refusal:

@@ -1,0 +1,24 @@
+"""What restride does around the whole of a compilation by Dynamo."""
+
+import contextlib
+
+from torch._dynamo.callback import CallbackArgs, callback_handler
+
+from torch_backend._runtime.collector import collecting_seldom
+
+_dynamos_compile = contextlib.ExitStack()
+
+
+def collect_seldom_while_dynamo_traces() -> None:
+    """Dynamo traces before it calls a backend, and builds guards after. `torch.compiler.reset` undoes this."""
+    if _start not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(_start)
+        callback_handler.register_end_callback(_end)
+
+
+def _start(_: CallbackArgs) -> None:
+    _dynamos_compile.enter_context(collecting_seldom())
+
+
+def _end(_: CallbackArgs) -> None:
+    _dynamos_compile.close()
