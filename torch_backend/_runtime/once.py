@@ -124,7 +124,7 @@ class Preparation(NamedTuple):
     compute: Callable[..., Any]
     recipe: Hashable
     arity: int
-    is_portable: bool
+    is_portable: bool = False
 
 
 def weights_of_each(preparations: Sequence[Preparation], weights: Sequence[Any]) -> list[Sequence[Any]]:
