@@ -24,18 +24,50 @@ struct Zeros {
 template <class T> ByRow(const T*, i64, i64) -> ByRow<T>;
 template <class T> ByColumn(const T*, i64) -> ByColumn<T>;
 
-template <class Start, class Scale> struct Groups {
+// How a tile finds its broadcast words: rows are evenly spaced, and each has one run of them.
+struct EvenRows {
+  static constexpr i64 runs = 1, gap = 0;
+  template <int R> static RS_INLINE void find(const i32* (&starts)[R], const i32* first, i64 row, i64 rows) {
+    RS_UNROLL for (int r = 0; r < R; r++) starts[r] = first + smaller(r, rows - 1) * row;
+  }
+};
+
+template <class Start, class Scale> struct Groups : EvenRows {
+  static constexpr bool IS_SCALED = true;
+  RS_INLINE Groups(i64 count, Start start, Scale scale) : count(count), start(start), scale(scale) {}
   i64 count;
   Start start;
   Scale scale;
   RS_INLINE Groups moved(i64 rows, i64 columns) const { return {count, start.moved(rows, columns), scale.moved(rows, columns)}; }
 };
-template <class Start, class Scale> Groups(i64, Start, Scale) -> Groups<Start, Scale>;
 
 // A sum that is one group, and is not scaled.
-struct Ungrouped {
+struct Ungrouped : EvenRows {
+  static constexpr bool IS_SCALED = false;
   static constexpr i64 count = 1;
   RS_INLINE Ungrouped moved(i64, i64) const { return {}; }
+};
+
+// The same over a convolution's pixels. A row has `runs` of words with a `gap` after each, and `skip` words lie between
+// one line of `length` rows and the next. The tile's first row is at `column` of a line, past `skipped` such words.
+struct Windowed {
+  static constexpr bool IS_SCALED = false;
+  static constexpr i64 count = 1;
+  i64 runs, gap, length, skip, column = 0, skipped = 0;
+  template <int R> RS_INLINE void find(const i32* (&starts)[R], const i32* first, i64 row, i64 rows) const {
+    i64 left = length - column;
+    starts[0] = first + skipped;
+    RS_UNROLL for (int r = 1; r < R; r++) {
+      const bool ends_line = !--left;
+      starts[r] = starts[r - 1] + (r < rows ? row + (ends_line ? skip : 0) : 0);
+      if (ends_line) left = length;
+    }
+  }
+  RS_INLINE Windowed moved(i64 rows, i64) const {
+    Windowed next = *this;
+    for (next.column += rows; next.column >= length; next.column -= length) next.skipped += skip;
+    return next;
+  }
 };
 
 }  // namespace restride

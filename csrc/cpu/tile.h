@@ -42,22 +42,24 @@ template <auto Add, WordOrder order, int R, int Lines, bool UnitStep> struct Til
 
   // V vectors wide. The rows from `rows` on repeat the last one, so `sums` must have room for them.
   template <int V, class Sum, class G> static RS_OUTLINE void one(const Operands<Sum, G>& given, i64 rows) {
-    constexpr bool GROUPED = !same<G, Ungrouped>;
+    constexpr bool GROUPED = G::IS_SCALED;
     using Vector = Vec<typename Either<GROUPED, i32, Sum>::type>;
     const i32 *broadcast[R], *panel = given.panel;
     const char* upcoming = given.upcoming;
     const i64 hop = UnitStep ? PARTS : given.step, stride = given.stride, pace = given.pace, depth = given.depth, pitch = given.pitch;
     const G groups = given.groups;
-    RS_UNROLL for (int r = 0; r < R; r++) broadcast[r] = given.broadcast + smaller(r, rows - 1) * given.row;
+    groups.find(broadcast, given.broadcast, given.row, rows);
     for (i64 g = 0, at = 0; g < groups.count; g++) {
       Vector sums[R][V];
       RS_UNROLL for (int r = 0; r < R; r++)
         RS_UNROLL for (int v = 0; v < V; v++)
           if constexpr (GROUPED) sums[r][v] = groups.start.at(smaller(r, rows - 1), v, g);
           else sums[r][v] = Vector{};
-      _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, at += hop, panel += stride, upcoming += pace) {
-        step(sums, broadcast, at, panel);
-        RS_UNROLL for (int n = 0; n < Lines; n++) prefetch(upcoming + 64 * n);
+      for (i64 run = 0; run < groups.runs; run++, at += groups.gap) {
+        _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, at += hop, panel += stride, upcoming += pace) {
+          step(sums, broadcast, at, panel);
+          RS_UNROLL for (int n = 0; n < Lines; n++) prefetch(upcoming + 64 * n);
+        }
       }
       // The totals stay in the first cache, and leave the registers to the sums.
       Sum* place = given.sums;
@@ -117,9 +119,9 @@ RS_OUTLINE void multiply(Sum* sums, i64 pitch, bool accumulate, const void* broa
                          i64 rows, i64 columns, i64 depth, G groups, OperandPrefetch next, Epilogue... epilogue) {
   constexpr int WIDEST = 31 - __builtin_clz(Widths);
   const i64 vectors = (columns + W - 1) / W, count = (rows + R - 1) / R * ((vectors + WIDEST - 1) / WIDEST);
-  const i64 steps = larger(next.row_bytes ? count : count * depth * groups.count, 1);
+  const i64 terms = depth * groups.count * groups.runs, steps = larger(next.row_bytes ? count : count * terms, 1);
   const i64 share = next.bytes ? smaller((next.bytes + steps - 1) / steps, 64 * Lines) : 0;
-  const i64 pace = next.row_bytes ? next.row_bytes : share, hop = next.row_bytes ? share : share * depth * groups.count;
+  const i64 pace = next.row_bytes ? next.row_bytes : share, hop = next.row_bytes ? share : share * terms;
   const Operands<Sum, G> block{sums, (const i32*)broadcast, (const i32*)panel, (const char*)next.first,
                                pitch, row, step, stride, depth, pace, accumulate, groups};
   Tiles<Add, order, R, Lines, UnitStep>::template cover<Widths, WIDEST>(block, rows, 0, vectors, hop, epilogue...);

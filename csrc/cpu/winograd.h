@@ -30,6 +30,27 @@ RS_INLINE void transform_products(F32 (&m)[6]) {
   m[3] = plus_times(plus_times(m[5], FAR2 * FAR, e), NEAR2 * NEAR, b);
 }
 
+// What three taps give at each point, as `WINOGRAD` in `_ops/weights.py` has it.
+template <int Point> RS_INLINE F32 transform_taps(F32 a, F32 b, F32 c) {
+  constexpr f64 x = (Point < 3 ? NEAR : FAR) * (Point % 2 ? 1 : -1), scale = 1 / (2 * x * x * (x * x - (Point < 3 ? FAR2 : NEAR2)));
+  if constexpr (Point == 0) return a * (f32)(1. / NEAR2 / FAR2);
+  else if constexpr (Point == 5) return c;
+  else return plus_times(plus_times(a * (f32)scale, scale * x * x, c), scale * x, b);  // Opposite points share the first part.
+}
+
+// One row of points, each `count` values after the last, from 9 taps that are `plane` apart.
+template <int Row = 0> RS_OUTLINE void weight_transform(int row, f32* points, const f32* taps, i64 plane, i64 count) {
+  if (row != Row) return weight_transform<(Row + 1) % 6>(row, points, taps, plane, count);
+  for (const f32* stop = taps + count; taps < stop; taps += W, points += W) {
+    F32 g[3];
+    RS_UNROLL for (int s = 0; s < 3; s++)
+      g[s] = transform_taps<Row>(read<F32>(taps + s * plane), read<F32>(taps + (3 + s) * plane), read<F32>(taps + (6 + s) * plane));
+    write(points, transform_taps<0>(g[0], g[1], g[2])), write(points + 5 * count, g[2]);
+    write(points + count, transform_taps<1>(g[0], g[1], g[2])), write(points + 2 * count, transform_taps<2>(g[0], g[1], g[2]));
+    write(points + 3 * count, transform_taps<3>(g[0], g[1], g[2])), write(points + 4 * count, transform_taps<4>(g[0], g[1], g[2]));
+  }
+}
+
 // The pixels of `rows` x `columns` outputs, each with `channels` values that zeros pad to `pitch`.
 // `spectra` has 36 planes, each with `pitch` values for every patch, and `spare` has each patch's spare bits.
 // A patch with an outlier counts as having all of them, so that it is computed directly with any weights.
@@ -135,10 +156,18 @@ RS_OUTLINE void convolve_directly(const Patches& at, f32* line, const f32* weigh
                               weights + tap * at.channels * width, width, count, width, at.channels, Ungrouped{}, {weights});
 }
 
-// `width` output channels of patches that have been transformed. `transformed` is [36, channels, width] and is followed by the
-// next such block, and `weights` is [9, channels, width]. A line of `sums` has room for one patch to spare,
-// and each plane of `products` for whole tiles.
+// Adds one point's products over `depth` channels from `c` on.
 template <int R, int Widths>
+RS_INLINE void multiply_point(const Patches& at, i64 patches, int point, i64 c, i64 depth, f32* products, const f32* transformed, i64 width,
+                              OperandPrefetch next) {
+  multiply<isa::add_product, BROADCAST_FIRST, R, Widths, 1, true>(products, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
+                            patches, width, depth, Ungrouped{}, next);
+}
+
+// `width` output channels of patches that have been transformed. `weights` is [9, channels, width]. If `IsGiven`, `transformed` is
+// [36, channels, width], and is followed by the next such block. Otherwise it is room for one row of points of one slab.
+// A line of `sums` has room for one patch to spare, and each plane of `products` for whole tiles.
+template <int R, int Widths, bool IsGiven>
 RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* products, i64 plane, const f32* transformed,
                          const f32* weights, i64 width) {
   const i64 patches = (at.rows + 3) / 4 * ((at.columns + 3) / 4);
@@ -154,12 +183,24 @@ RS_OUTLINE void winograd(const Patches& at, f32* sums, i64 sums_line, f32* produ
     return;
   }
   const i64 slab = smaller((at.channels + 1) / 2, DEEPEST);
-  for (int point = 0; point < 36; point++)
-    for (i64 c = 0, depth; c < at.channels; c += depth, transformed += depth * width) {
-      depth = smaller(slab, at.channels - c);
-      multiply<isa::add_product, BROADCAST_FIRST, R, Widths, 1, true>(products + point * plane, width, c, at.spectra + point * at.plane + c, at.pitch, 1, transformed, width,
-                                patches, width, depth, Ungrouped{}, {transformed + 4096, depth * width * 4});
+  if constexpr (IsGiven) {
+    for (int point = 0; point < 36; point++)
+      for (i64 c = 0, depth; c < at.channels; c += depth, transformed += depth * width) {
+        depth = smaller(slab, at.channels - c);
+        multiply_point<R, Widths>(at, patches, point, c, depth, products + point * plane, transformed, width, {transformed + 4096, depth * width * 4});
+      }
+  } else {
+    const i64 tap = at.channels * width;
+    for (i64 c = 0; c < at.channels; c += slab) {
+      const i64 depth = smaller(slab, at.channels - c), count = depth * width;
+      const f32 *taps = weights + c * width, *next = c + slab < at.channels ? taps + count : weights + 9 * tap;
+      for (int point = 0; point < 36; point++) {  // Each prefetches a quarter of one tap of the next slab.
+        if (point % 6 == 0) weight_transform(point / 6, (f32*)transformed, taps, tap, count);
+        multiply_point<R, Widths>(at, patches, point, c, depth, products + point * plane, transformed + point % 6 * count, width,
+                                  {next + point / 4 * tap + point % 4 * count / 4, count});
+      }
     }
+  }
   for (i64 y = 0, patch = 0; y < at.rows; y += 4)
     for (i64 x = 0; x < at.columns; x += 4, patch++) {
       f32* corner = sums + y * sums_line + x * width;

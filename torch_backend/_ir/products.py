@@ -115,12 +115,21 @@ class Attention(Dot):
         return where(total.eq(0), 1, total) if self.softmax is Softmax.ZERO else total
 
 
+class WindowForm(enum.Enum):
+    """Lowering chooses, since it lays out the weights. But for a depthwise form, they are in panels."""
+
+    DEPTHWISE = enum.auto()  # Or groups that are narrower than a vector, each with as many outputs as inputs.
+    DIRECT = enum.auto()
+    WINOGRAD = enum.auto()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Window(Dot):
-    """A convolution in two dimensions whose `left` is a pixel, so that one can be computed once for all its taps.
+    """A convolution in two dimensions or more. Its `left` is a pixel, which is computed once for all its taps.
 
     For each dimension, `pixels` and `taps` have an axis (or 0 for an extent of 1), and `positions` the output's index.
-    `over` has the taps, and then any input channel. `transformed` is the first of `right`'s 36 Winograd points.
+    `over` has the taps, and then any input channel. `transformed` is the first of `right`'s 36 Winograd points, if
+    those are in memory.
     """
 
     pixels: tuple[Any, ...]
@@ -128,6 +137,7 @@ class Window(Dot):
     positions: tuple[Ix, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
+    form: WindowForm
     transformed: Expr | None
 
     def summary(self) -> dict[str, Any]:

@@ -25,6 +25,12 @@ class ChoiceTuning:
     complex_waste: float = 1.4  # Beside a real product as large, since one operand is staged at twice its size.
     winograd_transform: int = 250  # Cycles for a vector of channels in one patch, coming in or going out.
     winograd_weights: int = 250  # Cycles to transform a vector of live weights.
+    own_weights: int = 100  # Cycles for a block to transform a vector of weights itself, with its shorter sums.
+    most_own_patches: int = (
+        32  # Up to which it does, since reading four times the weights from memory would take longer.
+    )
+    least_direct_pixels: int = 48  # In a plane of outputs. Smaller maps fill a block only together.
+    usual_block_side: int = 10  # Outputs, in two dimensions.
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
     least_chained: int = 256  # if there are so many queries and keys.
@@ -78,9 +84,11 @@ def require_faster(
 
 def winograd_wins(target: CpuTarget, outputs: int, patches: int, inputs: int, channels: int, frozen: bool) -> bool:
     weights, rate = inputs * channels, 2 * target.lanes * CHOICE.generated_share
-    transforms = patches * (inputs + channels) * CHOICE.winograd_transform + weights * CHOICE.winograd_weights * (
-        not frozen
-    )
-    cycles = 36 * patches * weights / rate + transforms / target.lanes + (36 - 9) * 4 * weights * CHOICE.byte
+    if patches <= CHOICE.most_own_patches:
+        preparing = CHOICE.own_weights / target.lanes
+    else:
+        preparing = (0 if frozen else CHOICE.winograd_weights / target.lanes) + (36 - 9) * 4 * CHOICE.byte
+    transforms = patches * (inputs + channels) * CHOICE.winograd_transform / target.lanes
+    cycles = 36 * patches * weights / rate + transforms + weights * preparing
     wins = cycles < 9 * outputs * weights / rate
     return chosen("winograd", wins, [not wins])

@@ -1,5 +1,6 @@
 """A convolution is a product whose left factor is a padded window of its input."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import fx
 
 from torch_backend._ir.expr import Expr, const
-from torch_backend._ir.products import Window
+from torch_backend._ir.products import Window, WindowForm
 from torch_backend._ir.view import Indices, Inlined, Multiplied, View, computed
 from torch_backend._lower.formulas.taps import in_range, provided
 from torch_backend._lower.formulas.windows import Sliding, slidings
@@ -15,7 +16,7 @@ from torch_backend._lower.library.convolutions import is_stencil, stencil
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster, winograd_wins
 from torch_backend._lower.products.frozen_codes import widened_from_panels
-from torch_backend._lower.products.packing import for_winograd, in_panels, panel_width, permuted, stored
+from torch_backend._lower.products.packing import in_panels, panel_width, permuted, stored, winograd_points
 from torch_backend._lower.products.quantized import quantized_product
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._symbolic.index import Extent, Ix, hint, product
@@ -88,25 +89,23 @@ def correlate(
     rows, per_group = hint(shape[0] * product(shape[2:])), outputs // groups
     is_static = all(isinstance(n, int) for w in windows for n in (w.size, w.stride, w.dilation))
     padded = _padded(x, shape, windows)
+    order = channels_last(x.rank)
     if inputs == 1 and per_group == 1 and groups != 1:
         if not is_static or x.rank > 4:
             raise Rejected("large depthwise windows are generated only in one or two dimensions, and of static size")
-        return _windowed(padded, permuted(weight, channels_last(x.rank)), None, shape, windows)
+        return _windowed(WindowForm.DEPTHWISE, padded, permuted(weight, order), shape, windows, groups)
+    if is_static and x.rank <= 4 and _has_narrow_groups(target, weight, groups):
+        return _windowed(WindowForm.DEPTHWISE, padded, permuted(weight, order), shape, windows, groups)
 
     width = panel_width(per_group, target)
-    if (
-        site.context.options.winograd
-        and is_static
-        and width
-        and groups == 1
-        and x.dtype == torch.float32
-        and _suits_winograd(target, weight, shape, windows, frozen)
-    ):
-        return _windowed(padded, *for_winograd(site, weight, width, frozen), shape, windows)
+    if site.context.options.winograd and is_static and width and groups == 1 and x.dtype == torch.float32:
+        if (patches := _winograd_patches(target, weight, shape, windows, frozen)) is not None:
+            kernel = in_panels(site, weight, order, width, frozen)
+            points = winograd_points(site, kernel, width, frozen) if patches > CHOICE.most_own_patches else None
+            return _windowed(WindowForm.WINOGRAD, padded, kernel, shape, windows, groups, points)
 
     idle = target.lanes / hint(per_group) if hint(per_group) < target.lanes and rows < target.lanes else 1
     require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
-    order = channels_last(x.rank)
     packs = (
         is_worth_packing(site, frozen, rows) if frozen else product(taps) != 1 and rows >= CHOICE.least_repacked_rows
     )
@@ -114,11 +113,18 @@ def correlate(
         kernel = widened_from_panels(site, permuted(weight, order), width)
     else:
         kernel = in_panels(site, weight, order, width or per_group, frozen) if packs else permuted(weight, order)
-    if groups == 1 and hint(inputs) < target.lanes and x.rank > 3 and product(taps) != 1:
+        if packs and width and is_static and kernel.dtype == torch.float32 and _shares_pixels(weight, shape, windows):
+            return _windowed(WindowForm.DIRECT, padded, kernel, shape, windows, groups)
+    if (
+        groups == 1
+        and hint(inputs) < target.lanes
+        and x.rank > 3
+        and all(hint(w.size) > hint(w.stride) for w in windows)
+    ):
         # With the pad and few channels in memory, the taps along a row are one contiguous run.
         pixels = permuted(padded, order)
         padded = permuted(
-            stored(site, pixels.shape, torch.float32, pixels.__getitem__), (0, x.rank - 1, *range(1, x.rank - 1))
+            stored(site, pixels.shape, x.dtype, pixels.__getitem__), (0, x.rank - 1, *range(1, x.rank - 1))
         )
 
     def factors(i: Indices, k: Indices) -> tuple[Expr, Expr]:
@@ -128,34 +134,59 @@ def correlate(
     return summed(shape, (*taps, inputs), factors, order)
 
 
-def _suits_winograd(
-    target: CpuTarget, weight: View, shape: Shape, windows: Sequence[Sliding], frozen: fx.Node | None
-) -> bool:
-    if [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2 or hint(
-        weight.shape[1]
-    ) < _LEAST_WINOGRAD_INPUTS:
+def _has_narrow_groups(target: CpuTarget, weight: View, groups: int) -> bool:
+    """Whether several fit a vector exactly, with as many outputs as inputs."""
+    outputs, inputs = weight.shape[:2]
+    if not (isinstance(inputs, int) and isinstance(outputs, int) and outputs == groups * inputs):
         return False
-    patches = hint(shape[0] * ceil_divide(shape[2], 4) * ceil_divide(shape[3], 4))
+    return groups != 1 and inputs < target.lanes and target.lanes % inputs == 0
+
+
+def _shares_pixels(weight: View, shape: Shape, windows: Sequence[Sliding]) -> bool:
+    """Whether staging a block's pixels once copies less than staging them for each tap, and a map fills a block."""
+    if not all(isinstance(n, int) for n in weight.shape) or hint(product(shape[2:][-2:])) < CHOICE.least_direct_pixels:
+        return False
+    sides = (min(hint(n), CHOICE.usual_block_side ** (2 // min(len(windows), 2))) for n in shape[2:])
+    staged = (hint((n - 1) * w.stride + (w.size - 1) * w.dilation + 1) / n for n, w in zip(sides, windows, strict=True))
+    return math.prod(staged) < hint(product(weight.shape[2:]))
+
+
+def _winograd_patches(
+    target: CpuTarget, weight: View, shape: Shape, windows: Sequence[Sliding], frozen: fx.Node | None
+) -> int | None:
+    """How many there are, if Winograd's algorithm is the fastest."""
     outputs, inputs = map(hint, weight.shape[:2])
-    return winograd_wins(target, hint(shape[0] * shape[2] * shape[3]), patches, inputs, outputs, frozen is not None)
+    if [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2 or inputs < _LEAST_WINOGRAD_INPUTS:
+        return None
+    patches = hint(shape[0] * ceil_divide(shape[2], 4) * ceil_divide(shape[3], 4))
+    wins = winograd_wins(target, hint(shape[0] * shape[2] * shape[3]), patches, inputs, outputs, frozen is not None)
+    return patches if wins else None
 
 
-def _windowed(padded: View, kernel: View, transformed: View | None, shape: Shape, windows: Sequence[Sliding]) -> View:
+def _windowed(
+    form: WindowForm,
+    padded: View,
+    kernel: View,
+    shape: Shape,
+    windows: Sequence[Sliding],
+    groups: int,
+    transformed: View | None = None,
+) -> View:
     """`kernel` is [output, *taps, input]. A single dimension counts as the second of two."""
     pixels, (*taps, channel) = indices_over(padded.shape[2:], "y"), indices_over(kernel.shape[1:], "k")
-    lacking = 2 - len(windows)
+    lacking, per_group = max(2 - len(windows), 0), shape[1] // groups
     strides, dilations = (
         (1,) * lacking + tuple(hint(getattr(w, name)) for w in windows) for name in ("stride", "dilation")
     )
 
     def at(i: Indices) -> Expr:
-        left = padded[(i[0], channel if transformed else i[1], *pixels)].to(torch.float32)
+        first = i[1] // per_group * kernel.shape[-1] if groups != 1 else 0
+        left = padded[(i[0], first + channel, *pixels)].to(torch.float32)
         right = kernel[(i[1], *taps, channel)].to(torch.float32)
         read, tap, position = ((0,) * lacking + tuple(each) for each in (pixels, taps, i[2:]))
-        first = transformed[i[1], channel] if transformed else None
-        return Window(
-            only_axes([*taps, channel]), left, right, torch.float32, read, tap, position, strides, dilations, first
-        )
+        point = transformed[i[1], channel] if transformed else None
+        over = only_axes([*taps, channel])
+        return Window(over, left, right, torch.float32, read, tap, position, strides, dilations, form, point)
 
     return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
 

@@ -80,10 +80,10 @@ def permuted(x: View, order: Sequence[int]) -> View:
     return x.reindexed([x.shape[dim] for dim in order], lambda i: [i[order.index(dim)] for dim in range(x.rank)])
 
 
-def for_winograd(site: Site, weight: View, width: int, node: fx.Node | None) -> tuple[View, View]:
-    """The taps as [output, 3, 3, input], and the first of the 36 points as [output, input]."""
-    outputs, inputs = weight.shape[:2]
-    taps, shape = in_panels(site, weight, (0, 2, 3, 1), width, node), (outputs // width, 6, 6, inputs, width, 1)
+def winograd_points(site: Site, taps: View, width: int, node: fx.Node | None) -> View:
+    """From [output, 3, 3, input] to the first of the 36 points, as [output, input]."""
+    outputs, inputs = taps.shape[0], taps.shape[-1]
+    shape = outputs // width, 6, 6, inputs, width, 1
 
     def at(i: Indices) -> Expr:
         panel, down, across, channel, place, _ = i
@@ -92,8 +92,8 @@ def for_winograd(site: Site, weight: View, width: int, node: fx.Node | None) -> 
     if node is None:
         points = stored(site, shape, torch.float32, at)
     else:
-        points = _frozen(site, pack_winograd, node, shape, weight.dtype, width)
-    return taps, by_column(points).reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
+        points = _frozen(site, pack_winograd, node, shape, taps.dtype, width)
+    return by_column(points).reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
 
 
 def _point(point: Ix, tap: Callable[[int], Expr]) -> Expr:

@@ -107,6 +107,7 @@ class CpuTuning:
     most_keys: int = 192  # In one step of attention's running softmax.
     most_patches: int = 48  # In a block of Winograd's, each of which reads all the transformed weights again.
     patch_transform: int = 120  # Cycles for a vector of channels in one patch.
+    weight_transform: int = 60  # Cycles for a vector of weights, where a block transforms its own.
     depthwise_run: int = 8  # Outputs in a depthwise register tile: enough to hide the latency of a multiply-add.
 
 

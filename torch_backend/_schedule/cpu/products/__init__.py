@@ -6,18 +6,22 @@ from dataclasses import replace
 
 from torch_backend._choices import chosen
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.products import Attention, Window, products_in
+from torch_backend._ir.products import Attention, Window, WindowForm, products_in
 from torch_backend._ir.schedule import THREADS
 from torch_backend._ir.tiles import FLOAT_TILE
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.along_sums import along_sums, choose_streaming
 from torch_backend._schedule.cpu.products.attention import attention
+from torch_backend._schedule.cpu.products.depthwise import depthwise
+from torch_backend._schedule.cpu.products.direct import direct
 from torch_backend._schedule.cpu.products.multiply import multiply
 from torch_backend._schedule.cpu.products.terms import take_apart
 from torch_backend._schedule.cpu.products.tiling import choose_tiling
-from torch_backend._schedule.cpu.products.window_blocks import depthwise, winograd
+from torch_backend._schedule.cpu.products.winograd import winograd
 from torch_backend._symbolic.index import Extent
 from torch_backend._target import CpuTarget
+
+_WINDOW_TACTICS = {WindowForm.DEPTHWISE: depthwise, WindowForm.DIRECT: direct, WindowForm.WINOGRAD: winograd}
 
 
 def plan_products(kernel: Kernel, target: CpuTarget) -> Iterator[tuple[tuple[Extent, ...], Plan]]:
@@ -35,8 +39,8 @@ def _tactic(kernel: Kernel, target: CpuTarget) -> Callable[[CpuTarget], Plan]:
     match products_in(kernel)[0]:
         case Attention():
             return functools.partial(attention, take_apart(kernel))
-        case Window(transformed=transformed):
-            return functools.partial(depthwise if transformed is None else winograd, kernel)
+        case Window(form=form):
+            return functools.partial(_WINDOW_TACTICS[form], kernel)
     products = take_apart(kernel)
     ways = products.terms(target)
     tiled, tiling, terms = min(((*choose_tiling(products, x, target), x) for x in ways), key=lambda found: found[0])
