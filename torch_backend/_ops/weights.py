@@ -61,9 +61,9 @@ def pack_narrow(
     return [pack_panels(weight, width, terms, groups), *(pack_panels(table, width, 1, groups) for table in tables)]
 
 
-def pack_winograd(weight: Tensor, width: int) -> Tensor:
+def pack_winograd(weight: Tensor, order: tuple[int, ...], width: int) -> Tensor:
     """For each panel of a 3 x 3 convolution, its 36 points."""
-    taps = pack_weight(weight, (0, 2, 3, 1), width)
+    taps = pack_weight(weight, order, width)
     factors = torch.tensor(WINOGRAD, dtype=torch.float64, device=weight.device)
     points = torch.kron(factors, factors) @ taps.double().flatten(1, 2).flatten(2)
     return points.to(taps.dtype).view(len(taps), 6, 6, *taps.shape[3:])

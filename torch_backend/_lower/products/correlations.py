@@ -100,9 +100,12 @@ def correlate(
     width = panel_width(per_group, target)
     if site.context.options.winograd and is_static and width and groups == 1 and x.dtype == torch.float32:
         if (patches := _winograd_patches(target, weight, shape, windows, frozen)) is not None:
-            kernel = in_panels(site, weight, order, width, frozen)
-            points = winograd_points(site, kernel, width, frozen) if patches > CHOICE.most_own_patches else None
-            return _windowed(WindowForm.WINOGRAD, padded, kernel, shape, windows, groups, points)
+            # In a volume, the taps across planes count as more channels.
+            taps_first = (0, x.rank - 2, x.rank - 1, *range(2, x.rank - 2), 1)
+            kernel = in_panels(site, weight, taps_first, width, frozen)
+            is_given = patches > CHOICE.most_own_patches
+            points = winograd_points(site, kernel, taps_first, width, frozen) if is_given else None
+            return _by_winograd(padded, kernel, points, shape, windows)
 
     idle = target.lanes / hint(per_group) if hint(per_group) < target.lanes and rows < target.lanes else 1
     require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
@@ -155,11 +158,12 @@ def _winograd_patches(
     target: CpuTarget, weight: View, shape: Shape, windows: Sequence[Sliding], frozen: fx.Node | None
 ) -> int | None:
     """How many there are, if Winograd's algorithm is the fastest."""
-    outputs, inputs = map(hint, weight.shape[:2])
-    if [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2 or inputs < _LEAST_WINOGRAD_INPUTS:
+    outputs, inputs = hint(weight.shape[0]), hint(weight.shape[1] * product(weight.shape[2:-2]))
+    if [(w.size, w.stride, w.dilation) for w in windows[-2:]] != [(3, 1, 1)] * 2 or inputs < _LEAST_WINOGRAD_INPUTS:
         return None
-    patches = hint(shape[0] * ceil_divide(shape[2], 4) * ceil_divide(shape[3], 4))
-    wins = winograd_wins(target, hint(shape[0] * shape[2] * shape[3]), patches, inputs, outputs, frozen is not None)
+    planes = shape[0] * product(shape[2:-2])
+    patches = hint(planes * ceil_divide(shape[-2], 4) * ceil_divide(shape[-1], 4))
+    wins = winograd_wins(target, hint(planes * shape[-2] * shape[-1]), patches, inputs, outputs, frozen is not None)
     return patches if wins else None
 
 
@@ -170,7 +174,6 @@ def _windowed(
     shape: Shape,
     windows: Sequence[Sliding],
     groups: int,
-    transformed: View | None = None,
 ) -> View:
     """`kernel` is [output, *taps, input]. A single dimension counts as the second of two."""
     pixels, (*taps, channel) = indices_over(padded.shape[2:], "y"), indices_over(kernel.shape[1:], "k")
@@ -184,9 +187,23 @@ def _windowed(
         left = padded[(i[0], first + channel, *pixels)].to(torch.float32)
         right = kernel[(i[1], *taps, channel)].to(torch.float32)
         read, tap, position = ((0,) * lacking + tuple(each) for each in (pixels, taps, i[2:]))
-        point = transformed[i[1], channel] if transformed else None
         over = only_axes([*taps, channel])
-        return Window(over, left, right, torch.float32, read, tap, position, strides, dilations, form, point)
+        return Window(over, left, right, torch.float32, read, tap, position, strides, dilations, form, None)
+
+    return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
+
+
+def _by_winograd(padded: View, kernel: View, points: View | None, shape: Shape, windows: Sequence[Sliding]) -> View:
+    """`kernel` is [output, 3, 3, *taps across planes, input], and `points` the same without the 3 x 3."""
+    pixels, (down, across, *inputs) = indices_over(padded.shape[-2:], "y"), indices_over(kernel.shape[1:], "k")
+
+    def at(i: Indices) -> Expr:
+        planes = (z * w.stride + tap * w.dilation for z, tap, w in zip(i[2:-2], inputs, windows, strict=False))
+        left, right = padded[(i[0], inputs[-1], *planes, *pixels)], kernel[(i[1], down, across, *inputs)]
+        geometry = pixels, (down, across), i[-2:], (1, 1), (1, 1)
+        first = points[(i[1], *inputs)] if points else None
+        over = only_axes([down, across, *inputs])
+        return Window(over, left, right, torch.float32, *geometry, WindowForm.WINOGRAD, first)
 
     return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
 

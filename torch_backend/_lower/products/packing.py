@@ -80,20 +80,20 @@ def permuted(x: View, order: Sequence[int]) -> View:
     return x.reindexed([x.shape[dim] for dim in order], lambda i: [i[order.index(dim)] for dim in range(x.rank)])
 
 
-def winograd_points(site: Site, taps: View, width: int, node: fx.Node | None) -> View:
-    """From [output, 3, 3, input] to the first of the 36 points, as [output, input]."""
-    outputs, inputs = taps.shape[0], taps.shape[-1]
-    shape = outputs // width, 6, 6, inputs, width, 1
+def winograd_points(site: Site, taps: View, order: Sequence[int], width: int, node: fx.Node | None) -> View:
+    """From [output, 3, 3, *inputs] to the first of the 36 points, as [output, *inputs]. The rest is as `in_panels`."""
+    outputs, _, _, *inputs = taps.shape
+    shape = outputs // width, 6, 6, *inputs, width, 1
 
     def at(i: Indices) -> Expr:
-        panel, down, across, channel, place, _ = i
-        return _point(down, lambda r: _point(across, lambda s: taps[panel * width + place, r, s, channel]))
+        panel, down, across, *channel, place, _ = i
+        return _point(down, lambda r: _point(across, lambda s: taps[(panel * width + place, r, s, *channel)]))
 
     if node is None:
         points = stored(site, shape, torch.float32, at)
     else:
-        points = _frozen(site, pack_winograd, node, shape, taps.dtype, width)
-    return by_column(points).reindexed((outputs, inputs), lambda i: (i[0], 0, 0, i[1]))
+        points = _frozen(site, pack_winograd, node, shape, taps.dtype, tuple(order), width)
+    return by_column(points).reindexed((outputs, *inputs), lambda i: (i[0], 0, 0, *i[1:]))
 
 
 def _point(point: Ix, tap: Callable[[int], Expr]) -> Expr:
