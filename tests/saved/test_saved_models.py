@@ -8,10 +8,11 @@ import warnings
 import zipfile
 
 import format_1
+import format_2
 import pytest
 import torch
 import torch.nn.functional as F
-from shipping import MARKS, kernels_of
+from shipping import MARKS, kernels_of, without_kernels
 from support import assert_values, layout, tensors_in
 from torch import nn, randn
 from torch.export import Dim
@@ -85,6 +86,21 @@ def test_format_1_opens():
     for batch in (1, 3, 16):
         agrees(loaded, model, randn(batch, 3, 4, 5), scale=3)
     assert kernels_of(lambda: loaded(randn(2, 3, 4, 5), scale=3))
+
+
+@pytest.mark.parametrize("in_eager", [False, True])
+def test_format_2_opens(tmp_path, monkeypatch, in_eager):
+    if in_eager:
+        without_kernels(monkeypatch, tmp_path)
+        monkeypatch.setattr(identity, "_KERNEL_INTERFACE", -2)  # The file has -1.
+    loaded, model = torch_backend.load(format_2.PATH), format_2.Model()
+    manifest = loaded._file.manifest
+    assert manifest["format"] == 2 and manifest["packed"] and manifest["zeros"]
+    assert variant_cache.best_target(manifest) is None
+    for batch in (2, 3, 16):
+        agrees(loaded, model, randn(batch, 18, 7, 10))
+    agrees(loaded.fresh(), format_2.Model(), randn(2, 18, 7, 10))
+    assert bool(kernels_of(lambda: loaded(randn(2, 18, 7, 10)))) != in_eager
 
 
 def test_another_restride_builds_again_and_caches_that(saved, monkeypatch, no_compiler):
