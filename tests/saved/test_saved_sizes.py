@@ -35,6 +35,16 @@ def test_a_size_below_the_minimum_is_refused_and_costs_no_graph(tmp_path, dim, l
         loaded(randn(least - 1, 3))
 
 
+def test_the_kernels_of_a_convolution_take_any_batch_and_any_int(tmp_path, monkeypatch):
+    model = module(lambda self, x, count: self.layer(x) * count, layer=nn.Conv2d(3, 8, 3))
+    loaded = shipped(tmp_path, model, (randn(2, 3, 6, 6), 1), ({0: Dim("n", min=2)}, Dim.DYNAMIC(min=1)))
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    for args in ((randn(batch, 3, 6, 6), count) for batch, count in ((2, 1), (16, 1), (3, 2), (40, 7))):
+        assert_values(loaded(*args), model(*args).detach())
+        assert kernels_of(lambda args=args: loaded(*args))
+
+
 def test_an_empty_batch_passes_through_layers(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 5), nn.Softmax(1))
     loaded = shipped(tmp_path, model, randn(2, 3, 6, 6), ({0: Dim("n")},), options={"strict": True})

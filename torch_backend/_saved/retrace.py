@@ -1,10 +1,12 @@
 """From a saved graph to compiled variants. `save` does this ahead of time, and `load` if a file has none that fit."""
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -68,8 +70,25 @@ def retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], h
         return _retrace(saved, graph, weights, hints)
 
 
+@contextlib.contextmanager
+def _one_convolution_backend(env: ShapeEnv) -> Iterator[None]:
+    """Torch chooses a convolution's backend by conditions such as a batch of under 16, and tracing would record those.
+
+    The choice decides only the result's strides, so the example's holds for all sizes.
+    """
+    with patch.object(torch._C, "_select_conv_backend", env.suppress_guards()(torch._C._select_conv_backend)):
+        yield
+
+
 def example_sizes(graph: Described) -> dict[str, int]:
-    return {name: symbol["hint"] for name, symbol in graph["symbols"].items()}
+    """A dynamic int may be 0 or 1 in the example. Those values have their own graphs, and this one is for the rest."""
+    hints = {name: symbol["hint"] for name, symbol in graph["symbols"].items()}
+    for name, symbol in graph["symbols"].items():
+        larger, most = hints | {name: LEAST_TRACED}, symbol["range"][1]
+        if hints[name] in (0, 1) and (most is None or most >= LEAST_TRACED):
+            if all(evaluate(condition, larger) for condition in graph["conditions"]):
+                hints = larger
+    return hints
 
 
 def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], hints: Mapping[str, int]) -> Retraced:
@@ -91,7 +110,8 @@ def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], 
         expression = size.node.expr
         return python_text(expression.xreplace(names)) if expression.free_symbols <= names.keys() else UNKNOWN
 
-    functional, facts = _functional(module, inputs := fakes(), mode)
+    with _one_convolution_backend(env):
+        functional, facts = _functional(module, inputs := fakes(), mode)
     if len(facts.input_info) != len(inputs) or facts.num_mutated_inp_runtime_indices or facts.tokens:
         raise Rejected("it changes the shape of an input, or has side effects")
     changed = frozenset(n - len(symbols) for n, info in enumerate(facts.input_info) if info.mutates_data)
@@ -100,7 +120,7 @@ def _retrace(saved: SavedGraph, graph: Described, weights: Sequence[Described], 
     views: dict[int, ReturnedView] = {}
     layout_bound: frozenset[int] = frozenset()
     if changed or any(info.output_type.name in ("alias_of_input", "is_input") for info in facts.output_info):
-        with mode:
+        with mode, _one_convolution_backend(env):
             views, layout_bound = find_aliases(module, fakes(), len(symbols), changed, text)
         drop_views(functional, views)
     conditions = [f"{name} == {x}" if isinstance(x, int) else f"{name} >= 2" for name, x in symbols.items()]
