@@ -57,6 +57,18 @@ def test_an_exported_program(tmp_path, form):
         loaded(randn(10, 4), scale=randn(10, 4))
 
 
+def test_an_exported_program_takes_its_keywords_only_by_name(tmp_path):
+    model, (x, a, b) = module(lambda self, x, a, b: x * a - b), randn(3, 4)
+    program = torch.export.export(model, (x,), {"b": b, "a": a})
+    with pytest.raises(RestrideError, match="the example does not fit the ExportedProgram"):
+        torch_backend.save(program, x, tmp_path / "model")
+    torch_backend.save(program, tmp_path / "model")
+    loaded = torch_backend.load(tmp_path / "model")
+    assert_values(loaded(x, a=a, b=b), model(x, a, b))
+    with pytest.raises(RestrideError, match="too many arguments"):
+        loaded(x, a, b)
+
+
 def test_an_exported_program_keeps_its_guards(tmp_path):
     model = module(lambda self, x: x * 2 if x.shape[0] % 2 else -x)
     program = torch.export.export(model, (randn(5),), dynamic_shapes=({0: Dim.AUTO},))

@@ -37,7 +37,10 @@ def from_program(program: ExportedProgram, example: Any) -> tuple[torch.nn.Modul
     if not (example := example or program.example_inputs):
         raise RestrideError("restride: this ExportedProgram holds no example inputs: pass some to save")
     program = copy.copy(program)
-    program.example_inputs = example  # Without them, its module would not check its guards.
+    try:
+        program.example_inputs = example  # Without them, its module would not check its guards.
+    except ValueError as error:
+        raise RestrideError(f"restride: the example does not fit the ExportedProgram: {error}") from None
     module = as_module(program.module())
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     dims = [_dims(node.meta.get("val"), program) for node, spec in inputs if spec.kind == InputKind.USER_INPUT]

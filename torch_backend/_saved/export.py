@@ -69,9 +69,12 @@ def save(
     if isinstance(model, ExportedProgram):
         module, example, shapes = from_program(model, example if any(example) else None)
         dynamic_shapes = dynamic_shapes or shapes
+        # Its module lists the keywords in the example's order, which need not be that of the model's parameters.
+        names = _positional_names(module, len(example[0]), {})
     else:
         module = as_module(model)
-    names, table = _positional_names(module, len(example[0]), example[1]), WeightTable()
+        names = _positional_names(module, len(example[0]), example[1])
+    table = WeightTable()
     with archive.replacing(path) as file, progress.shown("exporting"), collecting_seldom():
         with torch.inference_mode(False), torch.no_grad(), as_dicts(module, example) as (args, kwargs):
             exported = [*export_graphs(module, names, args, kwargs, dynamic_shapes, table)]
