@@ -17,6 +17,7 @@ from torch.export import Dim
 
 import torch_backend
 from torch_backend.__main__ import main
+from torch_backend._standalone.make_library import _name_from
 from torch_backend._standalone.numbers import expression
 from torch_backend._target import cpu_target_names, family_of_targets
 
@@ -162,6 +163,18 @@ def test_a_model_that_needs_torch_is_refused_with_the_ops_named(tmp_path, capsys
     assert not [*tmp_path.glob("lib/*")]
     assert main(["library", str(tmp_path / "model"), str(tmp_path / "lib"), "--name", "a;b"]) == 1
     assert "cannot start the library's C names" in capsys.readouterr().err
+
+
+def test_a_size_of_one_has_its_own_errors(tmp_path):
+    rows = {0: Dim("rows", min=1)}
+    loaded = library_of(tmp_path, lambda x, y: x.add_(y) * 2, (randn(3), randn(3)), (rows, rows)).load()
+    for x in (randn(1), randn(4)):
+        refuses(lambda x=x: loaded(x, x), BAD_INPUT, "the model changes x, which overlaps y")
+
+
+def test_any_file_name_gives_a_name_for_c():
+    stems = "my net (v2)", "3d-unet", "模型", "m"
+    assert [*map(_name_from, stems)] == ["my_net_v2", "model_3d_unet", "model", "model_m"]
 
 
 def test_pythons_division_stays_pythons():

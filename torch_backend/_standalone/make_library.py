@@ -31,6 +31,8 @@ from torch_backend.errors import Rejected, RestrideError
 
 _DLPACK = Path(torch.__file__).parent / "include" / "ATen" / "dlpack.h"
 _FUNCTIONS = ("load", "fresh", "fork", "run", "free", "target", "error")
+# The library's files or functions would hide those that it and its callers need.
+_TAKEN_NAMES = ("dlpack", "restride", "c", "m", "dl", "pthread", "gomp", "omp")
 # The library must stay loaded, since OpenMP's threads outlive any call.
 _LINKING = ("-Wl,--as-needed,-z,defs,-z,nodelete", "-l:libgomp.so.1", "-lm", "-ldl", "-pthread")
 
@@ -39,7 +41,7 @@ def make_library(
     model: str | os.PathLike[str], folder: Path, name: str | None = None, targets: Sequence[str] | None = None
 ) -> list[Path]:
     """Returns the files. `name` starts those and the C names. By default it is the model's, as are the `targets`."""
-    name = _checked_name(name or re.sub(r"\W|^(?=\d)", "_", Path(model).stem, flags=re.ASCII).lstrip("_") or "model")
+    name = _checked_name(name or _name_from(Path(model).stem))
     file = open_model_file(model)
     targets = sorted(checked_targets(targets or file.manifest["targets"] or None), key=preference, reverse=True)
     paths = [folder / each for each in (f"lib{name}.so", f"{name}.h", f"{name}.weights", _DLPACK.name)]
@@ -61,8 +63,13 @@ def make_library(
     return paths
 
 
+def _name_from(stem: str) -> str:
+    name = re.sub(r"\W+", "_", stem, flags=re.ASCII).strip("_")
+    return name if name[:1].isalpha() and name.lower() not in _TAKEN_NAMES else f"model_{name}".rstrip("_")
+
+
 def _checked_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in ("dlpack", "restride"):
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in _TAKEN_NAMES:
         raise RestrideError(f"restride: {name!r} cannot start the library's C names: choose another with --name")
     return name
 

@@ -37,12 +37,12 @@ class ModelCode:
     def add_build(self, target: str, variants: Sequence[tuple[int, Sequence[str], Executable]]) -> None:
         """Each variant has its graph's number and its conditions. The fastest target comes first."""
         build, general = len(self._builds), self._graphs[0]
-        choice = [*size_checks.symbol_lines(general), *size_checks.shape_checks(general), "int status = BAD_INPUT;"]
+        choice = [*size_checks.symbol_lines(general), *size_checks.shape_checks(general)]
         for n, (number, conditions, executable) in sorted(enumerate(variants), key=lambda each: each[1][0] == 0):
             self._add_graph(f"graph{build}_{n}", self._graphs[number], conditions, executable, target)
-            test = size_checks.is_corner(general, self._graphs[number]) if number else "true"
-            choice.append(f"if (status == BAD_INPUT && {test}) status = graph{build}_{n}(call);")
-        self._function(f"run{build}", [*choice, "return status;"])
+            test = f"if ({size_checks.is_corner(general, self._graphs[number])}) " if number else ""
+            choice.append(f"{test}return graph{build}_{n}(call);")
+        self._function(f"run{build}", choice)
         pieces = (f"{{{x.offset}, {x.bytes}, {x.checksum}ull}}" for x in self._file.pieces[target])
         self._array("Block", f"BLOCKS{build}", pieces)
         runs_here = " && ".join(f"has_{feature}()" for feature in target.split("+"))
