@@ -1,6 +1,7 @@
 """`save` takes whatever torch.export takes, and a program that it has made."""
 
 import collections
+import copy
 import dataclasses
 import io
 import types
@@ -8,7 +9,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from shipping import MARKS, graphs_in, kernels_of, module, plays_alike, shipped
+from shipping import MARKS, graphs_in, kernels_of, module, plays_alike, shipped, without_kernels
 from support import assert_values
 from torch import nn, randn
 from torch.export import Dim
@@ -173,15 +174,14 @@ def test_an_object_of_a_registered_class_changes_in_place(tmp_path):
 def test_a_growing_cache_from_empty_through_a_prompt_to_single_tokens(tmp_path, hf, monkeypatch):
     pytest.importorskip("transformers.integrations.executorch").register_dynamic_cache_export_support()
 
-    class Step(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = llama(hf)
+    def forward(self, ids, cache):
+        """A decoder's use of its cache, and no more, since there are six graphs to trace."""
+        places = torch.arange(ids.shape[1]) + cache.get_seq_length()
+        x = self.table(ids[None]) + self.table(places)
+        keys, values = cache.update(x, -x, 0)
+        return F.scaled_dot_product_attention(x, keys, values, torch.arange(keys.shape[2]) <= places[:, None]), cache
 
-        def forward(self, ids, cache):
-            return self.model(ids, use_cache=True, cache=cache).logits, cache
-
-    model, cache, past = Step(), hf.DynamicCache(), [[{2: Dim.AUTO}]] * 2
+    model, cache, past = module(forward, table=nn.Embedding(64, 8)), hf.DynamicCache(), [[{2: Dim.AUTO}]] * 2
     model(tokens(4), cache)
     loaded = shipped(tmp_path, model, (tokens(3), cache), ({1: Dim("new", min=1, max=64)}, past), options=STRICT)
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "cache"))
@@ -196,6 +196,21 @@ def test_a_growing_cache_from_empty_through_a_prompt_to_single_tokens(tmp_path, 
 
     plays_alike(play, loaded, model)
     plays_alike(lambda f: play(f, dict if f is loaded else hf.DynamicCache), loaded, model)
+
+
+def test_a_llama_grows_its_cache_and_returns_it(tmp_path, hf, monkeypatch):
+    pytest.importorskip("transformers.integrations.executorch").register_dynamic_cache_export_support()
+    model, cache, ids = llama(hf), hf.DynamicCache(), tokens(1)
+    model(tokens(4), cache=cache)
+    without_kernels(monkeypatch, tmp_path)
+    loaded = shipped(tmp_path, model, ids, example_kwargs={"cache": cache}, targets=[], options=STRICT)
+
+    def play(f):
+        logits, grown = f(ids, cache=(given := copy.deepcopy(cache))).values()
+        assert grown is given and grown.get_seq_length() == 5
+        return logits, grown.layers[0].keys
+
+    plays_alike(play, loaded, model)
 
 
 def test_transformers_static_cache_wrapper(tmp_path, hf):
