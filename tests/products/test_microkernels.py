@@ -25,6 +25,9 @@ PROGRAMS = [
     (lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), (1, 1, 19, 5), (1, 1, 19, 5)),
     (lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 3), (1, 3, 7, 9), (3, 1, 4, 3)),
     (lambda x, w: F.conv2d(x, w), (1, 32, 7, 8), (16, 32, 3, 3)),
+    (lambda x, w: F.conv2d(x, w), (1, 32, 3, 134), (16, 32, 3, 3)),
+    (lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 5), (1, 10, 5, 9), (10, 2, 3, 2)),
+    (lambda x, w: F.conv2d(x, w, None, (1, 2), 1), (2, 3, 13, 21), (16, 3, 2, 3)),
     (lambda x: x.sort(stable=True).indices, (3, 11)),
 ]
 
@@ -73,11 +76,14 @@ def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
             torch.testing.assert_close(tensor, expected, **limits)
     tested = {each.routine for code, *_ in kernels for each in find(Microkernel, code.schedule.traced.nest)}
     assert tested == microkernels_in_the_source()
-    assert all(any(word in code.source.text for code, *_ in kernels) for word in ("NIBBLES", "ByRow", "ByColumn"))
+    assert all(
+        any(word in code.source.text for code, *_ in kernels) for word in ("NIBBLES", "ByRow", "ByColumn", "Windowed")
+    )
 
 
 def fill_winograd_weights(tensors, shapes):
     """The routine reads the transformed weights, and its body the taps that they stand for."""
-    taps, points = (next(x.view(s) for x, s in zip(tensors, shapes) if s[1:3] == (n, n)) for n in (3, 6))
+    taps, points = ([x.view(s) for x, s in zip(tensors, shapes) if s[1:3] == (n, n)] for n in (3, 6))
     factors = torch.tensor(WINOGRAD)
-    points.copy_(torch.einsum("ar,bs,prs...->pab...", factors, factors, taps))
+    for each in points:  # With few patches there are none.
+        each.copy_(torch.einsum("ar,bs,prs...->pab...", factors, factors, taps[0]))

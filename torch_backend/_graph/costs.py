@@ -8,9 +8,9 @@ from torch_backend._ir.expr import Expr, Reduce
 from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
-from torch_backend._symbolic.index import Axis, Lookup, dot, hint
+from torch_backend._symbolic.index import Axis, Lookup, dot, hint, total
 from torch_backend._symbolic.layout import Shape, dense_strides, points
-from torch_backend._symbolic.node import find
+from torch_backend._symbolic.node import find, replace
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def inherited_strides(view: View, reads: Sequence[Read], strides_of: Callable[[V
         return dense_strides(view.shape)
     read = max(reads, key=lambda read: points(read.axes))
     offset = dot(read.indices, strides_of(read.view))
+    offset = replace(offset, {lookup: total(lookup.axes) for lookup in find(Lookup, offset)})  # As if it were in order.
     paces = [pace(offset, index) if isinstance(index, Axis) else 0 for index in view.own_indices]
     moving = iter(sorted((dim for dim in range(view.rank) if paces[dim]), key=lambda dim: -paces[dim]))
     return dense_strides(view.shape, [next(moving) if paces[dim] else dim for dim in range(view.rank)])

@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from torch_backend._ir.expr import Reduce
 from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._schedule.accesses import unconditional
+from torch_backend._symbolic.index import Div
 from torch_backend._symbolic.node import find
 
 
@@ -44,6 +45,14 @@ def find_epilogues(
             pending = sorted({*pending} - {position})
             length = length if pending else len(chain)
             pending = sorted({*pending, *readers[view]})
-        return list(chain)[:length]
+        found = list(chain)[:length]
+        while found[-1] not in stored and _merges_dimensions(found[-1]):
+            found.pop()
+        return found
 
     return {view: epilogue(view) for view in views if isinstance(view, Multiplied)}
+
+
+def _merges_dimensions(view: View) -> bool:
+    """Whether it is a copy that no strides could lay out as its source is. Its readers had better take the source."""
+    return isinstance(view, Computed) and isinstance(view.element, Read) and bool(find(Div, *view.element.indices))

@@ -15,13 +15,13 @@ from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, su
 from torch_backend._graph.epilogues import find_epilogues
 from torch_backend._graph.group import FusionGroup, is_rotated
 from torch_backend._graph.in_place import in_place
-from torch_backend._graph.product_rules import Place
+from torch_backend._graph.product_rules import Place, is_worth_expanding
 from torch_backend._graph.regions import indices_read
 from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Multiplied, Read, View
-from torch_backend._symbolic.index import Axis
+from torch_backend._symbolic.index import Axis, Lookup
 from torch_backend._symbolic.layout import only_axes, stride_order
 from torch_backend._symbolic.node import axes_of, find
 from torch_backend._target import Target
@@ -59,6 +59,12 @@ def _share_a_factor(products: Sequence[Multiplied], group: FusionGroup) -> bool:
     if not (products and group.finishes) or len(group.stored) + len(products) > FUSION.most_products:
         return False
     return all(dot.is_plain and dot.left is dots[0].left for dot in dots)
+
+
+def _gathers_freely(view: View) -> bool:
+    """Whether it reads at indices that come from a matrix in memory."""
+    lookups = find(Lookup, view.element) if isinstance(view, Computed) else []
+    return any(lookup.value.reads and len(lookup.axes) > 1 for lookup in lookups)
 
 
 class _Fusion:
@@ -178,12 +184,17 @@ class _Fusion:
             return False
         if summary.chain > FUSION.long_chain and len(readers) > FUSION.most_chain_copies:
             return False  # Else a loop that reads its state at each step would repeat all earlier steps each time.
+        if view in self.ends and Place.PIXEL in readers[0].places(view):
+            if not all(is_worth_expanding(x, self.target_of(readers[0].device)) for x in self.finishes[view]):
+                return False
         if summary.reduces or isinstance(view, Multiplied):
             return len(readers) == 1
         if view in self.ends:
             return len(readers) == 1 and readers[0].could_multiply(view)
         if summary.after_reduction and view not in self.finishes and any(group.products for group in readers):
             return False  # It is best stored by the kernel that reduces its rows.
+        if any(Place.SCORE in group.places(view) for group in readers) and _gathers_freely(view):
+            return False  # Attention's vectors run along the queries, and so would gather the indices too.
         (read, *others), axes = readers[0].uses[view], set(readers[0].axes)
         if summary.after_reduction and len(readers) == 1 and not others and read.axes <= axes:
             return True  # Storing a row's statistic would take the reduction out of the kernel that reads the row.

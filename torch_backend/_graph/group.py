@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_backend._graph.costs import Summary, crosses, evaluations
-from torch_backend._graph.product_rules import Place, can_join, can_score, evaluations_inside, placed_reads
+from torch_backend._graph.product_rules import Place, can_expand, can_join, can_score, evaluations_inside, placed_reads
 from torch_backend._graph.thresholds import FusionTuning
 from torch_backend._ir.expr import Expr, Load, Reduce, Rotated
 from torch_backend._ir.graph import FusedKernel, Memory
@@ -51,6 +51,7 @@ class FusionGroup:
     size: int = 0
     finishes: Sequence[Multiplied] = ()
     products: list[Dot] = field(default_factory=list)
+    expansion: Dot | None = None  # The product in the pixels of a depthwise convolution.
 
     def write(self, view: View, memory: Memory, place: Indices, value: Expr, combine: str | None = None) -> list[View]:
         """Add an output. Like `inline`, it returns the views that the group now reads for the first time."""
@@ -65,6 +66,8 @@ class FusionGroup:
         use = self.uses[read.view][read]
         if isinstance(value, Dot) and Place.OUTSIDE in use.places:
             self.products.append(value)
+        elif isinstance(value, Dot) and Place.PIXEL in use.places:
+            self.expansion = value
         assert isinstance(read.view, Computed)
         is_gather = any(lookup.value.reads for lookup in find(Lookup, read.view.element))
         return self._note(value, replace(use, gathers=use.gathers + 1) if is_gather else use)
@@ -97,6 +100,8 @@ class FusionGroup:
     def could_multiply(self, view: View) -> bool:
         """Whether the group reads `view` where a product could be, and no element of it twice."""
         uses, places = self.uses[view], self.places(view)
+        if places == {Place.PIXEL}:
+            return len(uses) == 1 and self.expansion is None
         if self.sealed or self.row is not None or any(use.guarded or _is_looked_up(read) for read, use in uses.items()):
             return False
         if places == {Place.SCORE}:
@@ -107,6 +112,8 @@ class FusionGroup:
         reads = list(self.uses[view])
         if not self.could_multiply(view):
             return False
+        if self.places(view) == {Place.PIXEL}:
+            return can_expand(self.products[0], view, reads[0])
         if self.places(view) == {Place.SCORE}:
             return can_score(self.axes, self.products[0], view, reads[0])
         return can_join(self.axes, self.products, view, reads)
@@ -126,7 +133,7 @@ class FusionGroup:
 
     def crosses(self, view: View, summary: Summary) -> bool:
         """Whether it would compute `view` against its inputs' layout. A factor is staged along its last summed axis."""
-        if Place.FACTOR in self.places(view):
+        if self.places(view) & {Place.FACTOR, Place.PIXEL}:
             orders = [(read, [dot.over[-1]]) for dot in self.products for read in self.uses[view]]
             return any(
                 crosses([*read.axes - {*last}, *last], read, summary)

@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_backend._graph.thresholds import FUSION
-from torch_backend._ir.products import Attention, Dot, Window
+from torch_backend._ir.products import Attention, Dot, Window, WindowForm
 from torch_backend._ir.view import Multiplied, Read
 from torch_backend._schedule.remove_divisions import split_axes
-from torch_backend._symbolic.index import Axis, hint
+from torch_backend._symbolic.index import Axis, Lookup, hint
 from torch_backend._symbolic.layout import only_axes, points
-from torch_backend._symbolic.node import walk
+from torch_backend._symbolic.node import find, walk
+from torch_backend._target import CpuTarget, Target
 
 
 class Place(enum.Enum):
     OUTSIDE = enum.auto()  # Of every product.
     SCORE = enum.auto()  # Attention's, which may hold a product of its own.
+    PIXEL = enum.auto()  # A depthwise convolution's, which may too.
     FACTOR = enum.auto()
 
 
@@ -25,17 +27,43 @@ def placed_reads(root: Any, place: Place) -> Iterator[tuple[Read, Place]]:
         if isinstance(node, Read):
             yield node, place
         for child in node.children if isinstance(node, Dot) else ():
-            yield from placed_reads(
-                child, Place.SCORE if isinstance(node, Attention) and child is node.left else Place.FACTOR
-            )
+            yield from placed_reads(child, _place_of_left(node) if child is node.left else Place.FACTOR)
             if isinstance(node, Attention) and child is node.right:  # Which may be the same node as the score.
                 yield from placed_reads(child, Place.FACTOR)
+
+
+def _place_of_left(dot: Dot) -> Place:
+    is_depthwise = isinstance(dot, Window) and dot.form is WindowForm.DEPTHWISE
+    return Place.SCORE if isinstance(dot, Attention) else Place.PIXEL if is_depthwise else Place.FACTOR
+
+
+def can_expand(window: Dot, view: Multiplied, read: Read) -> bool:
+    """Whether the product gives a depthwise convolution's pixels from the same pixels of a narrower map."""
+    channel = [axis for axis in window.right.axes if axis not in window.over]
+    if not (isinstance(window, Window) and window.over == only_axes(window.taps) and _is_shallow(view.element)):
+        return False
+    dot: Any = view.at(read.indices)
+    is_by_channel = dot.right.axes - {*dot.over} == {*channel} and dot.left.axes.isdisjoint(channel)
+    return is_by_channel and dot.dtype == window.dtype and not find(Lookup, *read.indices)
+
+
+def is_worth_expanding(view: Multiplied, target: Target) -> bool:
+    """Blocks compute their margins again. That costs more than a trip through the last cache, and less than memory."""
+    if not (isinstance(target, CpuTarget) and _is_shallow(view.element)):
+        return False
+    return hint(view.numel) * view.dtype.itemsize > FUSION.near_share * target.last_cache_bytes
+
+
+def _is_shallow(dot: Any) -> bool:
+    is_one_run = type(dot) is Dot and len(dot.over) == 1 and isinstance(dot.over[0].extent, int)
+    return is_one_run and points(dot.over) <= FUSION.deepest_expansion
 
 
 def evaluations_inside(read: Read, place: Place, products: Sequence[Dot], guarded: bool = False) -> float:
     if place is Place.SCORE:
         return points(products[0].axes - products[0].sides[1]) * points(products[0].over)
-    return min(points(read.axes), hint(read.view.numel) if guarded else math.inf) * FUSION.stagings
+    stagings = 1 if any(isinstance(dot, Window) for dot in products) else FUSION.stagings
+    return min(points(read.axes), hint(read.view.numel) if guarded else math.inf) * stagings
 
 
 def _sides(axes: Sequence[Axis], dots: Sequence[Any]) -> list[tuple[frozenset[Axis], ...]]:

@@ -30,6 +30,8 @@ class FusionTuning:
     siblings: int = 8  # Kernels searched for one with the same axes and inputs, to fuse horizontally.
     stagings: int = 2  # Times that a product's operand is computed, since threads and blocks each stage their own.
     most_products: int = 4  # In a kernel, as for the gates of an LSTM.
+    deepest_expansion: int = 64  # Terms of a product that a depthwise convolution computes for itself,
+    near_share: float = 0.25  # if its result takes more than this share of the last cache.
     most_live: int = 256  # Buffers in use at once in a run's arena, so that placing them stays quick.
     held_bytes: int = 1 << 20  # Of a tensor that a run may keep for longer than it is needed.
     least_part: int = 1 << 15  # Elements of a long reduction, below which a part is not worth a task.

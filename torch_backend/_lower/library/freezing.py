@@ -99,11 +99,16 @@ def _widened(constant: Collection[fx.Node]) -> set[fx.Node]:
         if node in weights or node not in read_in_each_call or all(x.meta["val"].dim() < 2 for x in weights):
             continue
         growth = _bytes(node) - sum(map(_bytes, weights))
-        unpacks = growth == 0 and example.dtype in BYTES and not is_view(node) and not found.isdisjoint(users)
+        unpacks = (
+            growth == 0
+            and getattr(example, "dtype", None) in BYTES
+            and not is_view(node)
+            and not found.isdisjoint(users)
+        )
         if growth > 0 or unpacks:
             found.add(node)
     for node in sources:
-        if is_view(node) and node.all_input_nodes[0] in found:
+        if (is_view(node) or node.target is operator.getitem) and node.all_input_nodes[0] in found:
             found.add(node)
     return found
 
@@ -122,8 +127,7 @@ def _bytes(node: fx.Node) -> int:
     return sum(x.numel() * x.itemsize for x in tree_leaves(node.meta["val"]))
 
 
-def _is_static(node: fx.Node) -> bool:
-    example = node.meta.get("val")
+def _is_static(example: Any) -> bool:
     if (
         not isinstance(example, torch.Tensor)
         or example.layout != torch.strided
@@ -136,16 +140,19 @@ def _is_static(node: fx.Node) -> bool:
 
 def _can_be_watched(weight: fx.Node) -> bool:
     """A vector may be a running statistic, whose changes only its contents show. On a GPU, a look would synchronize."""
-    return _is_static(weight) and (weight.meta["val"].device.type == "cpu" or weight.meta["val"].dim() > 1)
+    return _is_static(weight.meta.get("val")) and (
+        weight.meta["val"].device.type == "cpu" or weight.meta["val"].dim() > 1
+    )
 
 
 def _is_worth_keeping(node: fx.Node) -> bool:
-    """A repeatable ATen op whose result has no more elements than what it reads."""
+    """A repeatable ATen op whose results each have no more elements than what it reads."""
     op = node.target
-    if op is quantize_weight or (op is operator.getitem and node.all_input_nodes[0].target is quantize_weight):
+    if op is quantize_weight or op is operator.getitem:
         return True
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op._schema.is_mutable:
         return False
-    if torch.Tag.nondeterministic_seeded in op.tags or not _is_static(node):
+    results = tree_leaves(node.meta.get("val"))
+    if torch.Tag.nondeterministic_seeded in op.tags or not results or not all(map(_is_static, results)):
         return False
-    return node.meta["val"].numel() <= sum(arg.meta["val"].numel() for arg in node.all_input_nodes)
+    return max(x.numel() for x in results) <= sum(arg.meta["val"].numel() for arg in node.all_input_nodes)

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_backend._ir.expr import Expr, const
+from torch_backend._graph.product_rules import is_worth_expanding
+from torch_backend._ir.expr import Cases, Expr, Reduce, const
 from torch_backend._ir.products import Window, WindowForm
-from torch_backend._ir.view import Indices, Inlined, Multiplied, View, computed
+from torch_backend._ir.view import Computed, Indices, Inlined, Multiplied, Read, View, computed
+from torch_backend._lower.builder import base_of
 from torch_backend._lower.formulas.taps import in_range, provided
 from torch_backend._lower.formulas.windows import Sliding, slidings
 from torch_backend._lower.library.convolutions import is_stencil, stencil
@@ -21,6 +23,7 @@ from torch_backend._lower.products.quantized import quantized_product
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._symbolic.index import Extent, Ix, hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides, indices_over, only_axes
+from torch_backend._symbolic.node import find
 from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CpuTarget
 from torch_backend.errors import Rejected
@@ -31,9 +34,14 @@ _LEAST_WINOGRAD_INPUTS = 32  # With fewer channels, eager's short sums have less
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> View:
     stride, padding, dilation, transposed, _, groups = settings
     shape = site.builder.sizes.shape(site.example.shape)
-    if site.device.type == "cpu" and not transposed and is_stencil(x, weight, groups):
-        return stencil(site, x, weight, bias, shape, stride, padding, dilation)
     windows = slidings(x.rank - 2, weight.shape[2:], stride, padding, dilation)
+    if (
+        site.device.type == "cpu"
+        and not transposed
+        and is_stencil(x, weight, groups)
+        and not _is_better_staged(site, x, windows)
+    ):
+        return stencil(site, x, weight, bias, shape, stride, padding, dilation)
     if transposed:
         sums = transposed_convolution(site, x, weight, shape, windows, groups)
     elif quantized := _in_integers(site, x, weight, shape, windows, groups):
@@ -45,6 +53,21 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
     return finished(sums, x.dtype, bias and bias.reindexed(shape, lambda i: i[1:2]))
 
 
+def _is_better_staged(site: Site, x: View, windows: Sequence[Sliding]) -> bool:
+    """A stencil would have a pad stored first, and also the result of a product, which staging can compute."""
+    if x.rank != 4 or not isinstance(site.target, CpuTarget) or x.dtype != torch.float32 or not _is_static(windows):
+        return False
+    view = base_of(x)
+    while type(view) is Computed and view not in site.builder.memory_of and not find(Reduce, view.element):
+        if find(Cases, view.element):
+            return True
+        sources = {read.view for read in find(Read, view.element) if read.view.shape == view.shape}
+        if len(sources) != 1:
+            return False
+        (view,) = sources
+    return isinstance(view, Multiplied) and is_worth_expanding(view, site.target)
+
+
 def _in_integers(
     site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int
 ) -> View | None:
@@ -53,6 +76,10 @@ def _in_integers(
     operands = permuted(x, order), permuted(weight, order), tuple(shape[dim] for dim in order)
     sums = quantized_product(site, *operands, windows, groups)
     return sums and permuted(sums, (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def _is_static(windows: Sequence[Sliding]) -> bool:
+    return all(isinstance(n, int) for w in windows for n in (w.size, w.stride, w.dilation))
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -87,7 +114,7 @@ def correlate(
     """`frozen` is the weight's node, if it is. One that `is_kept_narrow` is widened from frozen tensors."""
     target, (outputs, inputs, *taps) = cpu_of(site, x.dtype), weight.shape
     rows, per_group = hint(shape[0] * product(shape[2:])), outputs // groups
-    is_static = all(isinstance(n, int) for w in windows for n in (w.size, w.stride, w.dilation))
+    is_static = _is_static(windows)
     padded = _padded(x, shape, windows)
     order = channels_last(x.rank)
     if inputs == 1 and per_group == 1 and groups != 1:

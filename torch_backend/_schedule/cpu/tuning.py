@@ -108,6 +108,7 @@ class CpuTuning:
     most_patches: int = 48  # In a block of Winograd's, each of which reads all the transformed weights again.
     patch_transform: int = 120  # Cycles for a vector of channels in one patch.
     weight_transform: int = 60  # Cycles for a vector of weights, where a block transforms its own.
+    staged_pixel: int = 4  # Cycles to copy a vector of a pixel, or to start on a pixel.
     depthwise_run: int = 8  # Outputs in a depthwise register tile: enough to hide the latency of a multiply-add.
 
 

@@ -100,8 +100,13 @@ def corner(value: T, *blocks: Blocks) -> T:
 
 def whole(axes: Sequence[Axis]) -> Blocks:
     """One block, whatever the sizes."""
+    return through([loop_over(axis, block()) for axis in axes])
+
+
+def through(loops: Sequence[For]) -> Blocks:
+    """One block, which these loops run through."""
     blocks = Blocks([], 1)
-    blocks.axes, blocks.loops = tuple(axes), [loop_over(axis, block()) for axis in axes]
+    blocks.axes, blocks.loops = tuple(loop.axis for loop in loops), [*loops]
     blocks._measure()
     return blocks
 

@@ -1,13 +1,18 @@
 """Convolutions whose vectors run along channels that have their own pixels: depthwise ones, and narrow groups."""
 
 import math
+from collections.abc import Sequence
 
 from torch_backend._choices import chosen
 from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.loops import Microkernel
+from torch_backend._ir.products import Window, products_in
+from torch_backend._ir.tiles import FLOAT_TILE
+from torch_backend._schedule.accesses import cost
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.blocks import Blocks, even_size, rounded_up, whole, within
+from torch_backend._schedule.cpu.products.expansion import expanded
 from torch_backend._schedule.cpu.products.pixels import (
     RIVAL_BLOCKS,
     OutputBlock,
@@ -17,9 +22,9 @@ from torch_backend._schedule.cpu.products.pixels import (
     window_of,
 )
 from torch_backend._schedule.cpu.products.task import Task
-from torch_backend._schedule.cpu.products.tiling import wall_cycles
+from torch_backend._schedule.cpu.products.tiling import fits_l2, wall_cycles
 from torch_backend._schedule.cpu.tuning import TUNING
-from torch_backend._symbolic.index import hint, stride_along
+from torch_backend._symbolic.index import Axis, hint, stride_along
 from torch_backend._symbolic.layout import only_axes, points
 from torch_backend._symbolic.node import substitute
 from torch_backend._target import CpuTarget
@@ -31,22 +36,7 @@ def depthwise(kernel: Kernel, target: CpuTarget) -> Plan:
     member = window.over[-1] if window.over[-1] not in window.taps else None  # Of a group of channels.
     group = hint(member.extent) if member else 1
     batch = [axis for axis in kernel.outer if axis not in (*channel, *window.positions)]
-    down, across = (only_axes([position]) for position in window.positions)
-    width = even_size(across, 8 * run if down else 32 * run, run)
-    tallest = max(256 // min(width, extent_of(window.positions[1])), 2 * extent_of(window.taps[0]))
-
-    def cycles(numbers: OutputBlock) -> float:
-        """Rows that neighbouring blocks share are staged by each, and each pixel's loop has to be started."""
-        tasks = max(points(batch), 1) * math.prod(Blocks(x, n).number for x, n in zip((down, across, channel), numbers))
-        staged = 4 * (1 + (extent_of(window.taps[0]) - 1) / numbers.rows) + 4 * target.lanes / numbers.channels
-        return wall_cycles(points(kernel.outer) / target.lanes * (points(window.over) / 2 + staged), tasks, target)
-
-    heights = [even_size(down, max(tallest // n, 1), 1) for n in (1, 2, 3, 4)]
-    depths = [even_size(channel, n * target.lanes, target.lanes) for n in (4, 2, 1)]
-    blocks = sorted(
-        dict.fromkeys(OutputBlock(height, width, depth) for height in heights for depth in depths), key=cycles
-    )
-    numbers = chosen("window block", blocks[0], blocks[1:RIVAL_BLOCKS])
+    numbers = _numbers(window, max(points(batch), 1), channel, target)
     channels = Blocks(channel, numbers.channels)
     pitch = rounded_up(hint(channels.longest), target.lanes)
     rows, columns = sides = sides_of(window, numbers)
@@ -63,14 +53,9 @@ def depthwise(kernel: Kernel, target: CpuTarget) -> Plan:
         task.new("sums", rows.longest * line), rows.position * line + columns.position * pitch + channels.position
     )
     steps = [stride_along(weight.index, tap) if tap != 0 else 0 for tap in window.taps]
+    row, tap_row = window.strides[0] * at.steps[0], window.dilations[0] * at.steps[0]
     operands = (
-        *(
-            Load(sums.buffer, 0),
-            line,
-            Load(at.buffer, 0),
-            window.strides[0] * at.steps[0],
-            window.dilations[0] * at.steps[0],
-        ),
+        *(Load(sums.buffer, 0), line, Load(at.buffer, 0), row, tap_row),
         *(Load(weight.buffer, 0), *steps, extent_of(window.taps[0]), rows.count, columns.count, channels.count),
     )
     parameters = run, pitch, extent_of(window.taps[1]), window.strides[1], window.dilations[1], group
@@ -78,4 +63,33 @@ def depthwise(kernel: Kernel, target: CpuTarget) -> Plan:
     finish = task.epilogue(kernel.stores, {window: sums}, rows, columns, channels)
     owner = f"group of {group} channels" if member else "channel"
     reason = f"each {owner} has its own taps, which runs of {run} outputs share"
-    return task.plan("depthwise", reason, numbers, at.fill(), step, finish)
+    fill = expanded(at, task) if products_in(at.value) else at.fill()
+    return task.plan("depthwise", reason, numbers, fill, step, finish)
+
+
+def _numbers(window: Window, batch: int, channel: Sequence[Axis], target: CpuTarget) -> OutputBlock:
+    """The block with the fewest estimated cycles."""
+    (down, across), run = (only_axes([position]) for position in window.positions), TUNING.depthwise_run
+    (taps, _), (stride, _), inner = map(extent_of, window.taps), window.strides, products_in(window.left)
+    width = even_size(across, run * (8 if down else 32), run)
+    tallest = max((2048 if inner else 256) // min(width, extent_of(window.positions[1])), 2 * taps)
+    pixel = (
+        TUNING.staged_pixel + (points(inner[0].over) + cost(window.left)) * FLOAT_TILE.cycles
+        if inner
+        else TUNING.staged_pixel
+    )
+
+    def cycles(numbers: OutputBlock) -> float:
+        """Rows that neighbouring blocks share are staged by each, and each pixel's loop has to be started."""
+        sides = [Blocks(axes, most) for axes, most in zip((down, across, channel), numbers, strict=True)]
+        lines = (sides[0].size - 1) * stride + taps
+        words = (lines * window.strides[1] + sides[0].size) * sides[1].size * sides[2].size
+        staged = pixel * lines / (sides[0].size * stride) + TUNING.staged_pixel * target.lanes / numbers.channels
+        each = (points(window.over) / 2 + staged) * (1 if fits_l2(2 * words, target) else 1 + TUNING.strided_panel)
+        vectors = batch * math.prod(side.total for side in sides) / target.lanes
+        return wall_cycles(vectors * each, batch * math.prod(side.number for side in sides), target)
+
+    heights = [even_size(down, max(tallest // n, 1), 1) for n in (1, 2, 3, 4)]
+    depths = [even_size(channel, n * target.lanes, target.lanes) for n in ((4, 3) if inner else (4, 2, 1))]
+    blocks = sorted(dict.fromkeys(OutputBlock(rows, width, depth) for rows in heights for depth in depths), key=cycles)
+    return chosen("window block", blocks[0], blocks[1:RIVAL_BLOCKS])
