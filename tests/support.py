@@ -58,6 +58,7 @@ def compile_recorded(fn, dynamic=None, options=None, read_back=False, **kwargs):
             function = restride(module, inputs, options=options, _observe=record.outcomes.append)
         return (read_back and store.called and stored_function(store.call_args.args[0], module)) or function
 
+    backend.__name__ = "restride"  # By which it knows, while Dynamo traces, that a graph is its own.
     torch._dynamo.reset()
     return torch.compile(fn, backend=backend, dynamic=dynamic, **kwargs), record
 

@@ -8,6 +8,7 @@ from torch import fx
 from torch._functorch import config
 
 from torch_backend._capture.dynamo_callbacks import collect_seldom_while_dynamo_traces
+from torch_backend._capture.recurrent import register_recurrent_kernels
 from torch_backend._capture.streams import skip_if_streams_change
 from torch_backend._capture.warm import shipping
 from torch_backend._capture.warm.recall import recall
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from torch_backend._capture.capture import Observer
 
 collect_seldom_while_dynamo_traces()  # `torch.compile` imports this before the first trace.
+register_recurrent_kernels()
 
 
 def restride(

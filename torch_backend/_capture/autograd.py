@@ -12,6 +12,7 @@ from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._inductor.fx_passes import dedupe_symint_uses
 
+from torch_backend._capture.recurrent import recurrent_layers_kept_whole
 from torch_backend._capture.stand_ins import corrected_stand_ins
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_mask, random_seed
@@ -51,6 +52,7 @@ def tracing_as_eager_runs() -> Iterator[None]:
     with (
         config.patch(backward_pass_autocast=autocast),
         corrected_stand_ins(),
+        recurrent_layers_kept_whole(),
         patch.object(fx.Node, "is_impure", lambda node, *a, **k: _gives_a_size(node) or is_impure(node, *a, **k)),
         patch.object(
             dedupe_symint_uses, "dedupe_symints", lambda g: any(map(_gives_a_size, g.nodes)) or merge_sizes(g)

@@ -72,19 +72,19 @@ def explain(
         if timed and (compiled := outcome.compiled):
             compiled.watchers.append(lambda: Timer(compiled.fused, timings))
 
-    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def restride(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return capture(module, inputs, chosen, observe)
 
     isolation = (
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )
     compiled = compile_apart(
-        fn, backend=backend, dynamic=settings.get("dynamic") if dynamic is None else dynamic, **isolation
+        fn, backend=restride, dynamic=settings.get("dynamic") if dynamic is None else dynamic, **isolation
     )
     with (
         _leaving_no_trace(),
         _noting_graph_breaks() as graph_breaks,
-        torch.compiler.set_stance("default", force_backend=backend),  # For parts that are compiled by themselves.
+        torch.compiler.set_stance("default", force_backend=restride),  # For parts that are compiled by themselves.
         autograd_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
     ):
         result = compiled(*args, **kwargs)

@@ -46,5 +46,5 @@ def resolve(name: str) -> Any:
 
 
 def register_our_ops() -> None:
-    for module in ("fixed_point", "narrow", "random", "shapes", "whole"):
+    for module in ("fixed_point", "narrow", "random", "recurrent", "shapes", "whole"):
         importlib.import_module(f"torch_backend._ops.{module}")

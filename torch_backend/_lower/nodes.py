@@ -10,13 +10,14 @@ from torch._prims import rng_prims
 
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_seed
+from torch_backend._ops.recurrent import recurrent_layers
 from torch_backend._ops.usage import used_groups
 
 _NAMES = """
     mm bmm addmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _addmm_activation _weight_int8pack_mm _fft_r2c
     _fft_c2r _weight_int4pack_mm_for_cpu
 """.split()
-_OURS = (random_seed, used_groups)
+_OURS = (random_seed, used_groups, recurrent_layers)
 _PARTS = ("convolution", "attention")
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)

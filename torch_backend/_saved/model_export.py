@@ -17,6 +17,7 @@ from torch.export import ExportedProgram, _trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from torch_backend._capture.recurrent import recurrent_layers_kept_whole
 from torch_backend._saved.argument_edits import Edit, WatchedArguments
 from torch_backend._saved.export_errors import explaining_refusals
 from torch_backend._saved.model_state import Slot, Snapshot, restored
@@ -47,6 +48,7 @@ def export_model(
         stack.enter_context(compile_lock)
         real = stack.enter_context(restored(model))
         stack.enter_context(_writing_only_to_fakes())
+        stack.enter_context(recurrent_layers_kept_whole())
         # Export leaves out a `contiguous` that does nothing to the example, but other inputs have other strides.
         stack.enter_context(patch.object(FakeTensor, "contiguous", _contiguous))
         stack.enter_context(warnings.catch_warnings())

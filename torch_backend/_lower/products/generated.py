@@ -27,8 +27,10 @@ from torch_backend._lower.products.matrices import (
     with_int8_weights,
 )
 from torch_backend._lower.products.narrowed import narrowed_product
+from torch_backend._lower.products.recurrent import recurrent_steps
 from torch_backend._lower.table import aten
 from torch_backend._ops.narrow import narrow_product
+from torch_backend._ops.recurrent import recurrence
 from torch_backend.errors import Rejected
 
 Forms = Callable[[Site], Picks]
@@ -45,6 +47,7 @@ GENERATED: dict[Any, Any] = {
     aten._weight_int4pack_mm_for_cpu.default: with_int4_weights,
     aten._int_mm.default: integer_matrices,
     narrow_product: narrowed_product,
+    recurrence: recurrent_steps,
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_gradients,
     aten._scaled_dot_product_flash_attention_for_cpu.default: scaled_dot_product,
@@ -64,7 +67,8 @@ def generated(site: Site, forms: Forms | None) -> Any:
         raise Rejected("its factors are symbolic or zero")
     # A trial would time a product of floats, and know nothing of the codes.
     has_codes = forms and sum(isinstance(leaf, View) and dequantized(leaf) is not None for leaf in given) > 1
-    with picking(forms(site)) if forms and not has_codes else contextlib.nullcontext():
+    has_rival = not has_codes and node.target is not recurrence
+    with picking(forms(site)) if forms and has_rival else contextlib.nullcontext():
         if chosen("library", False, [True]):
             raise Rejected("the library was timed as faster")
         return GENERATED[node.target](site, *args, **kwargs)

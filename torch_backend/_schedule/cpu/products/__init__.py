@@ -7,12 +7,14 @@ from dataclasses import replace
 from torch_backend._choices import chosen
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.products import Attention, Window, products_in
+from torch_backend._ir.recurrence import Recurrence
 from torch_backend._ir.schedule import THREADS
 from torch_backend._ir.tiles import FLOAT_TILE
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.along_sums import along_sums, choose_streaming
 from torch_backend._schedule.cpu.products.attention import attention
 from torch_backend._schedule.cpu.products.multiply import multiply
+from torch_backend._schedule.cpu.products.recurrent import recurrent
 from torch_backend._schedule.cpu.products.terms import take_apart
 from torch_backend._schedule.cpu.products.tiling import choose_tiling
 from torch_backend._schedule.cpu.products.window_blocks import depthwise, winograd
@@ -35,6 +37,8 @@ def _tactic(kernel: Kernel, target: CpuTarget) -> Callable[[CpuTarget], Plan]:
     match products_in(kernel)[0]:
         case Attention():
             return functools.partial(attention, take_apart(kernel))
+        case Recurrence():
+            return functools.partial(recurrent, kernel)
         case Window(transformed=transformed):
             return functools.partial(depthwise if transformed is None else winograd, kernel)
     products = take_apart(kernel)
