@@ -26,7 +26,7 @@ from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
 from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
 from torch_backend._capture.floats import restart_if_floats_are_fixed
-from torch_backend._capture.fused_layers import UNFUSED
+from torch_backend._capture.fused_layers import UNFUSED, UNFUSED_ON_THE_CPU
 from torch_backend._capture.kept_weights import mark_kept_weights
 from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.modes import amend_autograd_function
@@ -123,7 +123,7 @@ class Capture:
                 bundling(self._take_bundle if self._later else None),
                 masking_unused_outputs(self._take_reach),
             ):
-                unfused = None if self._options.precision == "float32" else UNFUSED
+                unfused = UNFUSED_ON_THE_CPU if self._options.precision == "float32" else UNFUSED
                 compiled = backend(retarget(module, unfused), self._inputs)
         except _Abandoned:
             return module.forward

@@ -1,6 +1,6 @@
 """In inference, torch runs `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` as one op each.
 
-That would hide their linear layers from `precision`, which therefore traces these forms of the two ops.
+That would hide their products from the compiler and from `precision`, so these forms of the two ops are traced.
 """
 
 import math
@@ -91,3 +91,15 @@ UNFUSED: dict[Any, Any] = {
     torch._native_multi_head_attention: _attention,
     torch._transformer_encoder_layer_fwd: _encoder_layer,
 }
+
+
+def _on_the_cpu(op: Any, form: Any) -> Any:
+    def layer(*args: Any, **kwargs: Any) -> Any:
+        first = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        return (form if first.is_cpu else op)(*args, **kwargs)
+
+    return layer
+
+
+# Elsewhere no product is generated, and torch's one op is faster than its parts.
+UNFUSED_ON_THE_CPU = {op: _on_the_cpu(op, form) for op, form in UNFUSED.items()}

@@ -22,6 +22,7 @@ from torch_backend._saved.argument_edits import Edit, WatchedArguments
 from torch_backend._saved.export_errors import explaining_refusals
 from torch_backend._saved.model_state import Slot, Snapshot, restored
 from torch_backend._saved.saved_graph import same_type
+from torch_backend._saved.torch_layers import fast_paths_taken
 from torch_backend._saved.trees import describe
 
 
@@ -49,6 +50,7 @@ def export_model(
         real = stack.enter_context(restored(model))
         stack.enter_context(_writing_only_to_fakes())
         stack.enter_context(recurrent_layers_kept_whole())
+        stack.enter_context(fast_paths_taken())
         # Export leaves out a `contiguous` that does nothing to the example, but other inputs have other strides.
         stack.enter_context(patch.object(FakeTensor, "contiguous", _contiguous))
         stack.enter_context(warnings.catch_warnings())
