@@ -5,6 +5,7 @@
 #pragma GCC visibility push(hidden)
 #include "depthwise.h"
 #include "dots.h"
+#include "rounds.h"
 #include "softmax.h"
 #include "tile.h"
 #include "winograd.h"

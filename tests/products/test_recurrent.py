@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import torch_backend
 from torch_backend._ops.recurrent import plain_recurrence
+from torch_backend._schedule.cpu.products import recurrent
 
 pytestmark = [pytest.mark.usefixtures("only_on_the_cpu"), pytest.mark.filterwarnings("error:restride")]
 FROZEN = {"freezing": True}
@@ -55,6 +57,15 @@ def test_one_graph_serves_every_length_and_batch():
     calls = [[randn(steps, rows, 8)] for steps, rows in ((5, 3), (2, 7), (300, 2))]
     record = agrees(nn.GRU(8, 16, bidirectional=True), calls, dynamic=True, options=FROZEN)
     assert len(record.graphs) == 1 and "recurrent" in record.tactics
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_threads_share_the_units_of_a_few_rows(layer, monkeypatch):
+    numbers = recurrent._numbers
+    monkeypatch.setattr(recurrent, "_numbers", lambda layer, target: numbers(layer, replace(target, cores=4)))
+    calls = [[randn(steps, 2, 8)] for steps in (5, 6, 2)]
+    record = agrees(layer(8, 256, bidirectional=True), calls, dynamic=True, options=FROZEN)
+    assert any("run_rounds" in code.source.text for code in record.kernels)
 
 
 def test_a_single_step_needs_no_loop():

@@ -24,5 +24,5 @@ def test_an_encoder_layer_is_generated(masks):
 def test_attention_is_generated(need_weights):
     layer, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), randn(3, STEPS, 16)
     compiled, record = compile_recorded(layer)
-    assert_values(compiled(x, x, x, PADDING, need_weights), layer(x, x, x, PADDING, need_weights))
+    assert_values(compiled(x, x, x, None, need_weights, CAUSAL), layer(x, x, x, None, need_weights, CAUSAL))
     assert record.kernels and not record.fallbacks and not record.library_calls

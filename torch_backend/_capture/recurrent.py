@@ -117,7 +117,7 @@ def _is_well_formed(call: _Call) -> bool:
 
 def _layer_by_layer(call: _Call) -> list[Tensor]:
     x, directions, width = call.x, call.directions, call.states[0].shape[2]
-    initial, final = torch.cat(call.states, 2), []
+    initial, hidden, memories = torch.cat(call.states, 2), list[Tensor](), list[Tensor]()
     # A single step is a few ordinary products, which read live weights where they lie.
     run = plain_recurrence if statically_known_true(x.shape[0] == 1) else recurrence
     for layer, parameters in enumerate(_parts(call.parameters, call.layers)):
@@ -127,11 +127,15 @@ def _layer_by_layer(call: _Call) -> list[Tensor]:
         inputs = [torch.ops.aten.linear(rows, *pair) for pair in zip(input_weights, input_biases, strict=True)]
         inputs = [each.unflatten(0, x.shape[:2]) for each in inputs]
         first = initial[layer * directions : (layer + 1) * directions]
-        states = run(call.cell, inputs, first, weights, biases, projections[0] if projections else [])
-        final += [states[-1, :, 0], states[0, :, 1]] if call.both_ways else [states[-1, :, 0]]
-        x = torch.cat([states[:, :, n, :width] for n in range(directions)], 2)
-    parts = [slice(width), slice(width, None)][: len(call.states)]
-    return [x, *(torch.stack([state[:, part] for state in final]) for part in parts)]
+        outputs = run(call.cell, inputs, first, weights, biases, projections[0] if projections else [])
+        if call.cell == "lstm":
+            memories += outputs[0].unbind(1)
+            outputs = outputs[1:]
+        outputs = outputs[..., :width]
+        hidden += [outputs[-1, :, 0], outputs[0, :, 1]] if call.both_ways else [outputs[-1, :, 0]]
+        x = outputs.flatten(2)
+    output = x.clone(memory_format=torch.contiguous_format)
+    return [output, *(torch.stack(states) for states in (hidden, memories) if states)]
 
 
 def _parts(items: Sequence[Any], count: int) -> list[Sequence[Any]]:

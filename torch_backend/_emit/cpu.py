@@ -54,8 +54,15 @@ def emit(schedule: Schedule[CpuVariant]) -> Source:
             count = product(loop.longest for loop in loops_in(variant.code) if loop.kind is Kind.CPU_THREAD)
             amounts = ", ".join(map(out.text, (count, variant.work, variant.grain)))
             launch = f"return host->run({ENTRY}_{number}, args, team, {amounts});"
+            for rounds in (out.text(loop.stop) for loop in loops_in(variant.code) if loop.kind is Kind.ROUND):
+                launch = f"return run_rounds<{_words(kernel)}>({rounds}, {ENTRY}_{number}, args, team, {amounts});"
             out.add(f"if ({' && '.join(tests)}) {launch}" if tests else launch)
     return Source.named_by_content("\n".join(out.lines) + "\n")
+
+
+def _words(kernel: Kernel) -> int:
+    """How many arguments it takes. The last may be the place for a failure's details."""
+    return len(kernel.buffers) + len(kernel.sizes) + (1 if kernel.failures else 0)
 
 
 class _Code:
@@ -104,6 +111,9 @@ class _Code:
             case Declare(Buffer(_, dtype, int(count)) as buffer):
                 alignment = "alignas(64) " if count > 1 else ""
                 self.add(f"{alignment}{NAMES[dtype]} {self._name(buffer, 'local')}[{max(count, 1)}];")
+            case For(axis, kind=Kind.ROUND, body=body):
+                self._declare(axis, "const i64", "args[-1]")
+                self.statement(body)
             case For(kind=Kind.CPU_THREAD):
                 with self.block("for (Share share; shares.take(share);) {"):
                     self._shared([loop for loop in band(statement)[0] if loop.kind is Kind.CPU_THREAD], "share")

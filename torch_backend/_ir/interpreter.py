@@ -193,7 +193,7 @@ class _Scope:
         count = max(int(np.broadcast_to(stop - start, self.shape)[self.used].max()), 0)
         assert count <= self[loop.longest] or not count, f"the loop over {loop.axis} is longer than it says"
         lockstep = loop.kind is Kind.GPU_THREAD and find(Barrier, loop)  # Only then do threads meet at each barrier.
-        at_once = lockstep or _is_independent(loop)
+        at_once = lockstep or (loop.kind is not Kind.ROUND and _is_independent(loop))
         shape = (count, *self.shape) if at_once else self.shape
         for step in [np.arange(count).reshape(-1, *[1] * len(self.shape))] if at_once else range(count):
             bound = self.bound | {loop.axis: start + step}

@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     LET = "let"  # At most one iteration, which gives the axis a value.
     VECTOR = "vector for"
     CPU_THREAD = "parallel for"  # Each thread repeats what lies outside these, which may write only local buffers.
+    ROUND = "round for"  # Serial, and outermost. The threads finish each iteration before any starts the next.
     GPU_BLOCK = "block for"
     GPU_THREAD = "thread for"
 

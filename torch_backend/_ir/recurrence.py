@@ -38,6 +38,11 @@ class Recurrence(Dot):
         return summary | {"axes": summary["axes"] - {self.gate}}
 
     @property
+    def has_memory(self) -> bool:
+        """Whether it has an LSTM's cell state, whose last value comes before the first step's output."""
+        return self.cell == "lstm"
+
+    @property
     def meaning(self) -> Expr:
         raise NotImplementedError("only its nest can be interpreted, since each step reads the one before")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -27,18 +27,21 @@ def plain_recurrence(
     biases: Sequence[Tensor],
     projections: Sequence[Tensor],
 ) -> Tensor:
-    """One layer's state after each step, as [step, row, direction, element].
+    """One layer's outputs, as [step, row, direction, unit]. Zeros fill those that a projection shortens.
 
-    A state is the hidden vector, followed by an LSTM's cell state. Each list has a member for each direction, or none.
+    An LSTM's last cell state comes before them, as one more step. Its first follows the hidden vector in `initial`.
+    Each list has a member for each direction, or none.
     The `inputs` are [step, row, gate], already multiplied by their weights. The second direction runs backwards.
     """
     directions = []
     for n, (steps, weight) in enumerate(zip(inputs, weights, strict=True)):
-        state, states = initial[n], []
+        state, outputs, width = initial[n], [], weight.shape[1]
         for given in steps.flip(0) if n else steps:
-            sums = linear(state[:, : weight.shape[1]], weight, biases[n] if biases else None)
-            states.append(state := _advance(cell, given, sums, state, projections[n] if projections else None))
-        directions.append(torch.stack(states[::-1] if n else states))
+            sums = linear(state[:, :width], weight, biases[n] if biases else None)
+            state = _advance(cell, given, sums, state, projections[n] if projections else None)
+            outputs.append(pad(state[:, :width], (0, len(weight) // GATES[cell] - width)))
+        memory = [state[:, width:]] if cell == "lstm" else []
+        directions.append(torch.stack(memory + (outputs[::-1] if n else outputs)))
     return torch.stack(directions, 2)
 
 
@@ -55,8 +58,9 @@ def _advance(cell: str, given: Tensor, sums: Tensor, state: Tensor, projection: 
     return (given + sums).tanh() if cell == "rnn_tanh" else (given + sums).relu()
 
 
-def _states(cell: str, inputs: Sequence[Tensor], initial: Tensor, *_: Any) -> Tensor:
-    return initial.new_empty((*inputs[0].shape[:2], len(inputs), initial.shape[2]))
+def _outputs(cell: str, inputs: Sequence[Tensor], initial: Tensor, *_: Any) -> Tensor:
+    steps, rows, gates = inputs[0].shape
+    return initial.new_empty((steps + 1 if cell == "lstm" else steps, rows, len(inputs), gates // GATES[cell]))
 
 
 def _eager_layers(
@@ -77,7 +81,7 @@ recurrence = _define(
     "recurrence",
     "(str cell, Tensor[] inputs, Tensor initial, Tensor[] weights, Tensor[] biases, Tensor[] projections) -> Tensor",
     plain_recurrence,
-    _states,
+    _outputs,
 )
 recurrent_layers = _define(
     "recurrent_layers",

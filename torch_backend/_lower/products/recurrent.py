@@ -34,7 +34,7 @@ def recurrent_steps(
     (steps, rows, _), (directions, _, elements), (gates, width) = inputs[0].shape, initial.shape, weights[0].shape
     if not (isinstance(gates, int) and isinstance(width, int) and isinstance(elements, int)):
         raise Rejected("the layer's width is symbolic")
-    units: int = elements - width if cell == "lstm" else width
+    units, first = (elements - width, 1) if cell == "lstm" else (width, 0)
     nodes: Any = site.node.args
     weights, projections = ([_in_panels(site, node, panel_width) for node in nodes[n]] for n in (3, 5))
     term, gate = Axis("term", 0, elements), Axis("gate", 0, ceil_div(gates, panel_width) * panel_width)
@@ -45,13 +45,13 @@ def recurrent_steps(
         def either(views: Sequence[View], *index: Ix) -> Expr:
             return cases(-direction, views[0][index], views[-1][index])
 
-        factors = initial[direction, row, term], either(weights, gate, term)
-        given, bias = either(inputs, step, row, gate), either(biases, gate) if biases else _ZERO
+        left, right = initial[direction, row, term], either(weights, gate, term)
+        given, bias = either(inputs, step - first, row, gate), either(biases, gate) if biases else _ZERO
         projection = either(projections, gate, term) if projections else None
         layer = cell, units, width, steps, panel_width
-        return Recurrence((term,), *factors, torch.float32, *layer, gate, given, bias, projection, tuple(i))
+        return Recurrence((term,), left, right, torch.float32, *layer, gate, given, bias, projection, tuple(i))
 
-    shape = (steps, rows, directions, elements)
+    shape = (first + steps, rows, directions, units)
     return Assembled(shape, torch.float32, [Part(Inlined(shape, torch.float32, at), lambda i: i)])
 
 

@@ -80,7 +80,7 @@ def _needs_heap(buffer: Buffer) -> bool:
 
 def _loop_kind(loop: For) -> Kind:
     """The C++ compiler can keep a block in registers if it sees that the loop takes at most so many steps."""
-    if loop.kind is Kind.CPU_THREAD:
+    if loop.kind in (Kind.CPU_THREAD, Kind.ROUND):
         return loop.kind
     if not isinstance(loop.longest, int):
         return Kind.SERIAL

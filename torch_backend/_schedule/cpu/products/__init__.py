@@ -16,7 +16,7 @@ from torch_backend._schedule.cpu.products.attention import attention
 from torch_backend._schedule.cpu.products.depthwise import depthwise
 from torch_backend._schedule.cpu.products.direct import direct
 from torch_backend._schedule.cpu.products.multiply import multiply
-from torch_backend._schedule.cpu.products.recurrent import recurrent
+from torch_backend._schedule.cpu.products.recurrent import through_time
 from torch_backend._schedule.cpu.products.terms import take_apart
 from torch_backend._schedule.cpu.products.tiling import choose_tiling
 from torch_backend._schedule.cpu.products.winograd import winograd
@@ -42,7 +42,7 @@ def _tactic(kernel: Kernel, target: CpuTarget) -> Callable[[CpuTarget], Plan]:
         case Attention():
             return functools.partial(attention, take_apart(kernel))
         case Recurrence():
-            return functools.partial(recurrent, kernel)
+            return functools.partial(through_time, kernel)
         case Window(form=form):
             return functools.partial(_WINDOW_TACTICS[form], kernel)
     products = take_apart(kernel)
