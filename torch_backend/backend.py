@@ -8,7 +8,7 @@ from torch import fx
 from torch._functorch import config
 
 from torch_backend._capture.dynamo_callbacks import collect_seldom_while_dynamo_traces
-from torch_backend._capture.recurrent import register_recurrent_kernels
+from torch_backend._capture.recurrent_layers import register_recurrent_kernels
 from torch_backend._capture.streams import skip_if_streams_change
 from torch_backend._capture.warm import shipping
 from torch_backend._capture.warm.recall import recall

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import torch_backend
 from torch_backend._ops.recurrent import plain_recurrence
-from torch_backend._schedule.cpu.products import recurrent
+from torch_backend._schedule.cpu.products import time_steps
 
 pytestmark = [pytest.mark.usefixtures("only_on_the_cpu"), pytest.mark.filterwarnings("error:restride")]
 FROZEN = {"freezing": True}
@@ -61,8 +61,8 @@ def test_one_graph_serves_every_length_and_batch():
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_threads_share_the_units_of_a_few_rows(layer, monkeypatch):
-    numbers = recurrent._numbers
-    monkeypatch.setattr(recurrent, "_numbers", lambda layer, target: numbers(layer, replace(target, cores=4)))
+    numbers = time_steps._numbers
+    monkeypatch.setattr(time_steps, "_numbers", lambda layer, target: numbers(layer, replace(target, cores=4)))
     calls = [[randn(steps, 2, 8)] for steps in (5, 6, 2)]
     record = agrees(layer(8, 256, bidirectional=True), calls, dynamic=True, options=FROZEN)
     assert any("run_rounds" in code.source.text for code in record.kernels)

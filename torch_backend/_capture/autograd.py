@@ -12,7 +12,7 @@ from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._inductor.fx_passes import dedupe_symint_uses
 
-from torch_backend._capture.recurrent import recurrent_layers_kept_whole
+from torch_backend._capture.recurrent_layers import recurrent_layers_kept_whole
 from torch_backend._capture.stand_ins import corrected_stand_ins
 from torch_backend._lower.table import aten
 from torch_backend._ops.random import random_mask, random_seed

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram, _trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from torch_backend._capture.recurrent import recurrent_layers_kept_whole
+from torch_backend._capture.recurrent_layers import recurrent_layers_kept_whole
 from torch_backend._saved.argument_edits import Edit, WatchedArguments
 from torch_backend._saved.export_errors import explaining_refusals
 from torch_backend._saved.model_state import Slot, Snapshot, restored

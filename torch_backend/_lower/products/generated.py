@@ -27,7 +27,7 @@ from torch_backend._lower.products.matrices import (
     with_int8_weights,
 )
 from torch_backend._lower.products.narrowed import narrowed_product
-from torch_backend._lower.products.recurrent import recurrent_steps
+from torch_backend._lower.products.recurrences import recurrent_steps
 from torch_backend._lower.table import aten
 from torch_backend._ops.narrow import narrow_product
 from torch_backend._ops.recurrent import recurrence

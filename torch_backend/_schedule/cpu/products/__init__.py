@@ -16,9 +16,9 @@ from torch_backend._schedule.cpu.products.attention import attention
 from torch_backend._schedule.cpu.products.depthwise import depthwise
 from torch_backend._schedule.cpu.products.direct import direct
 from torch_backend._schedule.cpu.products.multiply import multiply
-from torch_backend._schedule.cpu.products.recurrent import through_time
 from torch_backend._schedule.cpu.products.terms import take_apart
 from torch_backend._schedule.cpu.products.tiling import choose_tiling
+from torch_backend._schedule.cpu.products.time_steps import through_time
 from torch_backend._schedule.cpu.products.winograd import winograd
 from torch_backend._symbolic.index import Extent
 from torch_backend._target import CpuTarget
