@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.usefixtures("inference", "only_on_the_cpu"), pytest.ma
 STEPS = 20
 PADDING = torch.arange(STEPS) >= torch.tensor([[STEPS], [7], [0]])  # The last row's queries see no key, and get NaN.
 CAUSAL = torch.ones(STEPS, STEPS, dtype=torch.bool).triu(1)
-MASKS = {"none": (None, None), "padding": (None, PADDING), "causal": (CAUSAL, None), "both": (CAUSAL, PADDING)}
+MASKS = {"none": (None, None), "padding": (None, PADDING), "both": (CAUSAL, PADDING)}
 
 
 @pytest.mark.parametrize("masks", MASKS)

@@ -5,6 +5,7 @@ a float mask means, in a query that sees no key, and in the padded positions of 
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,8 @@ from torch.nn.modules import activation
 
 from torch_backend._capture.fused_layers import UNFUSED
 
-_PLAIN_TYPES = (Tensor, nn.Parameter, torch._subclasses.FakeTensor, type(None))
+_PLAIN_TYPES = (Tensor, nn.Parameter, torch._subclasses.FakeTensor)
+_is_in_layer = contextvars.ContextVar("is_in_layer", default=False)
 
 
 @contextlib.contextmanager
@@ -24,10 +26,18 @@ def fast_paths_taken() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for op, form in UNFUSED.items():
             stack.enter_context(patch.object(torch, op.__name__, form))
+        # Export's modes would make a layer believe that every tensor has a `__torch_function__`.
+        questions = (torch.overrides, "has_torch_function", _has_subclass), (activation, "_is_make_fx_tracing", _never)
+        for owner, name, answer in questions:
+            stack.enter_context(patch.object(owner, name, _in_layers(answer, getattr(owner, name))))
         for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer):
             stack.enter_context(patch.object(layer, "forward", _unaware_of_tracing(layer.forward)))
         stack.enter_context(patch.object(nn.TransformerEncoder, "forward", _encoder(nn.TransformerEncoder.forward)))
         yield
+
+
+def _never() -> bool:
+    return False
 
 
 def _has_subclass(values: Any) -> bool:
@@ -35,15 +45,19 @@ def _has_subclass(values: Any) -> bool:
 
 
 def _unaware_of_tracing(forward: Any) -> Any:
-    """Export's modes would make it believe that every tensor has a `__torch_function__`."""
+    @functools.wraps(forward)
+    def unaware(*args: Any, **kwargs: Any) -> Any:
+        token = _is_in_layer.set(True)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _is_in_layer.reset(token)
 
-    @contextlib.contextmanager
-    def unaware() -> Iterator[None]:
-        with patch.object(torch.overrides, "has_torch_function", _has_subclass):
-            with patch.object(activation, "_is_make_fx_tracing", lambda: False):
-                yield
+    return unaware
 
-    return unaware()(forward)
+
+def _in_layers(answer: Any, usual: Any) -> Any:
+    return lambda *args: (answer if _is_in_layer.get() else usual)(*args)
 
 
 def _encoder(original: Any) -> Any:
