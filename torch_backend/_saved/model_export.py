@@ -17,10 +17,12 @@ from torch.export import ExportedProgram, _trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from torch_backend._capture.recurrent_layers import recurrent_layers_kept_whole
 from torch_backend._saved.argument_edits import Edit, WatchedArguments
 from torch_backend._saved.export_errors import explaining_refusals
 from torch_backend._saved.model_state import Slot, Snapshot, restored
 from torch_backend._saved.saved_graph import same_type
+from torch_backend._saved.torch_layers import fast_paths_taken
 from torch_backend._saved.trees import describe
 
 
@@ -47,6 +49,8 @@ def export_model(
         stack.enter_context(compile_lock)
         real = stack.enter_context(restored(model))
         stack.enter_context(_writing_only_to_fakes())
+        stack.enter_context(recurrent_layers_kept_whole())
+        stack.enter_context(fast_paths_taken())
         # Export leaves out a `contiguous` that does nothing to the example, but other inputs have other strides.
         stack.enter_context(patch.object(FakeTensor, "contiguous", _contiguous))
         stack.enter_context(warnings.catch_warnings())

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch_backend._choices import chosen
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.products import Attention, Window, WindowForm, products_in
+from torch_backend._ir.recurrence import Recurrence
 from torch_backend._ir.schedule import THREADS
 from torch_backend._ir.tiles import FLOAT_TILE
 from torch_backend._schedule.cpu.plan import Plan
@@ -17,6 +18,7 @@ from torch_backend._schedule.cpu.products.direct import direct
 from torch_backend._schedule.cpu.products.multiply import multiply
 from torch_backend._schedule.cpu.products.terms import take_apart
 from torch_backend._schedule.cpu.products.tiling import choose_tiling
+from torch_backend._schedule.cpu.products.time_steps import through_time
 from torch_backend._schedule.cpu.products.winograd import winograd
 from torch_backend._symbolic.index import Extent
 from torch_backend._target import CpuTarget
@@ -39,6 +41,8 @@ def _tactic(kernel: Kernel, target: CpuTarget) -> Callable[[CpuTarget], Plan]:
     match products_in(kernel)[0]:
         case Attention():
             return functools.partial(attention, take_apart(kernel))
+        case Recurrence():
+            return functools.partial(through_time, kernel)
         case Window(form=form):
             return functools.partial(_WINDOW_TACTICS[form], kernel)
     products = take_apart(kernel)
