@@ -38,11 +38,15 @@ _SMALL_POOL = 4  # Threads. A saved model may be run on few, and so has products
 _MOST_CACHE_A_CORE = 16 << 20  # A virtual machine reports the whole socket's last cache, which it shares.
 _EMULATOR = "cuda-emulator"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
 class CpuTarget:
-    """`features` are an instruction set and then some of its extensions."""
+    """`features` are an instruction set and then some of its extensions.
+
+    `l1_bytes` and `l2_bytes` are one core's share, and `last_cache_bytes` is what all the `cores` have between them.
+    """
 
     features: tuple[str, ...]
     l1_bytes: int
@@ -165,10 +169,10 @@ def cpu_target_names() -> tuple[str, ...]:
 
 @functools.cache
 def cpu_target(name: str) -> CpuTarget:
-    caches = _data_caches()
-    l1, l2 = caches.get(1, 32 << 10), caches.get(2, 1 << 20)
     cores = usable_cores()
-    last = min(caches.get(3, 8 * l2), cores * _MOST_CACHE_A_CORE)
+    shares = _cache_shares(cores)
+    l1, l2 = shares.get(1, 32 << 10), shares.get(2, 1 << 20)
+    last = min(cores * shares[3] if 3 in shares else 8 * l2, cores * _MOST_CACHE_A_CORE)
     lookahead = PAGE_BYTES // 2 if cpu_info("vendor_id") == "GenuineIntel" else 0  # It is known to pay only there.
     return CpuTarget(tuple(name.split("+")), l1, l2, last, cores, lookahead)
 
@@ -235,14 +239,22 @@ def cpu_info(*fields: str) -> str | None:
         return None
 
 
-def _data_caches() -> dict[int, int]:
-    """Bytes by cache level, where the system tells."""
-    caches = {}
-    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
+def _cache_shares(cores: int) -> dict[int, int]:
+    """One core's bytes of data by cache level, where the system tells. SMT siblings and clusters share a cache."""
+    shares, allowed = {}, allowed_cores()
+    for cache in (_PROCESSORS / f"cpu{min(allowed)}" / "cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
             kind, level, size = ((cache / field).read_text().strip() for field in ("type", "level", "size"))
             if kind != "Instruction":
-                caches[int(level)] = int(size.removesuffix("K")) << 10
-        except (OSError, ValueError):
-            continue
-    return caches
+                sharers = min(len(_sharers(cache) & allowed) or 1, cores)
+                shares[int(level)] = (int(size.removesuffix("K")) << 10) // sharers
+    return shares
+
+
+def _sharers(cache: Path) -> set[int]:
+    """From a list such as "0-3,8"."""
+    try:
+        runs = [run.split("-") for run in (cache / "shared_cpu_list").read_text().split(",")]
+        return {core for run in runs for core in range(int(run[0]), int(run[-1]) + 1)}
+    except (OSError, ValueError):
+        return set()
