@@ -16,6 +16,9 @@ struct Host {
   void (*release)(void*);
   // A function of libm or SLEEF by its name. A host may lack SLEEF's.
   void* (*find_math)(const char* name);
+  // Memory that the calling thread keeps between launches. What was borrowed last is given back first.
+  void* (*borrow)(i64 bytes);
+  void (*give_back)(void*, i64 bytes);
 };
 #ifdef RS_STANDALONE  // The kernels are linked with their host.
 extern "C" const Host restride_system_host;
@@ -27,13 +30,14 @@ static const Host* host;
 constexpr int OUT_OF_MEMORY = -1;
 
 // The attribute tells the compiler that the memory overlaps no other.
-RS_OUTLINE __attribute__((malloc)) inline void* allocate(i64 bytes) { return host->allocate(bytes); }
+RS_OUTLINE __attribute__((malloc)) inline void* borrow(i64 bytes) { return host->borrow(bytes); }
 
 // A local buffer too long for the stack, or of unknown length.
 template <class T> struct Heap {
+  i64 bytes;
   void* block;
-  RS_INLINE explicit Heap(i64 length) : block(allocate(larger(length, 0) * sizeof(T) + 64)) {}
-  RS_INLINE ~Heap() { host->release(block); }
+  RS_INLINE explicit Heap(i64 length) : bytes(larger(length, 0) * sizeof(T) + 64), block(borrow(bytes)) {}
+  RS_INLINE ~Heap() { host->give_back(block, bytes); }
   RS_INLINE T* aligned() const { return (T*)(((u64)block + 63) & ~63ull); }
 };
 

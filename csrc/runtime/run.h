@@ -99,6 +99,8 @@ RS_EXPORT int restride_run(const restride::i64* words, void*) {
       run.team->leader = first, run.proceed(), run.team->dismiss();
     };
     team.size = host->threads();
+    team.seats = (Seat*)__builtin_alloca_with_align(team.size * sizeof(Seat), 8 * alignof(Seat));
+    for (i64 n = 0; n < team.size; n++) team.seats[n] = {};
     host->parallel_for(team.size, join, &run);
   }
   if (run.status > 0) ((Report*)words[1])->launch = run.operand(1);

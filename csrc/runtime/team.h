@@ -1,8 +1,7 @@
 // Giving a kernel's shares to the host's threads.
 #pragma once
 #include "../cpu/host.h"
-
-extern "C" __attribute__((visibility("default"))) int sched_yield();
+#include "libc.h"
 
 namespace restride {
 
@@ -26,34 +25,69 @@ struct Job {
   }
 };
 
-// Threads that stay awake through a run of launches. The leader offers each job, and the others join it if they are in time.
-struct Team {
-  static constexpr int SPINS = 1 << 12;  // After which a waiting thread lets others have its core.
-  i64 size, leader;                      // The size is 0 until the threads have been woken.
-  bool is_led;
-  alignas(64) i64 turn;  // Odd while `job` is on offer, and -1 at the end.
+// Where one follower waits, on a cache line of its own. The leader touches it only for a job that needs this thread.
+struct alignas(64) Seat {
+  enum : int { IDLE, OFFERED, SERVING, DISMISSED };
+  int state;
+  bool is_asleep;
   Job* job;
-  alignas(64) i64 inside;
 
-  static RS_INLINE void wait(int& spins) { ++spins < SPINS ? relax() : (void)sched_yield(); }
-  RS_INLINE void lead(Job& offered) {
-    const i64 own = leader < offered.shares.count ? leader : 0;
-    job = &offered, __atomic_store_n(&turn, turn + 1, __ATOMIC_SEQ_CST);
-    offered.serve(own, own + 1, offered.shares.count);
-    __atomic_store_n(&turn, turn + 1, __ATOMIC_SEQ_CST);
-    for (int spins = 0; __atomic_load_n(&inside, __ATOMIC_SEQ_CST);) wait(spins);
+  int read() const { return __atomic_load_n(&state, __ATOMIC_ACQUIRE); }
+  void write(int next) { __atomic_store_n(&state, next, __ATOMIC_RELEASE); }
+  // The follower takes an offer, or else the leader withdraws it.
+  bool answer(int next) {
+    int offered = OFFERED;
+    return read() == OFFERED && __atomic_compare_exchange_n(&state, &offered, next, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   }
-  RS_INLINE void follow(i64 own) {
-    int spins = 0;
-    for (i64 served = 0, now; (now = __atomic_load_n(&turn, __ATOMIC_ACQUIRE)) >= 0; wait(spins)) {
-      if (now % 2 == 0 || now == served) continue;
-      __atomic_fetch_add(&inside, 1, __ATOMIC_SEQ_CST);
-      if (__atomic_load_n(&turn, __ATOMIC_SEQ_CST) == now && own < job->shares.count) job->serve(own, own + 1, Shares::NEIGHBOURS);
-      __atomic_fetch_sub(&inside, 1, __ATOMIC_SEQ_CST);
-      served = now, spins = 0;
+  void sleep() {
+    __atomic_store_n(&is_asleep, true, __ATOMIC_SEQ_CST);
+    libc::sleep_while(state, IDLE);
+    __atomic_store_n(&is_asleep, false, __ATOMIC_RELAXED);
+  }
+};
+
+// Threads that stay at hand through a run of launches. The leader offers each job, and the others join it if they are in time.
+struct Team {
+  // A waiting thread spins, then lets others have its core, and after a millisecond or so sleeps.
+  static constexpr int SPINS = 1 << 12, YIELDS = 1 << 12;
+  Seat* seats;
+  i64 size, leader;  // The size is 0 until the threads have been woken.
+  bool is_led;
+
+  RS_INLINE void lead(Job& job) {
+    const i64 count = job.shares.count, own = leader < count ? leader : 0;
+    announce(count, Seat::OFFERED, &job);
+    job.serve(own, own + 1, count);
+    for (Seat* seat = seats; seat < seats + count; seat++) {
+      if (seat->answer(Seat::IDLE)) continue;
+      for (i64 waits = 0; seat->read() == Seat::SERVING; waits++) wait(waits);
     }
   }
-  RS_INLINE void dismiss() { __atomic_store_n(&turn, -1, __ATOMIC_RELEASE); }
+  RS_INLINE void follow(i64 own, int yields = YIELDS) {
+    Seat& seat = seats[own];
+    for (i64 waits = 0; seat.read() != Seat::DISMISSED; waits++) {
+      if (seat.answer(Seat::SERVING)) {
+        seat.job->serve(own, own + 1, Shares::NEIGHBOURS);
+        seat.write(Seat::IDLE), waits = 0;
+      } else if (waits < SPINS + yields) {
+        wait(waits);
+      } else {
+        seat.sleep(), waits = 0;
+      }
+    }
+  }
+  RS_INLINE void dismiss() { announce(size, Seat::DISMISSED, nullptr); }
+
+ private:
+  static RS_INLINE void wait(i64 waits) { waits < SPINS ? relax() : (void)libc::yield(); }
+  // One fence serves all the seats, so that their cache misses overlap.
+  RS_INLINE void announce(i64 count, int state, Job* job) {
+    for (i64 n = 0; n < count; n++)
+      if (n != leader) seats[n].job = job, seats[n].write(state);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    for (i64 n = 0; n < count; n++)
+      if (__atomic_load_n(&seats[n].is_asleep, __ATOMIC_RELAXED)) libc::wake(seats[n].state);
+  }
 };
 constexpr int WANTS_TEAM = -2;  // The status of a kernel that has done nothing, and is to be launched again.
 

@@ -15,12 +15,14 @@ int madvise(void*, unsigned long, int);
 
 #pragma GCC visibility push(hidden)
 #include "compare.h"
+#include "forked.h"
 #include "run.h"
+#include "scratch.h"
 
 namespace restride::torch {
 
 static void* library;
-static bool is_serial;
+static bool is_serial, is_forked;
 static int huge_page_advice;  // For madvise, or 0 if the system has none.
 static int (*get_num_threads)(unsigned*);
 static int (*parallel_for)(i64 begin, i64 end, i64 grain, void (*work)(i64, i64, void*), void* context);
@@ -29,6 +31,11 @@ inline i64 threads() {
   unsigned count = 1;
   if (!is_serial) get_num_threads(&count);
   return count;
+}
+
+inline void share_out(i64 count, void (*work)(i64, i64, void*), void* context) {
+  if (is_forked && libc::is_first_thread()) forked::parallel_for(count, work, context);
+  else parallel_for(0, count, 1, work, context);
 }
 
 // Fresh memory costs a fault for each page, so ask for huge ones.
@@ -45,11 +52,13 @@ inline void* allocate(i64 bytes) {
 constexpr Host HOST{
     Host::VERSION,
     threads,
-    [](i64 count, void (*work)(i64, i64, void*), void* context) { parallel_for(0, count, 1, work, context); },
+    share_out,
     run_task,
     allocate,
     [](void* block) { __builtin_free(block); },
     [](const char* name) { return dlsym(library, name); },
+    Scratch::borrow,
+    Scratch::give_back,
 };
 
 }  // namespace restride::torch
@@ -65,6 +74,11 @@ RS_EXPORT const restride::Host* restride_torch_host(void* handle, int advice) {
 }
 
 RS_EXPORT void restride_set_serial(bool is_serial) { restride::torch::is_serial = is_serial; }
+
+RS_EXPORT void restride_note_fork(const char* allowed_cores) {
+  restride::torch::is_forked = true;
+  restride::forked::start_afresh(allowed_cores);
+}
 
 // A built-in function, which starts in a fraction of the time that ctypes takes. It calls the function whose address is
 // `self` on an array of the integer `arguments`, and returns its status.

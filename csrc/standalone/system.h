@@ -9,6 +9,7 @@
 #endif
 
 #include "../runtime/run.h"
+#include "../runtime/scratch.h"
 
 // libgomp's, called by name so that any compiler will do.
 extern "C" {
@@ -70,4 +71,6 @@ extern "C" const restride::Host restride_system_host{
     [](restride::i64 bytes) { return malloc(bytes); },
     free,
     restride::standalone::find_math,
+    restride::Scratch::borrow,
+    restride::Scratch::give_back,
 };

@@ -144,10 +144,10 @@ def test_eight_processes_share_a_cache(monkeypatch):
     assert not list(default_folder().glob("*.partial"))
 
 
-def test_a_forked_child_stays_out_of_the_thread_pool():
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
     def worker():
         assert marks_every_element(function)
-        assert call(*cpu.load([kernel("return restride::host->threads() == 1;")], GENERIC)) == 1
+        assert call(*cpu.load([kernel("return restride::host->threads() == 1;")], GENERIC)) == (usable_cores() == 1)
         assert host._started_by_fork() == has_flags
 
     has_flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6] != "0"  # Some sandboxes give none.

@@ -13,12 +13,13 @@ import torch
 from torch_backend._emit.source import Source
 from torch_backend._runtime.build import build, cpu_recipe
 from torch_backend._runtime.library import Function, open_library
-from torch_backend._target import cpu_target, usable_cores
+from torch_backend._target import allowed_cores, cpu_target, usable_cores
 from torch_backend.errors import BuildError
 
 SOURCE = Source("restride_runtime", '#include "runtime/torch.h"\n')
 _METH_FASTCALL = 0x80
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_MASK_CORES = 1024  # In an affinity mask, as in `csrc/runtime/forked.h`.
 
 
 class _MethodDef(ctypes.Structure):
@@ -40,6 +41,12 @@ class Runtime:
         self._host = start(_address(self.library, "restride_torch_host"))(torch_library, advice)
         self.run = self.function(self.library, "restride_run")
         self.compare = self.function(self.library, "restride_compare")
+        if _forked:
+            self.note_fork()
+
+    def note_fork(self) -> None:
+        mask = sum(1 << core for core in allowed_cores() if core < _MASK_CORES)
+        self.library.restride_note_fork(mask.to_bytes(_MASK_CORES // 8, "little"))
 
     def function(self, library: ctypes.CDLL, name: str) -> Function:
         """A function of an array of words, as one of as many ints. Its `__self__` is its address."""
@@ -71,7 +78,7 @@ def is_loaded() -> bool:
 def choose_threads() -> None:
     """Kernels use all of torch's pool, or none. It wakes as a whole, so threads left idle would spin away a quota."""
     if _loaded:
-        _loaded[0].library.restride_set_serial(_forked or usable_cores() == 1)
+        _loaded[0].library.restride_set_serial(usable_cores() == 1)
 
 
 def _address(library: ctypes.CDLL, name: str) -> int:
@@ -89,12 +96,12 @@ def _started_by_fork() -> bool:
         return False
 
 
-def _leave_thread_pool() -> None:
-    """A forked child inherits OpenMP's pool without its threads, and would wait for them for ever."""
+def _note_fork() -> None:
     global _forked
     _forked = True
-    choose_threads()
+    if _loaded:
+        _loaded[0].note_fork()
 
 
 _forked = _started_by_fork()
-os.register_at_fork(after_in_child=_leave_thread_pool)
+os.register_at_fork(after_in_child=_note_fork)
