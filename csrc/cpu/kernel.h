@@ -2,6 +2,8 @@
 #pragma once
 
 #pragma GCC visibility push(hidden)
+#include "add_rows.h"
+#include "bucket.h"
 #include "host.h"
 #include "interleave.h"
 #include "math.h"

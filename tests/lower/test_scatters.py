@@ -123,3 +123,28 @@ def test_deterministic_mode_forbids_atomics(target, fused, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert ("scatter" in record.tactics) == fused
+
+
+@pytest.mark.parametrize(
+    "width, dtype", [(1, torch.float32), (5, torch.float64), (40, torch.bfloat16), (150, torch.float32)]
+)
+def test_bags_of_unequal_lengths_scatter_nothing(width, dtype, only_on_the_cpu):
+    def fn(table, ids, offsets, others, factors):
+        ids = ids.t().flatten()
+        weighted = F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=factors)
+        return weighted + F.embedding_bag(ids, table, others[:-1], mode="sum"), F.embedding_bag(
+            ids, table, others, mode="mean", include_last_offset=True
+        )
+
+    table, factors = torch.randint(-1, 2, (9, width)).to(dtype), torch.randint(2, (300,)).to(dtype)
+    offsets, others = torch.tensor([0, 0, 7, 290, 300]), torch.tensor([0, 128, 129, 129, 200, 300])
+    assert "scatter" not in agrees_with_eager(fn, table, torch.randint(9, (20, 15)), offsets, others, factors).tactics
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_matrix_of_indices_is_one_kernel(dynamic, only_on_the_cpu):
+    calls = [
+        (torch.randint(9, (7, n)), torch.randn(9, d)) for n, d in [(21, 100), (300, 133), (2, 3)][: 1 + 2 * dynamic]
+    ]
+    record = agrees_on_calls(lambda ids, table: F.embedding_bag(ids, table).relu(), calls, dynamic=dynamic)
+    assert ["registers" in code.schedule.reason for code in record.kernels] == [True]

@@ -209,6 +209,11 @@ class Rotated(OfStoredRow):
     """The row after a Hadamard transform of each block of it. `op` is the length of a block."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Bucketed(OfStoredRow):
+    """A counting sort by a `value` in [0, op]: where each key's indices start, and then the sorted indices."""
+
+
 def const(value: float, dtype: torch.dtype) -> Const:
     """A Python number, rounded or wrapped to `dtype`."""
     if dtype == torch.bool:

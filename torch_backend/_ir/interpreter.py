@@ -13,7 +13,20 @@ import numpy as np
 import torch
 
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Const, Iota, Load, Order, Reduce, Rotated, identity
+from torch_backend._ir.expr import (
+    Apply,
+    Bucketed,
+    Buffer,
+    Cases,
+    Check,
+    Const,
+    Iota,
+    Load,
+    Order,
+    Reduce,
+    Rotated,
+    identity,
+)
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import (
     Allocate,
@@ -134,6 +147,13 @@ class _Scope:
                 order = np.broadcast_to(inner[x.value], inner.shape).argsort(0, kind="stable")
                 places = np.broadcast_to(self[x.upto], self.shape)[None].clip(0, len(order) - 1)
                 return np.take_along_axis(order, places, 0)[0].astype(self[identity("add", x.dtype)].dtype)
+            case Bucketed():
+                inner, first = self.over(x.over), int(x.op) + 1
+                keys = np.broadcast_to(inner[x.value], inner.shape)
+                starts = np.stack([first + (keys < key).sum(0) for key in range(first)])
+                row = np.concatenate([starts, keys.argsort(0, kind="stable")]).astype(keys.dtype)
+                places = np.broadcast_to(self[x.upto], self.shape)[None].clip(0, len(row) - 1)
+                return np.take_along_axis(row, places, 0)[0]
             case Rotated():
                 inner = self.over(x.over)
                 rows = torch.from_numpy(np.array(np.broadcast_to(inner[x.value], inner.shape))).movedim(0, -1)

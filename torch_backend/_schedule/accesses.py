@@ -7,7 +7,7 @@ import torch
 
 from torch_backend._ir.expr import MATH, Apply, Cases, Check, Load
 from torch_backend._ir.kernel import Store
-from torch_backend._symbolic.index import Axis, Div, Extent, Ix, Lookup, Pick, grouped, hint, product, total
+from torch_backend._symbolic.index import Axis, Div, Extent, Ix, Lookup, Pick, bounds, grouped, hint, product, total
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import Node, axes_of, find, walk
 
@@ -40,6 +40,17 @@ def footprint(access: Access) -> int:
 def bytes_moved(stores: Sequence[Store]) -> Extent:
     spread = {access.buffer: axes_of(access.index) for access in accesses(stores) if access.buffer.length is None}
     return total(product(axis.extent for axis in axes) * buffer.dtype.itemsize for buffer, axes in spread.items())
+
+
+def bytes_touched(stores: Sequence[Store]) -> Extent:
+    """As `bytes_moved`, but lookups that come back to an element count it once."""
+
+    def elements(index: Ix) -> Extent:
+        visits, last = product(axis.extent for axis in axes_of(index)), bounds(index)[1]
+        return last + 1 if last is not None and find(Lookup, index) and 0 <= hint(last) < hint(visits) else visits
+
+    indices = {access.buffer: access.index for access in accesses(stores) if access.buffer.length is None}
+    return total(elements(index) * buffer.dtype.itemsize for buffer, index in indices.items())
 
 
 def large(items: Sequence[Access]) -> list[Access]:

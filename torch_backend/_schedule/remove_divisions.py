@@ -44,7 +44,7 @@ def _next_split(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[Axis, Axis,
 def _period(div: Div, axis: Axis) -> Extent | None:
     """The steps of `axis` that move the dividend by a whole number of divisors."""
     stride = stride_along(div.dividend, axis)
-    if stride is None or stride == 0:
+    if stride is None or stride == 0 or div.reads:  # With an offset from memory, the division would stay.
         return None
     if isinstance(stride, int) and isinstance(div.divisor, int):
         return div.divisor // math.gcd(stride, div.divisor)

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch_backend._ir.expr import Buffer, Load, OfStoredRow, Reduce, Rotated
 from torch_backend._ir.kernel import Kernel, Stage, Store
-from torch_backend._symbolic.index import Axis, stride_along
+from torch_backend._schedule.primitives.shorten import ragged_length
+from torch_backend._symbolic.index import Axis, Ix, stride_along
 from torch_backend._symbolic.node import axes_of, find, replace, substitute
 
 
@@ -24,7 +25,7 @@ def staged(kernel: Kernel) -> Kernel:
         return kernel
     levels: dict[Reduce, int] = {}
     results: dict[Reduce, Load] = {}
-    passes: dict[tuple[int, tuple[Axis, ...], bool], list[Store]] = {}
+    passes: dict[tuple[int, tuple[Axis, ...], bool, Ix | None], list[Store]] = {}
     rows: dict[tuple[Any, ...], Buffer] = {}  # A row is computed once, however many of its elements are read.
     for number, reduction in enumerate(reductions):  # Inner ones come first.
         level = levels[reduction] = max((levels[inner] + 2 for inner in find(Reduce, *reduction.children)), default=0)
@@ -36,20 +37,21 @@ def staged(kernel: Kernel) -> Kernel:
                 isinstance(reduction, Rotated) and isinstance(value, Load) and stride_along(value.index, axis) == 1
             ):
                 copy = Store(Buffer(f"keys{number}", value.dtype, axis.extent), axis, value, None)
-                passes.setdefault((level, reduction.over, False), []).append(copy)
+                passes.setdefault((level, reduction.over, False, None), []).append(copy)
                 value = copy.place
             buffer, place = (
                 Buffer(f"order{number}", value.dtype, reduction.count),
                 Axis(f"place{number}", 0, reduction.count),
             )
             result = type(reduction)(reduction.op, reduction.over, value, place, reduction.count)
-            passes[level + 1, (place,), False] = [Store(buffer, place, result, None)]
+            passes[level + 1, (place,), False, None] = [Store(buffer, place, result, None)]
             if isinstance(reduction, Rotated):
                 rows[same] = buffer
         else:
             buffer = Buffer(f"total{number}", reduction.dtype, axis.extent if is_scan else 1)
             store = Store(buffer, axis if is_scan else 0, value, reduction.op)
-            passes.setdefault((level, reduction.over, is_scan), []).append(store)
+            length = ragged_length(reduction.op, value, axis)
+            passes.setdefault((level, reduction.over, is_scan, length), []).append(store)
         results[reduction] = Load(buffer, replace(reduction.upto or 0, results))
     stages = [Stage(key[1], tuple(passes[key])) for key in sorted(passes, key=lambda key: key[0])]
 

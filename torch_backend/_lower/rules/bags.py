@@ -1,4 +1,4 @@
-"""`embedding_bag`, as a scatter of the looked-up rows into their bags."""
+"""`embedding_bag`: on a CPU a reduction over each bag's rows, and on a GPU a scatter of the rows into their bags."""
 
 import math
 from collections.abc import Callable
@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Check, Expr, Failure, cases, iota, where
-from torch_backend._ir.view import Indices, View, computed, reduction, scan
+from torch_backend._ir.expr import Check, Expr, Failure, Iota, cases, identity, iota, where
+from torch_backend._ir.view import Computed, Indices, Inlined, View, computed, in_memory, reduction, scan
 from torch_backend._lower.formulas.elementwise import as_type, greatest, is_nan, least, opmath, require_floats
 from torch_backend._lower.formulas.places import Datum, accumulated, filled, loaded
 from torch_backend._lower.formulas.positions import position_type
 from torch_backend._lower.table import Spec, aten, lowers
-from torch_backend._symbolic.index import Extent, Ix, Lookup
+from torch_backend._symbolic.index import Axis, Extent, Ix, Lookup, stride_along
 from torch_backend._symbolic.ranges import maximum, minimum, nonnegative
+from torch_backend._target import CpuTarget
 from torch_backend.errors import Rejected
 
 _SUM, _MEAN, _MAX = range(3)
@@ -23,14 +24,45 @@ _BAD_OFFSET = Failure(
 )
 
 
+def _equal_length(offsets: View, count: Extent) -> Extent | None:
+    """Of all bags, if the offsets are a range that says so, as they are for a matrix of indices."""
+    (bag,) = offsets.own_indices
+    if not (isinstance(offsets, Computed) and isinstance(offsets.element, Iota) and isinstance(bag, Axis)):
+        return None
+    step = stride_along(offsets.element.index, bag)
+    return step if step is not None and (offsets.element.index, count) == (step * bag, step * offsets.numel) else None
+
+
+def _checked_offset(offsets: View, k: Ix, count: Extent) -> Expr:
+    value, before = (offsets[(n,)].to(torch.int64) for n in (k, maximum(k - 1, 0)))
+    is_rising = cases(-k, value.eq(0), before <= value)
+    return Check(is_rising & (value >= 0) & (value <= iota(count)), value, _BAD_OFFSET, (value,))
+
+
+def _over_bag(op: str, bag: Ix, term: Callable[[Ix], Expr], offsets: View, count: Extent, ends: Extent) -> Expr:
+    """`term` combined over the positions of a bag's indices. Bags from `ends` on reach to the last index."""
+    if (length := _equal_length(offsets, count)) is not None and ends == offsets.numel - 1:
+        return reduction(op, [length], lambda k: term(bag * length + k[0]))
+    checked = computed(offsets.shape, torch.int64, lambda i: _checked_offset(offsets, i[0], count))
+    starts = offsets.derived.setdefault(("starts", count), in_memory(checked))
+    start = starts[(bag,)]
+    stop = cases(ends - 1 - bag, starts[(minimum(bag + 1, offsets.numel - 1),)], iota(count))
+
+    def within(k: Indices) -> Expr:
+        value = term(Lookup(start, count + 1, False) + k[0])
+        return cases(Lookup(stop - start, count + 1, False) - 1 - k[0], value, identity(op, value.dtype))
+
+    return reduction(op, [count], within)
+
+
 def _bag_of_each(out: Spec, offsets: View, count: Extent) -> View:
     """For each of `count` indices, the last offset that is not past it. Tables with the same offsets share this."""
     dtype = position_type(count + offsets.numel)
+    if (length := _equal_length(offsets, count)) is not None:
+        return Inlined((count,), dtype, lambda i: iota(i[0] // length, dtype))
 
     def start(i: Indices) -> list[Datum]:
-        value, before = (offsets[(k,)].to(torch.int64) for k in (i[0], maximum(i[0] - 1, 0)))
-        checked = Check(cases(-i[0], value.eq(0), before <= value), value, _BAD_OFFSET, (value,))
-        return [Datum(checked, count + 1, _BAD_OFFSET)]
+        return [Datum(_checked_offset(offsets, i[0], count), count + 1, _BAD_OFFSET)]
 
     starts = accumulated(out, filled((count + 1,), dtype, 0), filled(offsets.shape, dtype, 1), start)
     bags = computed((count,), dtype, lambda i: scan("add", count, i[0], lambda k: starts[(k,)]) - 1)
@@ -59,11 +91,13 @@ def embedding_bag(
     require_floats(out)
     _require_plain(indices, bags, *weight.shape)
     owners, end = _bag_of_each(out, offsets, count), iota(count)
-    rows = loaded(
-        Spec((count, width), dtype, out.device, out.target),
-        weight,
-        lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]),
-    )
+    # Where the last offset is short of the end, eager's fast kernel drops the rest. Its other one does not.
+    is_fast = out.device.type == "cpu" and out.dtype != torch.float64 and padding < 0 and mode != _MAX
+    drops = include_last_offset and is_fast
+    spec = Spec((count, width), dtype, out.device, out.target)
+    looked_up = loaded(spec, weight, lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]))
+    assert isinstance(looked_up, Computed)
+    rows = Inlined(spec.shape, dtype, looked_up.at)  # Fusion would take each bag to read them all, and store them.
 
     def bag(k: Ix) -> Lookup:
         owner = owners[(k,)]
@@ -72,11 +106,16 @@ def embedding_bag(
     def per_bag(op: str, start: float, term: Callable[[Indices], Expr], *columns: Extent) -> View:
         """Padding gives `start`, which is the op's identity."""
         kind = term((0,) * (1 + len(columns))).dtype
-        terms = computed(
-            (count, *columns),
-            kind,
-            lambda i: term(i) if padding < 0 else where(indices[i[:1]].eq(padding), start, term(i)),
-        )
+
+        def at(i: Indices) -> Expr:
+            return term(i) if padding < 0 else where(indices[i[:1]].eq(padding), start, term(i))
+
+        def reduced(i: Indices) -> Expr:
+            return _over_bag(op, i[0], lambda k: at((k, *i[1:])), offsets, count, bags if drops else bags - 1)
+
+        if isinstance(out.target, CpuTarget):
+            return computed((bags, *columns), kind, reduced)
+        terms = computed((count, *columns), kind, at)
         return accumulated(out, filled((bags, *columns), kind, start), terms, lambda i: (bag(i[0]), *i[1:]), op)
 
     def length(i: Indices) -> Expr:
@@ -85,9 +124,8 @@ def embedding_bag(
 
     def term(i: Indices) -> Expr:
         value = rows[i] * factors[i[:1]].to(dtype) if factors else rows[i]
-        # Where the last offset is short of the end, eager's fast kernel drops the rest. Its other one does not.
-        drops = include_last_offset and out.device.type == "cpu" and out.dtype != torch.float64 and padding < 0
-        return where(owners[i[:1]].to(torch.int64) < iota(bags), value, 0) if drops else value
+        is_scattered = drops and not isinstance(out.target, CpuTarget)
+        return where(owners[i[:1]].to(torch.int64) < iota(bags), value, 0) if is_scattered else value
 
     sizes = computed((bags,), torch.int64, length) if padding < 0 else per_bag("add", 0, lambda i: iota(1))
     if mode == _MAX:  # Only a bag's first row can make it NaN, and the first of equal rows gets the gradient.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_backend._choices import chosen
-from torch_backend._ir.expr import Cases, Load, OfStoredRow, Order
+from torch_backend._ir.expr import Bucketed, Cases, Load, OfStoredRow, Order
 from torch_backend._ir.kernel import Kernel, Stage
 from torch_backend._ir.loops import (
     Block,
@@ -36,9 +36,10 @@ from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.order_axes import by_stride
 from torch_backend._schedule.primitives.accumulate import accumulate, in_float64
 from torch_backend._schedule.primitives.restructure import distribute, reorder, sink, split, unroll
-from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
+from torch_backend._schedule.primitives.shorten import ragged_lengths, shorten
+from torch_backend._symbolic.index import Axis, Ix, Lookup, hint, stride_along
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import find, substitute
+from torch_backend._symbolic.node import axes_of, find, substitute
 from torch_backend._target import CpuTarget
 
 
@@ -58,6 +59,8 @@ def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
 
     def scheduled(number: int, nest: Statement) -> Statement:
         stage = kernel.stages[number]
+        for axis in _lengths(stage):
+            nest = shorten(nest, axis)
         if across:
             return _across(nest, stage, across, target)
         return _along(nest, stage, _next_rows(kernel, stage, numbers.rows, target) if number == 1 else [], target)
@@ -66,6 +69,10 @@ def reduce(kernel: Kernel, target: CpuTarget) -> Plan:
         "rows are short or strided, so vectors run across" if across else "rows are contiguous, so vectors run along"
     )
     return Plan("reduce", f"{reason} them", numbers, _each_stage(nest, scheduled), outer)
+
+
+def _lengths(stage: Stage) -> dict[Axis, Ix]:
+    return {} if stage.scans else ragged_lengths(stage.stores, stage.inner)
 
 
 def _each_stage(nest: Any, change: Callable[[int, Statement], Statement]) -> Statement:
@@ -94,7 +101,9 @@ def _of_stored_row(nest: Statement, stage: Stage) -> Statement:
     if isinstance(row, Order):
         call = Microkernel("RS_SORT", (), (f"Ties::{row.op}", *places, row.count, axis.extent), meaning)
     else:
-        call = Microkernel("rotate", (row.op,), (*places, row.count), meaning)
+        call = Microkernel(
+            "bucket" if isinstance(row, Bucketed) else "rotate", (row.op,), (*places, row.count), meaning
+        )
     return nested([loop for loop in loops if loop.axis not in stage.inner], call)
 
 
@@ -153,14 +162,16 @@ def _across_axis(kernel: Kernel) -> Axis | None:
     """The outer axis for vectors, if that suits the largest input better than any inner one."""
     first = kernel.stages[0]
     inputs = [access for access in accesses(first.stores) if access.buffer.length is None]
-    if not kernel.outer or not inputs or find(OfStoredRow, kernel):
+    ragged = axes_of(*(length for stage in kernel.stages for length in _lengths(stage).values()))
+    candidates = [axis for axis in kernel.outer if axis not in ragged]  # All lanes must have one length.
+    if not candidates or not inputs or find(OfStoredRow, kernel):
         return None
     index = max(inputs, key=footprint).index
 
     def waste(axis: Axis) -> float:
         return (pace(index, axis) or SHORT) * max(1, 2 * SHORT / max(hint(axis.extent), 1))
 
-    best = min(reversed(kernel.outer), key=waste)
+    best = min(reversed(candidates), key=waste)
     serial = not first.inner or (first.scans and not _scans_in_vectors(first))
     along = 2 * SHORT if serial else waste(first.inner[-1]) * (1 + 2 * SHORT / max(points(first.inner), 1))
     return best if waste(best) < along else None

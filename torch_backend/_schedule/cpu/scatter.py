@@ -5,21 +5,23 @@ for e: for d in 0..64: out[target[e], d] += x[source[e], d]
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch_backend._ir.expr import Check, Load
+from torch_backend._ir.expr import Load
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import For, Statement, band, loops_in, stores_in
-from torch_backend._schedule.accesses import SHORT, footprint, pace, repeating, scattered_by, unconditional
+from torch_backend._ir.loops import Statement, band, loops_in, stores_in
+from torch_backend._schedule.accesses import SHORT, footprint, pace, repeating, scattered_by
+from torch_backend._schedule.cpu.lookups import ahead, upcoming_rows
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.rows import vectorize_rows
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import prefetch
 from torch_backend._schedule.primitives.restructure import reorder, split
-from torch_backend._symbolic.index import Axis, Lookup, grouped, hint, stride_along
+from torch_backend._schedule.primitives.shorten import ragged_lengths, shorten
+from torch_backend._symbolic.index import Axis, grouped, hint, stride_along
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import axes_of, find, rewrite, substitute
-from torch_backend._symbolic.ranges import ceil_div, minimum
+from torch_backend._symbolic.node import axes_of, find
+from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 
@@ -37,7 +39,8 @@ def scatter(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
     serial, strides = sorted(repeating(axes, [store]), key=str), grouped(store.index)
     own = {axis: hint(strides[axis,]) for axis in axes if axis not in serial}
     chosen = min((hint(strides.get((lookup,), 0)) for lookup in scattered_by([store])), default=0)
-    across = _vector_axis(axes, store)
+    lengths = ragged_lengths([store], serial)
+    across = _vector_axis([axis for axis in axes if axis not in axes_of(*lengths.values())], store)
     batches = sorted((axis for axis in own if own[axis] > chosen and axis is not across), key=lambda axis: -own[axis])
     columns = sorted((axis for axis in own if axis not in batches), key=lambda axis: -own[axis])
 
@@ -48,8 +51,11 @@ def scatter(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
     nest = reorder(nest, [*batches, *(axis for axis in (*serial, *columns) if axis is not across), across])
     nest, pieces = split(nest, columns[0], piece) if piece else (nest, [])
     nest = reorder(nest, [*batches, *pieces, *(axis for axis in (*serial, *columns) if axis is not across), across])
+    for axis in lengths:
+        nest = shorten(nest, axis)
     if serial and own.get(across) == 1:
-        nest = prefetch(nest, serial[-1], _upcoming_rows(store, serial[-1], loops_in(nest), columns), level=1)
+        inner = [loop for loop in loops_in(nest) if loop.axis in columns]
+        nest = prefetch(nest, serial[-1], upcoming_rows(stores_in(nest), ahead(serial[-1]), inner), level=1)
     reason = "each thread accumulates into elements of its own"
     return Plan("scatter", reason, Scattering(across, piece), vectorize_rows(nest, target, across), batches + pieces)
 
@@ -65,24 +71,3 @@ def _vector_axis(axes: Sequence[Axis], store: Store) -> Axis:
         return min(pace(index, axis) or SHORT, 2 * SHORT) / min(hint(axis.extent) or 1, TUNING.long_scattered_row)
 
     return min(reversed(axes), key=waste)
-
-
-def _upcoming_rows(store: Store, axis: Axis, loops: Sequence[For], columns: Sequence[Axis]) -> list[Load]:
-    """The first lines of the rows that a later lookup chooses. A prefetch needs no check, as it may go anywhere."""
-
-    def unchecked(node: Any) -> Any:
-        return node.value if isinstance(node, Check) else None
-
-    inner = [loop for loop in loops if loop.axis in columns]
-    later = {loop.axis: loop.start for loop in inner} | {axis: minimum(axis + TUNING.lookups_ahead, axis.stop - 1)}
-    lines = []
-    for row in (x for x in unconditional([store]) if isinstance(x, Load | Store)):
-        lookups = find(Lookup, row.index)
-        if not lookups or find(Lookup, *(x.value for x in lookups)) or not axes_of(*lookups).isdisjoint(columns):
-            continue
-        size, first = row.buffer.dtype.itemsize, substitute(rewrite(row.index, unchecked, again=True), later)
-        length = max((pace(row.index, loop.axis) * hint(loop.longest) for loop in inner), default=0)
-        if pace(row.index, inner[-1].axis) == 1 and length * size >= LINE_BYTES:
-            offsets = range(0, int(length), LINE_BYTES // size)[: TUNING.short_run_lines]
-            lines += [Load(row.buffer, first + offset) for offset in offsets]
-    return lines

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Apply, Buffer, Check, Expr, Load, Order, apply, identity
+from torch_backend._ir.expr import Apply, Buffer, Check, Expr, Load, Order, apply, const, identity
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import (
     Allocate,
@@ -113,6 +113,7 @@ class _Selection:
                 case For(kind=Kind.VECTOR):
                     return (self._packed if statement.lanes > self.lanes else self._vector_loop)(statement, values)
                 case For(axis, start, stop, longest, _, lanes, body):
+                    start, stop = values.scalar(start), values.scalar(stop)
                     return For(axis, start, stop, longest, _loop_kind(statement), lanes, self.statement(body, values))
                 case Allocate(space=Space.REGISTERS):
                     return (self._tile if values.loop else self._accumulator)(statement, values)
@@ -141,13 +142,16 @@ class _Selection:
         fixed = [x for x in movable if x.axes.isdisjoint(moving) and x not in running]
         with values.sharing(fixed) as first:
             hoisted = (*first, *(values.value(x) if isinstance(x, Expr) else values.scalar(x) for x in fixed))
+        for check in (x for x in fixed if isinstance(x, Check)):  # It has held, so the loop need not test it again.
+            values.known[check.ok] = values.value(const(True, torch.bool))
         lengths = [each.length for each in (loop, *inner) if axes_of(each.length, each.start).isdisjoint(moving)]
         macro, aligned = "RS_VECTORS", []
         if not inner and self._needs_aligning(loop, store := _store_groups(stores, loop.axis)[0][0]):
             macro, aligned = "RS_ALIGNED_VECTORS", [values.pointer(store.buffer, _first_index(loop, store))]
+        ends, unproven = (tuple(map(values.scalar, each)) for each in ((loop.start, loop.stop), _unproven(lengths)))
         values.enter(loop)
         body = self.statement(loop.body, values)
-        return VectorLoop(macro, None, loop.axis, (loop.start, loop.stop, *aligned), _unproven(lengths), hoisted, body)
+        return VectorLoop(macro, None, loop.axis, (*ends, *aligned), unproven, hoisted, body)
 
     def _packed(self, loop: For, values: VectorValues) -> Statement:
         (store,) = stores_in(loop)
@@ -299,7 +303,7 @@ def _routine_call(microkernel: Microkernel, values: VectorValues) -> FunctionCal
     def operand(x: Any) -> Any:
         if isinstance(x, Record):
             return Aggregate(x.type, tuple(map(operand, x.fields)))
-        return values.pointer(x.buffer, x.index) if isinstance(x, Load) else x
+        return values.pointer(x.buffer, x.index) if isinstance(x, Load) else values.scalar(x)
 
     return inline(Template(microkernel.routine, microkernel.parameters), *map(operand, microkernel.operands))
 

@@ -8,14 +8,14 @@ from torch_backend._ir.expr import Buffer
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import Kind, Statement, loops_in, stores_in
 from torch_backend._ir.products import products_in
-from torch_backend._schedule.accesses import bytes_moved, large
+from torch_backend._schedule.accesses import bytes_touched, large
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._symbolic.index import hint, stride_along
 from torch_backend._target import CpuTarget
 
 
 def outgrows_caches(stores: Sequence[Store], target: CpuTarget) -> bool:
-    return hint(bytes_moved(stores)) >= _cached_bytes(target)
+    return hint(bytes_touched(stores)) >= _cached_bytes(target)
 
 
 def _cached_bytes(target: CpuTarget) -> int:
@@ -44,7 +44,7 @@ def stream(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
     streamed = frozenset(outputs - read - _in_part_lines(variant.nest))
     if not streamed or products_in(kernel) or not outgrows_caches(kernel.stores, target):
         yield variant
-    elif isinstance(excess := bytes_moved(kernel.stores) - _cached_bytes(target), int):
+    elif isinstance(excess := bytes_touched(kernel.stores) - _cached_bytes(target), int):
         yield replace(variant, streamed=streamed)
     else:
         yield from (replace(variant, streamed=streamed, requires=(excess,)), variant)
