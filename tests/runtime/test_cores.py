@@ -105,3 +105,25 @@ def test_a_pinned_process_has_one_core():
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with ninja.unbound():
         assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "1\n"
+
+
+@pytest.mark.parametrize(
+    "sharers, quota, kilobytes",
+    [
+        (("0", "0", "0-63"), 64, (32, 1024, 32 << 10)),
+        (("0,32", "0,32", "0-3,32-35"), 64, (16, 512, 256 << 10)),  # SMT, and eight last caches.
+        (("0", "0-3", "0-63"), 64, (32, 256, 32 << 10)),  # A cluster.
+        (("0,64", "0,64", "0-127"), 64, (32, 1024, 32 << 10)),  # The siblings are not this process's.
+        (("0,32", "0,32", "0-63"), 1, (32, 1024, 16 << 10)),
+        (("", "rubbish", "0-63"), 64, (32, 1024, 32 << 10)),
+    ],
+)
+def test_caches_are_divided_among_their_cores(sharers, quota, kilobytes, container, monkeypatch, tmp_path):
+    files = {"cpu.max": f"{quota} 1"}
+    for level, (size, cores) in enumerate(zip(("32K", "1024K", "32768K"), sharers), 1):
+        fields = {"type": "Unified", "level": level, "size": size, "shared_cpu_list": cores}
+        files |= {f"cpu0/cache/index{level}/{name}": text for name, text in fields.items()}
+    container("0::/", files)
+    monkeypatch.setattr(_target, "_PROCESSORS", tmp_path)
+    target = cpu_target.__wrapped__("generic")
+    assert (target.l1_bytes >> 10, target.l2_bytes >> 10, target.last_cache_bytes >> 10) == kilobytes

@@ -14,11 +14,15 @@ from typing import Any
 
 import torch
 
+from torch_backend._graph.deep_products import share_deep_products
 from torch_backend._graph.thresholds import FUSION
+from torch_backend._graph.wide_scatters import share_scatter
 from torch_backend._ir.expr import Buffer, Expr, Load, Reduce, cases, identity
 from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
+from torch_backend._ir.products import products_in
 from torch_backend._schedule.accesses import footprint, pace, unconditional
+from torch_backend._schedule.primitives.shorten import ragged_length
 from torch_backend._schedule.remove_divisions import split
 from torch_backend._schedule.row_passes import row_axes
 from torch_backend._symbolic.index import Axis, Extent, hint, product
@@ -37,7 +41,13 @@ def split_long_reductions(graph: FusedGraph) -> FusedGraph:
             memory[buffer] = Memory(buffer, (length,), (1,), step.device)
             return buffer
 
-        kernels = share_long_reductions(step.kernel, step.target, allocate)
+        kernel, target, first = step.kernel, step.target, step.kernel.stores[0]
+        if isinstance(target, CpuTarget) and products_in(kernel):
+            kernels = share_deep_products(kernel, target, allocate)
+        elif isinstance(target, CpuTarget) and first.accumulates and not find(Reduce, kernel):
+            kernels = share_scatter(kernel, memory[first.buffer], target, allocate)
+        else:
+            kernels = share_long_reductions(kernel, target, allocate)
         return [
             FusedKernel(k, step.device, step.target, step.views, step.stored if k is kernels[-1] else {})
             for k in kernels
@@ -50,7 +60,7 @@ def split_long_reductions(graph: FusedGraph) -> FusedGraph:
 def share_long_reductions(
     kernel: Kernel, target: Target, allocate: Callable[[Extent, torch.dtype], Buffer]
 ) -> list[Kernel]:
-    if not find(Reduce, kernel):
+    if not find(Reduce, kernel) or any(map(_is_ragged, find(Reduce, kernel))):
         return [kernel]
     fine = split(kernel)
     reductions = find(Reduce, fine)
@@ -97,6 +107,11 @@ def share_long_reductions(
     twins.sort(key=lambda axis: sum(pace(store.index, axis) for store in rest))
     rest = with_row_values(rest, twins[:1], once)
     return [*kernels, pointwise_kernel(fine.outer, rest)] if rest else kernels
+
+
+def _is_ragged(reduction: Reduce) -> bool:
+    """Its axis only bounds a length that is read from memory."""
+    return type(reduction) is Reduce and ragged_length(reduction.op, reduction.value, reduction.over[-1]) is not None
 
 
 def _short_run(reductions: Sequence[Reduce], longest: Reduce, row: Sequence[Axis]) -> list[Axis]:

@@ -37,6 +37,16 @@ class FusionTuning:
     columns_a_task: int = 512  # Of a reduction across rows.
     parts_a_worker: int = 8  # Of a long reduction, for each core or multiprocessor, so that they finish together.
     least_part_steps: int = 4  # Along an axis for each part, from which it is the axis that is divided.
+    few_cores: int = 2  # Up to which a scatter's columns and a product's outputs are enough to share.
+    least_scattered_part: int = 1 << 13  # Elements of a scatter's updates, below which a part is not worth a task.
+    most_copied_share: float = 0.25  # Of those elements, that all the copies of its result may have.
+    least_sorted_chunk: int = (
+        1 << 13
+    )  # Entries of a scatter that one task sorts, so that each bucket gets a run of them.
+    product_block: int = 64  # Outputs along a side of a block that reads its operands few enough times.
+    least_product_depth: int = 256  # Terms in a part of a product's sum, so that adding up the parts costs little.
+    least_product_part: int = 1 << 19  # Multiply-adds of a block, below which a part is not worth a task.
+    products_a_load: int = 16  # Multiply-adds that take as long as an operand's element takes to arrive.
 
 
 FUSION = FusionTuning()
