@@ -16,6 +16,7 @@ import torch  # noqa: E402
 from benchmarks import (  # noqa: E402
     accuracy,
     common,
+    cores,
     generate,
     int8,
     kernels,
@@ -31,7 +32,7 @@ from benchmarks import (  # noqa: E402
 from torch_backend._runtime import ninja  # noqa: E402
 from torch_backend._target import usable_cores  # noqa: E402
 
-MODULES = runtimes, int8, tokens, accuracy, kernels, sweep, startup, restart, saved, models, training, generate
+MODULES = runtimes, int8, tokens, accuracy, kernels, sweep, cores, startup, restart, saved, models, training, generate
 BENCHMARKS = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 HEADLINES = {
     "runtimes": "runtimes",
@@ -56,6 +57,7 @@ HEADLINES = {
 }
 LONG = {
     "sweep": "sweep",
+    "cores": "cores",
     "kernels-tuned": "kernels --tuned --no-inductor",
     "runtimes-tuned": "runtimes --tuned --no-inductor",
     "models-dynamic": "models --dynamic",
