@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 
+from torch_backend._ir.expr import Buffer
+from torch_backend._symbolic.node import find
+
 
 def edges(nodes, count):
     return torch.randint(nodes, (count,)), torch.randint(nodes, (count,))
@@ -148,3 +151,15 @@ def test_a_matrix_of_indices_is_one_kernel(dynamic, only_on_the_cpu):
     ]
     record = agrees_on_calls(lambda ids, table: F.embedding_bag(ids, table).relu(), calls, dynamic=dynamic)
     assert ["registers" in code.schedule.reason for code in record.kernels] == [True]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_threads_accumulate_few_rows_apart(dynamic, describe_cpu, only_on_the_cpu):
+    def fn(x, index, source):
+        return x.expand(5, -1).index_add(0, index, source)
+
+    describe_cpu(cores=2)
+    sizes = [(400, 72), (3, 100), (50, 7)][: 3 if dynamic else 1]
+    calls = [(torch.randn(d), torch.randint(5, (n,)), torch.randn(n, d)) for n, d in sizes]
+    record = agrees_on_calls(fn, calls, dynamic=dynamic, tolerance=0)
+    assert "rows" in [buffer.name for buffer in find(Buffer, record.kernels[-1].schedule.traced.nest)]

@@ -7,9 +7,9 @@ for e: for d in 0..64: out[target[e], d] += x[source[e], d]
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_backend._ir.expr import Load
+from torch_backend._ir.expr import Buffer, Load
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import Statement, band, loops_in, stores_in
+from torch_backend._ir.loops import Space, Statement, allocated, assign, band, block, each_loop, loops_in, nested, stores_in
 from torch_backend._schedule.accesses import SHORT, footprint, pace, repeating, scattered_by
 from torch_backend._schedule.cpu.lookups import ahead, upcoming_rows
 from torch_backend._schedule.cpu.plan import Plan
@@ -18,9 +18,9 @@ from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import prefetch
 from torch_backend._schedule.primitives.restructure import reorder, split
 from torch_backend._schedule.primitives.shorten import ragged_lengths, shorten
-from torch_backend._symbolic.index import Axis, grouped, hint, stride_along
+from torch_backend._symbolic.index import Lookup, Axis, grouped, hint, stride_along
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import axes_of, find
+from torch_backend._symbolic.node import replace, substitute, axes_of, find
 from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import LINE_BYTES, CpuTarget
 
@@ -53,11 +53,44 @@ def scatter(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
     nest = reorder(nest, [*batches, *pieces, *(axis for axis in (*serial, *columns) if axis is not across), across])
     for axis in lengths:
         nest = shorten(nest, axis)
+    reason, numbers = "each thread accumulates into elements of its own", Scattering(across, piece)
+    if pieces and columns == [across] and (row := _few_rows(store, serial, piece, target)):
+        nest = each_loop(nest, pieces[0], lambda loop: loop.around(_in_local_rows(loop.body, row, across, target)))
+        return Plan("scatter", reason, numbers, nest, batches + pieces)
     if serial and own.get(across) == 1:
-        inner = [loop for loop in loops_in(nest) if loop.axis in columns]
-        nest = prefetch(nest, serial[-1], upcoming_rows(stores_in(nest), ahead(serial[-1]), inner), level=1)
-    reason = "each thread accumulates into elements of its own"
-    return Plan("scatter", reason, Scattering(across, piece), vectorize_rows(nest, target, across), batches + pieces)
+        nest = _prefetched(nest, serial[-1], columns)
+    return Plan("scatter", reason, numbers, vectorize_rows(nest, target, across), batches + pieces)
+
+
+def _prefetched(nest: Statement, axis: Axis, columns: Sequence[Axis]) -> Statement:
+    inner = [loop for loop in loops_in(nest) if loop.axis in columns]
+    rows = upcoming_rows(stores_in(nest), ahead(axis), inner)
+    return prefetch(nest, axis, [row for row in rows if row.buffer.length is None], level=1)
+
+
+def _few_rows(store: Store, serial: Sequence[Axis], piece: int, target: CpuTarget) -> Lookup | None:
+    """The index that chooses among rows so few that each is updated often, and a thread's piece of all stays in L2."""
+    match [atoms for atoms in grouped(store.index) if not axes_of(*atoms).isdisjoint(serial)]:
+        case [(Lookup(within=int(count)) as row,)] if row.axes <= {*serial}:
+            fits = count * piece * store.buffer.dtype.itemsize <= TUNING.held_share * target.l2_bytes
+            return row if fits and points(serial) >= TUNING.least_table_reuse * count else None
+    return None
+
+
+def _in_local_rows(nest: Statement, row: Lookup, across: Axis, target: CpuTarget) -> Statement:
+    """Accumulate in a copy of the thread's columns. Side by side, threads would take each other's cache lines."""
+    (store,), loops = stores_in(nest), loops_in(nest)
+    columns, each = next(loop for loop in loops if loop.axis is across), Axis("row", 0, row.within)
+    local = Buffer("rows", store.buffer.dtype, row.within * columns.longest)
+    own = Load(local, each * columns.longest + across - columns.start)
+    shared = Load(store.buffer, replace(store.index, {row: each}))
+
+    def copy(to: Load, source: Load) -> Statement:
+        return vectorize_rows(nested([each, columns], assign([Store(to.buffer, to.index, source, None)])), target)
+
+    nest = replace(nest, {store: Store(local, substitute(own.index, {each: row}), store.value, store.combine)})
+    updates = vectorize_rows(_prefetched(nest, loops[-2].axis, [across]), target, across)
+    return allocated([local], Space.SCRATCH, block(copy(own, shared), updates, copy(shared, own)))
 
 
 def _vector_axis(axes: Sequence[Axis], store: Store) -> Axis:

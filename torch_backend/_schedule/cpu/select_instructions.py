@@ -137,7 +137,7 @@ class _Selection:
         stores, inner = stores_in(loop), loops_in(loop.body)
         moving = {loop.axis, *(each.axis for each in inner)}
         totals = [store for store in stores if store.combine and not store.accumulates]
-        running = {node for s in totals for node in {*walk([updated(s)])} - {*walk([s.value])}}
+        running = {node for s in totals for node in {*walk([updated(s)])} - {*walk(s.children)}}
         movable = (x for x in unconditional(stores) if isinstance(x, Apply | Load | Check | Lookup | Pick | Div))
         fixed = [x for x in movable if x.axes.isdisjoint(moving) and x not in running]
         with values.sharing(fixed) as first:
