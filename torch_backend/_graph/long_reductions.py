@@ -6,6 +6,8 @@ out = sum(x[r] for r in 0..n)
 A row may also be made of short runs that lie beside the next row's, as the channels of a channels-last group norm do.
 Each place in the run is then a part, so that every kernel goes straight through memory.
 
+Products and scatters are shared out here too, by `deep_products.py` and `wide_scatters.py`.
+
 The parts depend on the target and not on the threads at hand, so every run gives the same result.
 """
 

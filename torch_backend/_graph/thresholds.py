@@ -44,7 +44,7 @@ class FusionTuning:
         1 << 13
     )  # Entries of a scatter that one task sorts, so that each bucket gets a run of them.
     product_block: int = 64  # Outputs along a side of a block that reads its operands few enough times.
-    least_product_depth: int = 256  # Terms in a part of a product's sum, so that adding up the parts costs little.
+    least_product_depth: int = 512  # Terms in a part of a product's sum, so that adding up the parts costs little.
     least_product_part: int = 1 << 19  # Multiply-adds of a block, below which a part is not worth a task.
     products_a_load: int = 16  # Multiply-adds that take as long as an operand's element takes to arrive.
 

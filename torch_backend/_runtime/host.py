@@ -45,6 +45,7 @@ class Runtime:
             self.note_fork()
 
     def note_fork(self) -> None:
+        """A forked child may have OpenMP's pool without its threads, so the runtime starts its own on these cores."""
         mask = sum(1 << core for core in allowed_cores() if core < _MASK_CORES)
         self.library.restride_note_fork(mask.to_bytes(_MASK_CORES // 8, "little"))
 

@@ -59,7 +59,7 @@ def _of_weight(site: Site, small: View, large: View, weight: View, windows: list
     """Windows of the map `large` against the map `small`, summed over the batch and the pixels."""
     target, per_group, inputs = cpu_of(site, small.dtype), weight.shape[0] // groups, weight.shape[1]
     depth, rows = (small.shape[0], *small.shape[2:]), hint(product(weight.shape[1:]))
-    # Threads share the weight's elements and not the sum, and each stages all of its windows.
+    # Threads that share the weight's elements each stage all of its windows.
     tasks = max(hint(groups * per_group) * rows // (96 * target.lanes), 1)
     waste = (1 + 24 / hint(per_group)) * max(target.cores / tasks, 1) * max(target.lanes / hint(inputs), 1)
     if product(weight.shape[2:]) != 1:

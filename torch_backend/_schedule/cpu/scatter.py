@@ -9,7 +9,18 @@ from typing import NamedTuple
 
 from torch_backend._ir.expr import Buffer, Load
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import Space, Statement, allocated, assign, band, block, each_loop, loops_in, nested, stores_in
+from torch_backend._ir.loops import (
+    Space,
+    Statement,
+    allocated,
+    assign,
+    band,
+    block,
+    each_loop,
+    loops_in,
+    nested,
+    stores_in,
+)
 from torch_backend._schedule.accesses import SHORT, footprint, pace, repeating, scattered_by
 from torch_backend._schedule.cpu.lookups import ahead, upcoming_rows
 from torch_backend._schedule.cpu.plan import Plan
@@ -18,9 +29,9 @@ from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import prefetch
 from torch_backend._schedule.primitives.restructure import reorder, split
 from torch_backend._schedule.primitives.shorten import ragged_lengths, shorten
-from torch_backend._symbolic.index import Lookup, Axis, grouped, hint, stride_along
+from torch_backend._symbolic.index import Axis, Lookup, grouped, hint, stride_along
 from torch_backend._symbolic.layout import points
-from torch_backend._symbolic.node import replace, substitute, axes_of, find
+from torch_backend._symbolic.node import axes_of, find, replace, substitute
 from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import LINE_BYTES, CpuTarget
 

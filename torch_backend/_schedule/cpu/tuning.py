@@ -86,6 +86,7 @@ class CpuTuning:
     tile_sum: float = 1.5  # and to clear and store each vector of its sums.
     aliasing_pitch: int = 256  # Words. Rows that are a multiple of this apart fall in few sets of the first cache.
     near_step: int = 64  # Words between the terms of a broadcast operand, up to which a slab of it stays in L1.
+    most_work: float = 1.3  # Times the least total work, up to which a convolution is cut finer for many cores.
     last_task_wait: float = 0.25  # Of a task, for which the other threads wait on average.
     copied_vector: float = 1.5  # Cycles to load and store one,
     transposed_vector: int = 5  # or to do that with a transpose.

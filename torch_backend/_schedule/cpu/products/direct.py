@@ -25,7 +25,7 @@ from torch_backend._schedule.cpu.products.pixels import (
 )
 from torch_backend._schedule.cpu.products.register_tile import best_shape, ranked_shapes, widths_of
 from torch_backend._schedule.cpu.products.task import Task
-from torch_backend._schedule.cpu.products.tiling import fits_l2, near_depth, wall_cycles
+from torch_backend._schedule.cpu.products.tiling import fits_l2, near_depth, ranked_blocks
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.order_axes import merge_axes
 from torch_backend._symbolic.index import Axis, Ix, hint, stride_along, total
@@ -110,7 +110,7 @@ def _numbers(window: Window, count: int, panels: int, width: int, slab: int, tar
     depth, lanes = points(window.over), target.lanes
     channels = depth // points(only_axes(window.taps))
 
-    def cycles(numbers: OutputBlock) -> float:
+    def work(numbers: OutputBlock, cores: int) -> tuple[float, int]:
         sides = sides_of(window, numbers)
         blocks = count * sides[-2].number * sides[-1].number
         tiles = sum(
@@ -120,10 +120,10 @@ def _numbers(window: Window, count: int, panels: int, width: int, slab: int, tar
         staged = channels
         for side, tap, stride, gap in zip(sides, window.taps, window.strides, window.dilations, strict=True):
             staged *= (side.size - 1) * stride + (extent_of(tap) - 1) * gap + 1
-        fills = blocks * min(1 + (target.cores - 1) / blocks, panels) * staged * 2 * TUNING.copied_vector / lanes
+        fills = blocks * min(1 + (cores - 1) / blocks, panels) * staged * 2 * TUNING.copied_vector / lanes
         weights = panels * depth * width
         far = blocks * weights * (not fits_l2(weights + staged, target)) * WORD_BYTES * TUNING.far_byte
-        return wall_cycles(count * panels * tiles * depth / min(slab, depth) + fills + far, blocks * panels, target)
+        return count * panels * tiles * depth / min(slab, depth) + fills + far, blocks * panels
 
     def block_of(pixels: int, longest: int) -> OutputBlock:
         is_static = not isinstance(across, Axis) or isinstance(across.extent, int)
@@ -131,5 +131,6 @@ def _numbers(window: Window, count: int, panels: int, width: int, slab: int, tar
         height = even_size(only_axes([down]), max(pixels // min(length, extent_of(across)), 1), 1)
         return OutputBlock(height, length, width)
 
-    ranked = sorted(dict.fromkeys(block_of(n, longest) for n in _PIXELS for longest in (48, _PIXELS[-1])), key=cycles)
+    candidates = dict.fromkeys(block_of(n, longest) for n in _PIXELS for longest in (48, _PIXELS[-1]))
+    ranked = ranked_blocks([*candidates], work, target)
     return chosen("window block", ranked[0], ranked[1:RIVAL_BLOCKS])

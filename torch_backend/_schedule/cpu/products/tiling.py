@@ -4,8 +4,8 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from torch_backend._choices import chosen
 from torch_backend._ir.expr import Expr, Load
@@ -21,6 +21,7 @@ from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.ranges import ceil_div
 from torch_backend._target import CpuTarget
 
+T = TypeVar("T")
 _ROWS = (12, 24, 48, 96, 192, 384)
 _VECTORS = (1, 2, 4, 8, 16, 32)
 _FAR_WORD = WORD_BYTES * TUNING.far_byte
@@ -80,6 +81,20 @@ def wall_cycles(cycles: float, tasks: int, target: CpuTarget) -> float:
     """When the last thread finishes. On average the others have then waited for a part of a task."""
     rounds = ceil_div(tasks, target.cores) + (TUNING.last_task_wait if target.cores > 1 else 0)
     return (cycles / tasks + TUNING.task) * rounds
+
+
+def ranked_blocks(blocks: Sequence[T], work: Callable[[T, int], tuple[float, int]], target: CpuTarget) -> list[T]:
+    """The fastest first. Past two cores, only those come first that add little to the total work.
+
+    `work` gives the cycles of all the tasks, and their number, for so many cores.
+    """
+    budget = TUNING.most_work * min(work(each, 1)[0] for each in blocks) if target.cores > 2 else math.inf
+
+    def rank(each: T) -> tuple[float, float]:
+        cycles, tasks = work(each, target.cores)
+        return max(cycles, budget), wall_cycles(cycles, tasks, target)
+
+    return sorted(blocks, key=rank)
 
 
 def copy_cycles(value: Expr, loops: Sequence[For], paces: Sequence[float], lanes: int) -> float:

@@ -24,7 +24,7 @@ from torch_backend._schedule.cpu.products.pixels import (
 )
 from torch_backend._schedule.cpu.products.register_tile import best_shape, ranked_shapes, widths_of
 from torch_backend._schedule.cpu.products.task import Task
-from torch_backend._schedule.cpu.products.tiling import wall_cycles
+from torch_backend._schedule.cpu.products.tiling import ranked_blocks
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Ix, hint
 from torch_backend._symbolic.layout import points
@@ -83,7 +83,7 @@ def _patches(window: Window, batch: int, inputs: int, width: int, panels: int, t
     if makes_weights:
         weights //= _POINTS // 9
 
-    def cycles(shape: tuple[int, ...]) -> float:
+    def work(shape: tuple[int, ...], cores: int) -> tuple[float, int]:
         height, length = shape
         count, blocks = height * length, batch * ceil_div(down, height) * ceil_div(across, length)
         share = batch * down * across / count
@@ -93,16 +93,16 @@ def _patches(window: Window, batch: int, inputs: int, width: int, panels: int, t
         tiles += makes_weights * panels * inputs * width // lanes * TUNING.weight_transform
         working = 4 * count * ((36 + 20) * inputs + (36 + 16) * width)
         far = weights * (weights + working > 0.75 * target.l2_bytes) + panels * max(2 * working - target.l2_bytes, 0)
-        repeated = min(1 + (target.cores - 1) / blocks, panels)
+        repeated = min(1 + (cores - 1) / blocks, panels)
         total = (share + blocks) / 2 * (tiles + transforms * repeated) + blocks * far * TUNING.far_byte
-        return wall_cycles(total, blocks * panels, target)
+        return total, blocks * panels
 
     def sizes(extent: int, position: Ix) -> set[int]:
         is_static = not isinstance(position, Axis) or isinstance(position.extent, int)
         return {ceil_div(extent, ceil_div(extent, n)) if is_static else n for n in (1, 2, 3, 4, 5, 6, 7, 8, 11, 16)}
 
     shapes = itertools.product(*map(sorted, map(sizes, (down, across), window.positions)))
-    ranked = sorted((shape for shape in shapes if shape[0] * shape[1] <= TUNING.most_patches), key=cycles)
+    ranked = ranked_blocks([shape for shape in shapes if shape[0] * shape[1] <= TUNING.most_patches], work, target)
     height, length = chosen("window block", ranked[0], ranked[1:RIVAL_BLOCKS])
     return OutputBlock(_PATCH * height, _PATCH * length, width)
 
