@@ -71,6 +71,7 @@ class CpuTuning:
     l1_bytes_a_total: int = 32  # Allowed for each row of a block whose vectors run across the rows.
     blocks_per_core: int = 4  # With fewer such blocks, they shrink.
     float32_run: int = 32  # Terms that are summed in float32 before they join a float64 total.
+    most_gathered_rows: int = 128  # The same for rows that indices choose, whose sums stay in registers that long.
     terms_at_once: int = 4  # For each load and store of the accumulators.
     most_grouped_cost: int = 12  # Instructions of a term, past which those loads and stores no longer matter.
 
@@ -85,6 +86,7 @@ class CpuTuning:
     tile_sum: float = 1.5  # and to clear and store each vector of its sums.
     aliasing_pitch: int = 256  # Words. Rows that are a multiple of this apart fall in few sets of the first cache.
     near_step: int = 64  # Words between the terms of a broadcast operand, up to which a slab of it stays in L1.
+    most_work: float = 1.3  # Times the least total work, up to which a convolution is cut finer for many cores.
     last_task_wait: float = 0.25  # Of a task, for which the other threads wait on average.
     copied_vector: float = 1.5  # Cycles to load and store one,
     transposed_vector: int = 5  # or to do that with a transpose.
