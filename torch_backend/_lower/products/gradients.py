@@ -13,6 +13,7 @@ from torch_backend._lower.library.convolutions import convolution_backward
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.correlations import channels_last, correlate, padded_at, transposed_convolution
+from torch_backend._lower.products.packing import permuted, stored
 from torch_backend._lower.products.sums import finished, summed
 from torch_backend._symbolic.index import hint, product
 from torch_backend.errors import Rejected
@@ -58,6 +59,8 @@ def convolution_gradients(site: Site, grad: View, x: View, weight: View, *settin
 def _of_weight(site: Site, small: View, large: View, weight: View, windows: list[Sliding], groups: int) -> View:
     """Windows of the map `large` against the map `small`, summed over the batch and the pixels."""
     target, per_group, inputs = cpu_of(site, small.dtype), weight.shape[0] // groups, weight.shape[1]
+    if inputs == 1 and per_group == 1 and groups != 1:
+        return _of_depthwise_weight(site, small, large, weight, windows)
     depth, rows = (small.shape[0], *small.shape[2:]), hint(product(weight.shape[1:]))
     # Threads share the weight's elements and not the sum, and each stages all of its windows.
     tasks = max(hint(groups * per_group) * rows // (96 * target.lanes), 1)
@@ -71,3 +74,28 @@ def _of_weight(site: Site, small: View, large: View, weight: View, windows: list
         return padded_at(large, (k[0], i[0] // per_group * inputs + i[1], *pixel)), small[(k[0], i[0], *k[1:])]
 
     return summed(weight.shape, depth, factors, channels_last(weight.rank))
+
+
+def _of_depthwise_weight(site: Site, small: View, large: View, weight: View, windows: list[Sliding]) -> View:
+    """No factor serves two channels, so this is a plain reduction, with the channels in lanes."""
+    (batch, channels, *pixels), taps = small.shape, weight.shape[2:]
+    if hint(channels) < cpu_of(site, small.dtype).lanes:
+        raise Rejected("there are too few channels to fill a vector")
+    reach = [(n - 1) * w.stride + (w.size - 1) * w.dilation + 1 for n, w in zip(pixels, windows, strict=True)]
+
+    def padded(i: Indices) -> Expr:
+        return padded_at(large, (i[0], i[-1], *(y - w.padding for y, w in zip(i[1:], windows))))
+
+    wide = stored(site, (batch, *reach, channels), large.dtype, padded)
+    narrow = stored(
+        site, (batch, *pixels, channels), small.dtype, permuted(small, channels_last(small.rank)).__getitem__
+    )
+
+    def at(i: Indices) -> Expr:
+        def term(k: Indices) -> Expr:
+            pixel = (p * w.stride + tap * w.dilation for p, tap, w in zip(k[1:], i, windows))
+            return wide[(k[0], *pixel, i[-1])] * narrow[(*k, i[-1])]
+
+        return reduction("add", (batch, *pixels), term)
+
+    return stored(site, (*taps, channels), torch.float32, at).reindexed(weight.shape, lambda i: (*i[2:], i[0]))
