@@ -1,11 +1,16 @@
 """Attention is one kernel that stores no scores, however it is written."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import randn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from torch_backend._ir.loops import Kind, loops_in
+from torch_backend._symbolic.index import hint
 
 pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
 
@@ -141,3 +146,30 @@ def test_one_query_takes_vectors_along_its_keys_and_values(cpu_target, causal):
 
     calls = [(randn(1, 6, 1, 40), randn(1, 3, n, 40), randn(1, 3, n, 40)) for n in (70, 301, 9)]
     assert set(agrees_on_calls(fn, calls).tactics) == {"product", "reduce"}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_skips_the_blocks_that_its_mask_hides(cpu_target):
+    documents = torch.arange(700) // 384
+    mask = create_block_mask(lambda b, h, m, n: documents[m] == documents[n], None, None, 700, 700, "cpu")
+    compiled, _ = compile_recorded(lambda *x: flex_attention(*x, block_mask=mask), options={"strict": True})
+    q, k, v = randn(3, 1, 2, 700, 16)
+    expected = flex_attention(q, k, v, block_mask=mask)
+    torch.testing.assert_close(compiled(q, k, v), expected, rtol=1e-4, atol=1e-4)
+    v[:, :, -1] = torch.nan  # Any block that reads it gives NaN, even with a weight of 0.
+    torch.testing.assert_close(compiled(q, k, v)[:, :, :256], expected[:, :, :256], rtol=1e-4, atol=1e-4)
+
+
+def tasks_of(code):
+    loops = [loop for loop in loops_in(code.schedule.traced.nest) if loop.kind is Kind.CPU_THREAD]
+    return math.prod(hint(loop.longest) for loop in loops)
+
+
+@pytest.mark.parametrize(("cores", "dynamic"), [(32, True), (96, False)])
+def test_one_query_gives_every_thread_work(describe_cpu, monkeypatch, cores, dynamic):
+    describe_cpu(cores=cores)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    calls = [(randn(1, 32, 1, 128), *randn(2, 1, 8, keys, 128)) for keys in ((1030, 3, 64) if dynamic else (1030,))]
+    record = agrees_on_calls(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), calls, dynamic=dynamic)
+    tasks = [tasks_of(code) for code in record.kernels if code.schedule.tactic == "product"]
+    assert sum(count >= cores for count in tasks) >= 2, tasks  # The scores, and the sum over the values.

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from torch_backend._capture.attention_dropout import scaled_dot_product_attention
 from torch_backend._lower.table import aten
 
 
@@ -26,6 +27,7 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
 # None keeps the op whole. The ops that torch breaks the shrinks into have other gradients at a NaN.
 _KERNELS: dict[torch._ops.OpOverload, Callable[..., Any] | None] = {
     aten.dropout.default: _dropout,
+    aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
     aten.hardshrink.default: None,
     aten.softshrink.default: None,
 }
@@ -40,5 +42,7 @@ def corrected_stand_ins() -> Iterator[None]:
             for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
                 if op.py_kernels.pop(key, None) and kernel:
                     op.py_kernels[key] = kernel
+            if kernel:
+                op.py_kernels.setdefault(DispatchKey.CompositeImplicitAutograd, kernel)  # Torch may have no stand-in.
             op._dispatch_cache.clear()
         yield

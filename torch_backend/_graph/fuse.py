@@ -15,7 +15,7 @@ from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, su
 from torch_backend._graph.epilogues import find_epilogues
 from torch_backend._graph.group import FusionGroup, is_rotated
 from torch_backend._graph.in_place import in_place
-from torch_backend._graph.product_rules import Place
+from torch_backend._graph.product_rules import Place, attention_of
 from torch_backend._graph.regions import indices_read
 from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
@@ -196,6 +196,8 @@ class _Fusion:
         """The read at which `group` could store the view as a further output, as well as use it."""
         if len(self.readers[view]) == 1 and view not in self.memory_of:
             return None
+        if attention_of(view):  # In a kernel of its own, others with the same scores can join it.
+            return None
         if view in self.ends or (
             group.products
             and (
@@ -237,8 +239,11 @@ class _Fusion:
 
     def _sibling(self, read: Read, axes: tuple[Axis, ...], device: torch.device, deadline: int) -> FusionGroup | None:
         """A kernel over the same axes and inputs, which runs before anything needs this view."""
-        summary = self.summaries[read.view]
+        summary, attention = self.summaries[read.view], attention_of(read.view)
         for group in reversed(self.groups[-FUSION.siblings :]):
+            is_in_reach = group.position < deadline and set(axes) <= set(group.axes)
+            if attention and is_in_reach and group.products and attention.can_ride_with(group.products[0]):
+                return group
             if group.sealed or group.position >= deadline or (group.axes, group.device) != (axes, device):
                 continue
             if group.finishes or read.view in self.finishes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_backend._graph.thresholds import FUSION
 from torch_backend._ir.products import Attention, Dot, Window
-from torch_backend._ir.view import Multiplied, Read
+from torch_backend._ir.view import Multiplied, Read, View
 from torch_backend._schedule.remove_divisions import split_axes
 from torch_backend._symbolic.index import Axis, hint
 from torch_backend._symbolic.layout import only_axes, points
@@ -63,9 +63,13 @@ def can_join(axes: Sequence[Axis], present: Sequence[Dot], view: Multiplied, rea
     return len(set(found)) == 1 and points(found[0][0]) <= points(own[0])
 
 
+def attention_of(view: View) -> Attention | None:
+    return view.element if isinstance(view, Multiplied) and isinstance(view.element, Attention) else None
+
+
 def can_score(axes: Sequence[Axis], attention: Dot, view: Multiplied, read: Read) -> bool:
     """Whether the product is one of queries and keys, each of which attention would compute once."""
-    dot, key = view.at(read.indices), attention.over[0]
+    dot, key = view.at(read.indices), attention.over[-1]
     if type(dot) is not Dot or dot.dtype != attention.dtype or (key in dot.left.axes) == (key in dot.right.axes):
         return False
     (own,), (found,) = _sides(only_axes(view.own_indices), [view.element]), _sides(axes, [dot])

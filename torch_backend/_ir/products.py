@@ -79,29 +79,44 @@ class Softmax(enum.Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Dot):
-    """A chained product over one axis: `left` is a score, which may hold products of its own, and weighs `right`.
+    """A chained product over the keys: `left` is a score, which may hold products of its own, and weighs `right`.
 
     With a `softmax`, the weights are that of the scores. A score is hidden, and has no weight, unless `visible >= 0`.
+    Dropout multiplies the softmax's weights by `kept`.
     """
 
     visible: Ix
     softmax: Softmax | None
+    kept: Expr | None
 
     @property
     def sides(self) -> tuple[frozenset[Axis], frozenset[Axis]]:
         """Queries that share their keys and values, and the elements of a value."""
         keys = [dot.factors[self.key_side(dot)] for dot in products_in(self.left)]
-        return self.axes - axes_of(self.right, *keys), self.axes - axes_of(self.left, self.visible)
+        return self.axes - axes_of(self.right, *keys), self.axes - axes_of(self.left, self.visible, self.kept or 0)
 
     @property
     def meaning(self) -> Expr:
-        score = cases(self.visible, self.left, self.hidden)
         if self.softmax is None:
-            return Reduce("add", self.over, score * self.right, None)
-        top = Reduce("max", self.over, score, None)
-        weight = apply("exp", score - where(top.eq(-math.inf), 0, top))
-        total = Reduce("add", self.over, weight, None)
-        return Reduce("add", self.over, weight * self.right, None) / self.divisor(total)
+            return Reduce("add", self.over, self.score * self.right, None)
+        weight = self.weight if self.kept is None else self.weight * self.kept
+        return Reduce("add", self.over, weight * self.right, None) / self.total
+
+    @property
+    def score(self) -> Expr:
+        return cases(self.visible, self.left, self.hidden)
+
+    @property
+    def shift(self) -> Expr:
+        return shift_for(Reduce("max", self.over, self.score, None))
+
+    @property
+    def weight(self) -> Expr:
+        return apply("exp", self.score - self.shift)
+
+    @property
+    def total(self) -> Expr:
+        return self.divisor(Reduce("add", self.over, self.weight, None))
 
     @property
     def hidden(self) -> Expr:
@@ -109,10 +124,40 @@ class Attention(Dot):
 
     def key_side(self, dot: Dot) -> int:
         """Which factor of a product in the score has the keys. The other does not move with them."""
-        return int(self.over[0] in dot.right.axes)
+        return int(not dot.right.axes.isdisjoint(self.over))
 
     def divisor(self, total: Expr) -> Expr:
         return where(total.eq(0), 1, total) if self.softmax is Softmax.ZERO else total
+
+    def can_ride_with(self, other: Dot) -> bool:
+        """Whether the kernel of `other` would find the scores of both at once."""
+        if type(other) is not Attention or (other.over, other.visible) != (self.over, self.visible):
+            return False
+        shares_a_product = not set(products_in(self.left)).isdisjoint(products_in(other.left))
+        is_alike = self.axes == other.axes and self.sides == other.sides
+        return self.softmax is None and other.softmax is None and shares_a_product and is_alike
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Normalizer(Attention):
+    """One of the two numbers by which a query's weights are `exp(score - shift) / total`. It ignores `right`."""
+
+    is_total: bool
+
+    @property
+    def meaning(self) -> Expr:
+        return self.total if self.is_total else self.shift
+
+    def can_ride_with(self, other: Dot) -> bool:
+        def softmax(dot: Attention) -> tuple[Any, ...]:
+            return dot.over, dot.left, dot.visible, dot.softmax
+
+        return isinstance(other, Attention) and softmax(other) == softmax(self)
+
+
+def shift_for(top: Expr) -> Expr:
+    """What a softmax subtracts from scores of which `top` is the largest."""
+    return where(top.eq(-math.inf), 0, top)
 
 
 class WindowForm(enum.Enum):

@@ -15,7 +15,6 @@ from torch_backend._lower.library.convolutions import convolution, convolution_b
 from torch_backend._lower.library.matrix_calls import batched_product, matrix_product
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.table import aten
-from torch_backend._ops.narrow import narrow_product
 from torch_backend._symbolic.index import Size, hint
 from torch_backend._symbolic.node import find
 
@@ -37,7 +36,7 @@ def may_be_empty(arg: Any) -> bool:
 
 def is_valid(node: fx.Node, args: Any) -> bool:
     """Tracing lets through some calls that eager refuses. A form that takes the call apart would compute them."""
-    if node.target is narrow_product:
+    if getattr(node.target, "namespace", None) == "restride":  # Our own ops are only given what they take.
         return True
     if node.target is aten._weight_int8pack_mm.default:
         x, weight, scales = args
@@ -51,6 +50,8 @@ def is_valid(node: fx.Node, args: Any) -> bool:
             return False
         fits = group in _INT4_GROUPS and x.shape[1] == 2 * weight.shape[1] and x.shape[1] % group == 0
         return fits and (scales.dtype, scales.shape) == (x.dtype, (x.shape[1] // group, weight.shape[0], 2))
+    if node.target is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+        return len({arg.dtype for arg in args[:5]}) == 1 and args[5].dtype == torch.float32
     if len({arg.dtype for arg in args if isinstance(arg, View)}) > 1:
         return False
     if node.target in (aten.addmm.default, aten.baddbmm.default):

@@ -1,22 +1,25 @@
 """Attention, whether it is one op or written out as two products, with or without a softmax between them."""
 
 import math
+from dataclasses import replace
 from typing import Any, cast
 
 import sympy
 import torch
 from torch import fx
 
-from torch_backend._ir.expr import Apply, Expr, apply, cases, const, iota, where
+from torch_backend._ir.expr import Apply, Expr, cases, const, iota, where
 from torch_backend._ir.graph import Operand
 from torch_backend._ir.products import Attention, Softmax
 from torch_backend._ir.view import Computed, Indices, Multiplied, Read, View, computed, reduction
 from torch_backend._lower.formulas.softmaxes import softmax_or_zeros
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.nodes import is_library, is_view
+from torch_backend._lower.products.attend_training import with_log_sums
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
 from torch_backend._lower.products.packing import stored
-from torch_backend._lower.products.sums import finished, summed
+from torch_backend._lower.products.scores import Scores
+from torch_backend._lower.products.sums import finished, summed_in_parts
 from torch_backend._lower.table import aten
 from torch_backend._ops.helper_calls import scalar_bits
 from torch_backend._symbolic.index import Axis, Extent, Ix, Size, hint
@@ -41,47 +44,39 @@ def scaled_dot_product(
     scale: Any = None,
 ) -> list[View | None]:
     target, (batch, heads, queries, width), keys = cpu_of(site, q.dtype), q.shape, k.shape[2]
-    if any(user.args[1] == 1 and user.users for user in site.node.users):
-        raise Rejected("its backward pass is the library's, and needs the library's row sums")
     if dropout or keys == 1 or k.shape[:2] != v.shape[:2] or k.shape[0] != batch:
         raise Rejected("attention with dropout, one key, or keys that are broadcast is not generated")
-    group = heads // k.shape[1]
-    rows, lanes = hint(queries * group), target.lanes
-    is_few = isinstance(queries * group, int) and 2 * rows <= lanes
+    scores = Scores(q, k, attn_mask, causal, scale)
+    is_trained = any(user.args[1] == 1 and user.users for user in site.node.users)
+    rows, lanes = hint(queries * scores.group), target.lanes
+    is_few = isinstance(queries, int) and 2 * rows <= lanes and not is_trained
     idle = 1 if is_few else ceil_div(rows, lanes) * lanes / rows
     require_faster(target, q.dtype, rows, hint(keys), 2 * hint(width), hint(batch * k.shape[1]), idle)
-    mask = attn_mask and attn_mask.broadcast((batch, heads, queries, keys))
+    if is_trained:
+        return [*with_log_sums(site, scores, v)]
     keys = _filled(site, queries, keys)
-    shape = (batch, heads, queries, keys)
-    sums = summed(shape, [width], lambda i, e: (q[(*i[:3], *e)], k[(i[0], i[1] // group, i[3], *e)]))
-    factor = scale if scale is not None else 1 / math.sqrt(width) if isinstance(width, int) else None
-
-    def score(i: Indices) -> Expr:
-        scaled = sums[i] * factor if factor is not None else sums[i] / apply("sqrt", iota(width).to(torch.float32))
-        return scaled if mask is None else scaled + mask[i]
+    scores = replace(scores, k=k.reindexed((*k.shape[:2], keys, width), lambda i: i))
+    sums = scores.products(scores.q, scores.k)
 
     def value(i: Indices, key: Ix) -> Expr:
-        return v[i[0], i[1] // group, key, i[3]]
-
-    def visible(i: Indices, key: Ix) -> Ix:
-        return i[2] - key if causal else 0
+        return v[i[0], i[1] // scores.group, key, i[3]]
 
     def at(i: Indices) -> Expr:
         key = Axis("key", 0, keys)
-        weighed = score((*i[:3], key)), value(i, key).to(torch.float32)
-        return Attention((key,), *weighed, torch.float32, visible(i, key), Softmax.ZERO)
+        weighed = scores.score(sums, (*i[:3], key)), value(i, key).to(torch.float32)
+        return Attention((key,), *weighed, torch.float32, scores.visible((*i[:3], key)), Softmax.ZERO, None)
 
     result, order = (batch, heads, queries, v.shape[3]), (0, 2, 1, 3)
     if not is_few:
         return [finished(Multiplied(result, torch.float32, at, dense_strides(result, order)), q.dtype), None]
     # Few queries would leave lanes idle, and give threads only heads to share. Their scores are small enough to store.
     hidden = const(-math.inf, torch.float32)
-    scores = computed(shape, torch.float32, lambda i: cases(visible(i, i[3]), score(i), hidden))
-    weights = softmax_or_zeros(scores, -1, torch.float32)
-    return [
-        finished(summed(result, [keys], lambda i, k: (weights[(*i[:3], *k)], value(i, k[0])), order), q.dtype),
-        None,
-    ]
+    shown = computed(scores.shape, torch.float32, lambda i: cases(scores.visible(i), scores.score(sums, i), hidden))
+    weights = softmax_or_zeros(shown, -1, torch.float32)
+    # Threads share the heads of the keys. If those are too few, they share the keys too.
+    parts = min(ceil_div(target.cores, hint(batch * k.shape[1])), hint(keys) // CHOICE.least_shared_keys)
+    mixed = summed_in_parts(result, keys, parts, lambda i, n: (weights[(*i[:3], *n)], value(i, n[0])), order)
+    return [finished(mixed, q.dtype), None]
 
 
 def _filled(site: Site, queries: Extent, keys: Extent) -> Extent:
@@ -131,7 +126,7 @@ def written_out(site: Site, weights: View, values: View) -> View | None:
     def at(i: Indices) -> Expr:
         score = scores[place(i)].to(normalized.dtype).to(torch.float32)
         value = values[(*i[:-2], key, i[-1])].to(torch.float32)
-        return Attention((key,), score, value, torch.float32, 0, _SOFTMAXES[softmax.target])
+        return Attention((key,), score, value, torch.float32, 0, _SOFTMAXES[softmax.target], None)
 
     shape = (*weights.shape[:-1], values.shape[-1])
     view = Multiplied(shape, torch.float32, at, dense_strides(shape))
@@ -158,7 +153,7 @@ def chained(site: Site, weights: View, values: View) -> View | None:
 
     def at(i: Indices) -> Expr:
         score, value = weights[i[0], i[1], key], values[i[0], key, i[2]]
-        return Attention((key,), score.to(torch.float32), value.to(torch.float32), torch.float32, 0, None)
+        return Attention((key,), score.to(torch.float32), value.to(torch.float32), torch.float32, 0, None, None)
 
     return Multiplied(shape, torch.float32, at, dense_strides(shape))
 

@@ -34,6 +34,8 @@ class ChoiceTuning:
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
     least_chained: int = 256  # if there are so many queries and keys.
+    least_shared_keys: int = 8  # In a thread's part of one query's sum over its values.
+    library_attention_share: float = 0.6  # Of its products' rate, which the library's backward pass reaches.
     least_trimmed_keys: int = 512  # From which it repays a call to find how many of them a mask shows.
     least_amx_rows: int = 64  # From which the library's matrix unit repays a call, and an epilogue of its own.
     least_packed_rows: int = 12  # From which frozen weights are packed. Fewer rows stream them as they are.

@@ -15,6 +15,7 @@ from torch_backend._lower.dequantized import dequantized
 from torch_backend._lower.library.forms import is_valid, may_be_empty
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.attend import scaled_dot_product
+from torch_backend._lower.products.attend_training import dropped, dropped_backward, scaled_dot_product_backward
 from torch_backend._lower.products.byte_sums import integer_matrices
 from torch_backend._lower.products.correlations import convolution
 from torch_backend._lower.products.gradients import convolution_gradients
@@ -28,6 +29,7 @@ from torch_backend._lower.products.matrices import (
 )
 from torch_backend._lower.products.narrowed import narrowed_product
 from torch_backend._lower.table import aten
+from torch_backend._ops.attention import dropped_attention, dropped_attention_backward
 from torch_backend._ops.narrow import narrow_product
 from torch_backend.errors import Rejected
 
@@ -48,6 +50,9 @@ GENERATED: dict[Any, Any] = {
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_gradients,
     aten._scaled_dot_product_flash_attention_for_cpu.default: scaled_dot_product,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: scaled_dot_product_backward,
+    dropped_attention: dropped,
+    dropped_attention_backward: dropped_backward,
 }
 
 

@@ -38,6 +38,19 @@ def summed(
     return computed(shape, dtype, lambda index: reduction("add", depth, lambda k: term(index, k)))
 
 
+def summed_in_parts(shape: Sequence[Extent], depth: Extent, parts: int, factors: Factors, order: Sequence[int]) -> View:
+    """As `summed`, in equal `parts` that threads can share. The terms that are left over join their total."""
+    if parts < 2:
+        return summed(shape, [depth], factors, order)
+    length = depth // parts
+    partial = summed(
+        (parts, *shape), [length], lambda i, k: factors(i[1:], (i[0] * length + k[0],)), (0, *(d + 1 for d in order))
+    )
+    rest = summed(shape, [depth % parts], lambda i, k: factors(i, (parts * length + k[0],)), order)
+    total = computed(shape, partial.dtype, lambda i: reduction("add", [parts], lambda part: partial[(*part, *i)]))
+    return total if depth % parts == 0 else computed(shape, total.dtype, lambda i: total[i] + rest[i])
+
+
 def finished(sums: View, dtype: torch.dtype, bias: View | None = None, beta: float = 1, alpha: float = 1) -> View:
     """`alpha * sums + beta * bias`, rounded once. With a `beta` of 0 the bias is not read, as in eager."""
 

@@ -13,15 +13,13 @@ from torch_backend._symbolic.layout import Shape, flatten
 
 @lowers(random_mask)
 def mask(out: Spec, seed: View, size: Shape, probability: float) -> View:
-    count = product(out.shape)
+    return computed(out.shape, out.dtype, lambda i: drawn_at(seed, out.shape, i, probability, out.device.type != "cpu"))
 
-    def at(i: Indices) -> Expr:
-        position = iota(
-            flatten(i, out.shape), torch.int32 if isinstance(count, int) and count <= 2**31 else torch.int64
-        )
-        return is_drawn(random_word((seed[(0,)], seed[(1,)]), position, out.device.type != "cpu", where), probability)
 
-    return computed(out.shape, out.dtype, at)
+def drawn_at(seed: View, shape: Shape, index: Indices, probability: float, in_pairs: bool) -> Expr:
+    count = product(shape)
+    position = iota(flatten(index, shape), torch.int32 if isinstance(count, int) and count <= 2**31 else torch.int64)
+    return is_drawn(random_word((seed[(0,)], seed[(1,)]), position, in_pairs, where), probability)
 
 
 @pointwise(aten.native_dropout_backward.default, floats=True)

@@ -6,6 +6,9 @@ for each block of queries: { stage them
     for each block of keys that any of them sees:
         scores = f(keys x queries);  scores become weights, and the results fade;  results += values x weights
     out = results / totals }
+
+Products of the same scores share the kernel: a softmax's normalizers, or the gradients of keys and of values. For those
+two, the lanes hold keys and the sum is over queries.
 """
 
 import math
@@ -16,17 +19,29 @@ import torch
 from torch_backend._choices import chosen
 from torch_backend._ir.expr import Apply, Buffer, Const, Expr, Load, apply, cases, const, where
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import Allocate, For, Microkernel, Space, Statement, assign, block, loop_over, nested, when
-from torch_backend._ir.products import Attention, products_in
+from torch_backend._ir.loops import (
+    Allocate,
+    For,
+    Microkernel,
+    Space,
+    Statement,
+    assign,
+    block,
+    loop_over,
+    nested,
+    when,
+)
+from torch_backend._ir.products import Attention, Normalizer, Softmax, products_in, shift_for
 from torch_backend._ir.tiles import WORD_BYTES
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.blocks import Blocks, corner, even_size, whole, within
 from torch_backend._schedule.cpu.products.register_tile import Slab, lies_in_place, tiles
 from torch_backend._schedule.cpu.products.task import Task
-from torch_backend._schedule.cpu.products.terms import Products, Term
+from torch_backend._schedule.cpu.products.terms import Products, Term, in_memory_order
 from torch_backend._schedule.cpu.products.tiling import fill_cycles
 from torch_backend._schedule.cpu.tuning import TUNING
-from torch_backend._symbolic.index import Axis, Ix, hint, stride_along
+from torch_backend._schedule.primitives.mark import vectorize
+from torch_backend._symbolic.index import Axis, Ix, Lookup, hint, stride_along
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import replace, substitute
 from torch_backend._symbolic.ranges import ceil_div
@@ -42,8 +57,9 @@ class AttentionBlock(NamedTuple):
 
 
 def attention(products: Products, target: CpuTarget) -> Plan:
-    dot, lanes = products.dots[0], target.lanes
-    assert isinstance(dot, Attention)
+    every, lanes = [dot for dot in products.dots if isinstance(dot, Attention)], target.lanes
+    weighing = [dot for dot in every if not isinstance(dot, Normalizer)]
+    dot = (weighing or every)[0]
     numbers, values = _numbers(products, dot, target), whole(products.sides[1])
     queries, keys = Blocks(products.sides[0], numbers.queries), Blocks(dot.over, numbers.keys)
     task = Task(target, [*products.batch, *queries.outer], products.batch)
@@ -65,8 +81,8 @@ def attention(products: Products, target: CpuTarget) -> Plan:
     def multiply(slab: Slab, accumulate: int) -> None:
         steps.append(tiles(slab, accumulate, slab.best_shape(target), target))
 
-    sums: dict[Expr, Expr] = {}
-    for inner in products_in(dot.left):
+    sums: dict[Expr, Load] = {}
+    for inner in products_in(*(each.left for each in every)):
         side = dot.key_side(inner)
         term = Term.of(inner).in_order_of(side)
         depth, scores = whole(term.over), task.sums("scores", keys, queries)
@@ -74,38 +90,81 @@ def attention(products: Products, target: CpuTarget) -> Plan:
         before.append(fill)
         multiply(Slab(scores, of_keys(term.factors[side], depth), panel, keys, queries, depth), accumulate=0)
         sums[within(inner, queries, keys)] = scores
-    if not sums:
-        scores = task.sums("scores", keys, queries)
-        before.append(task.padding(scores.buffer, whole(keys.inner).loops, keys.position * pitch, queries))
 
-    score = replace(within(dot.left, queries, keys), sums)
-    score, scale = _unscaled(score) if dot.softmax else (score, 1)
+    formulas, places = [*dict.fromkeys(each.left for each in every)], [*sums.values()]
+    while len(places) < len(formulas):
+        places.append(task.sums("scores", keys, queries))
+        before.append(task.padding(places[-1].buffer, whole(keys.inner).loops, keys.position * pitch, queries))
+    weights = dict(zip(formulas, places, strict=False))  # They take the place of the sums that they come from.
+    found = {weights[formula]: replace(within(formula, queries, keys), sums) for formula in formulas}
+    scores, scale = weights[dot.left], 1.0
+    if dot.softmax:
+        found[scores], scale = _unscaled(found[scores])
     visible, loops = within(dot.visible, queries, keys), [*keys.loops, *queries.loops]
-    if score is not scores:
-        steps.append(task.compute(loops, scores, score))
-    if (hidden := cases(visible, scores, dot.hidden)) is not scores:
-        steps.append(when(-1 - _extreme(visible, loops, min), task.compute(loops, scores, hidden)))
-    results, row = (
-        task.sums("results", values, queries),
-        Axis("row", 0, (values.longest + TUNING.most_tile_rows) * pitch),
-    )
-    before.append(task.compute([loop_over(row, block())], Load(results.buffer, row), _ZERO))
-    result: Expr = results
+    hidden = {place: cases(visible, place, dot.hidden) for place in found}
+    steps += [_updated(task, loops, found), when(-1 - _extreme(visible, loops, min), _updated(task, loops, hidden))]
+
+    results = {each: task.sums("results", values, queries) for each in weighing or [dot]}
+    row = Axis("row", 0, (values.longest + TUNING.most_tile_rows) * pitch)
+    before += [task.compute([loop_over(row, block())], Load(x.buffer, row), _ZERO) for x in results.values()]
+    final: dict[Expr, Expr] = {each: results[each] for each in weighing}
     after = []
     if dot.softmax:
         tops, totals = (Load(task.new(name, pitch), queries.position) for name in ("tops", "totals"))
         lane = Axis("lane", 0, pitch)
         starts = [Store(tops.buffer, lane, dot.hidden, None), Store(totals.buffer, lane, _ZERO, None)]
         before.append(task.scheduled([loop_over(lane, block())], starts))
-        steps.append(_running_softmax(scale, scores, tops, totals, results, (keys, queries, values), pitch))
+        steps.append(_running_softmax(scale, scores, tops, totals, results[dot], (keys, queries, values), pitch))
+        if dot.kept is not None:
+            steps.append(task.compute(loops, scores, scores * within(dot.kept, queries, keys)))
+        for each in every:
+            if isinstance(each, Normalizer):
+                final[each] = dot.divisor(totals) if each.is_total else shift_for(tops) * scale
         after.append(task.compute(queries.loops, totals, 1 / dot.divisor(totals)))
-        result = results * totals
-    multiply(Slab(results, of_keys(dot.right, values), scores, values, queries, keys), accumulate=1)
+        if weighing:
+            final[dot] = results[dot] * totals
+    for each in weighing:
+        slab = Slab(results[each], of_keys(each.right, values), weights[each.left], values, queries, keys)
+        multiply(slab, accumulate=1)
 
-    running = nested(keys.outer, when(_extreme(visible, loops, max), block(*steps)))
-    finish = task.epilogue(products.stores, {dot: result}, values, queries)
+    step = _unless_all_masked(task, within(dot.left, queries, keys), dot, loops, block(*steps))
+    running = nested(keys.outer, when(_extreme(visible, loops, max), step))
+    of_rows = [store for store in products.stores if set(products_in(store)).isdisjoint(weighing)]
+    if of_rows:
+        after.insert(0, task.epilogue(of_rows, final, queries))
+    if of_values := [store for store in products.stores if store not in of_rows]:
+        after.append(task.epilogue(of_values, final, values, queries))
     reason = f"{queries.size} queries at a time go through the keys, and no score is stored"
-    return task.plan("attention", reason, numbers, *before, running, *after, finish)
+    return task.plan("attention", reason, numbers, *before, running, *after)
+
+
+def _updated(task: Task, loops: list[For], values: dict[Load, Expr]) -> Statement:
+    """Each place takes its value, all of which are computed first."""
+    stores = [Store(place.buffer, place.index, value, None) for place, value in values.items() if value is not place]
+    if len(stores) == 1:
+        return task.compute(loops, stores[0].place, stores[0].value)
+    return task.scheduled(loops, stores) if stores else block()
+
+
+def _unless_all_masked(task: Task, score: Expr, dot: Attention, loops: list[For], step: Statement) -> Statement:
+    """Skip a block of keys if a mask that needs no product hides all its scores, as that of `flex_attention` may."""
+    match score:
+        case Apply("where", _, (shown, _, hidden)) if dot.softmax is Softmax.ZERO and not products_in(shown, hidden):
+            counts = where(shown | hidden.ne(-math.inf), const(1, torch.float32), 0)
+        case _:
+            return step
+    ordered = {loop.axis: loop for loop in loops if loop.axis in counts.axes}
+    if not ordered:
+        return step
+    axes = in_memory_order(ordered, counts)
+    count, found = Load(Buffer("count", torch.float32, 1), 0), Load(task.new("shown", 1, torch.int64), 0)
+    counting = nested([ordered[axis] for axis in axes], assign([Store(count.buffer, 0, counts, "add")]))
+    counted = block(
+        assign([Store(count.buffer, 0, _ZERO, None)]),
+        vectorize(counting, axes[-1], task.target.lanes),
+        assign([Store(found.buffer, 0, count.ne(0).to(found.dtype), None)]),
+    )
+    return block(Allocate(count.buffer, Space.REGISTERS, counted), when(Lookup(found, 2, False) - 1, step))
 
 
 def _cheaper_layout(value: Expr, keys: Blocks, depth: Blocks, lanes: int) -> tuple[Blocks, Blocks]:
@@ -153,7 +212,7 @@ def _running_softmax(
         return nested([*loops, *queries.loops], assign([Store(place.buffer, place.index, value, combine)]))
 
     before = Load(Buffer("before", tops.dtype, pitch), tops.index)
-    shift = where(tops.eq(-math.inf), 0, tops)
+    shift = shift_for(tops)
     fade = apply("exp", (before - shift) * scale)
     maxima = put([], before, tops), put(keys.loops, tops, scores, "max")
     weights = put(keys.loops, scores, apply("exp", (scores - shift) * scale))
