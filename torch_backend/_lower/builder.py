@@ -131,6 +131,11 @@ class Builder:
             self.items.append(self._copies.setdefault((view, strides), copy_of(view)))
         return Operand(self.assign_buffer(self._copies[view, strides], strides, device))
 
+    def laid_out(self, view: View, strides: Shape) -> View:
+        """As `with_strides`, for a kernel to read."""
+        self.with_strides(view, strides)
+        return self._copies.get((view, strides), view)
+
     def _choose_base_strides(self, view: View, strides: Shape, device: torch.device) -> None:
         """Give the base a buffer in an order, if there is one, in which `view` has `strides`."""
         read: Any = view[view.own_indices]

@@ -32,6 +32,8 @@ class ChoiceTuning:
     least_direct_pixels: int = 48  # In a plane of outputs. Smaller maps fill a block only together.
     usual_block_side: int = 10  # Outputs, in two dimensions.
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
+    widest_library_depthwise: int = 3  # Taps in a row, up to which it has a kernel for a depthwise weight's gradient.
+    copied_terms: int = 60  # Multiply-adds in the time that it takes to copy a float.
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
     least_chained: int = 256  # if there are so many queries and keys.
     least_shared_keys: int = 8  # In a thread's part of one query's sum over its values.
