@@ -149,7 +149,7 @@ def test_one_query_takes_vectors_along_its_keys_and_values(cpu_target, causal):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_skips_the_blocks_that_its_mask_hides(cpu_target):
+def test_flex_attention_skips_the_blocks_that_its_mask_hides():
     documents = torch.arange(700) // 384
     mask = create_block_mask(lambda b, h, m, n: documents[m] == documents[n], None, None, 700, 700, "cpu")
     compiled, _ = compile_recorded(lambda *x: flex_attention(*x, block_mask=mask), options={"strict": True})

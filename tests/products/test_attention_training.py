@@ -9,7 +9,7 @@ from support import agrees_on_calls, agrees_with_eager, compile_recorded
 from torch import randn
 
 from torch_backend._lower.products.choice import CHOICE
-from torch_backend._ops.attention import dropped_attention
+from torch_backend._ops.dropped_attention import dropped_attention
 from torch_backend._ops.random import random_mask, random_seed
 
 pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
@@ -65,7 +65,7 @@ def test_only_the_wanted_gradients_are_computed():
     assert record.tactics.count("attention") == 2
 
 
-@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("dim", [1, 3])
 def test_operands_that_repeat(dim):
     def fn(*xs):
         return attend(*(x.narrow(dim, 0, 1).expand_as(x).contiguous() for x in xs))

@@ -21,7 +21,7 @@ BATCH = 8
 def test_samples(name, long):
     (info,) = [info for info in every_info() if info.full_name == name]
     for dtype in (torch.float32, torch.bfloat16, torch.float16)[: 3 if long else 1]:
-        calls = list(calls_of(info, dtype, gradients="attention" not in name, count=None if long else 3))
+        calls = list(calls_of(info, dtype, gradients=True, count=None if long else 3))
         calls = [call for call in calls if not call.kwargs.get("dropout_p")]
         assert calls
         batches = (calls[start : start + BATCH] for start in range(0, len(calls), BATCH))

@@ -10,7 +10,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 
 from torch_backend._lower.table import aten
-from torch_backend._ops.attention import dropped_attention
+from torch_backend._ops.dropped_attention import dropped_attention
 from torch_backend._ops.random import random_seed
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)

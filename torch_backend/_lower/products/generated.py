@@ -29,7 +29,7 @@ from torch_backend._lower.products.matrices import (
 )
 from torch_backend._lower.products.narrowed import narrowed_product
 from torch_backend._lower.table import aten
-from torch_backend._ops.attention import dropped_attention, dropped_attention_backward
+from torch_backend._ops.dropped_attention import dropped_attention, dropped_attention_backward
 from torch_backend._ops.narrow import narrow_product
 from torch_backend.errors import Rejected
 

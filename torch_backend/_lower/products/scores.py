@@ -7,8 +7,8 @@ import torch
 
 from torch_backend._ir.expr import Expr, apply, const, iota, where
 from torch_backend._ir.view import Indices, Inlined, View
+from torch_backend._lower.formulas.draws import drawn_at
 from torch_backend._lower.products.sums import summed
-from torch_backend._lower.rules.dropout import drawn_at
 from torch_backend._symbolic.index import Extent, Ix
 from torch_backend._symbolic.layout import Shape
 

@@ -1,7 +1,7 @@
 """Attention with dropout, as one op and its gradients. On the CPU, torch takes it apart and saves every weight.
 
 The mask is a pure function of a seed, so the backward pass draws it again. The weights are found again from two
-numbers for each query: `exp(score - shift) / total`. Their sum as a logarithm would lose the total beside a huge shift.
+numbers for each query: `exp(score - shift) / total`. One log-sum-exp would lose the total beside a huge shift.
 """
 
 import math
