@@ -173,3 +173,16 @@ def test_one_query_gives_every_thread_work(describe_cpu, monkeypatch, cores, dyn
     record = agrees_on_calls(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), calls, dynamic=dynamic)
     tasks = [tasks_of(code) for code in record.kernels if code.schedule.tactic == "product"]
     assert sum(count >= cores for count in tasks) >= 2, tasks  # The scores, and the sum over the values.
+
+
+def test_one_query_gives_the_same_bits_on_any_number_of_threads(describe_cpu):
+    describe_cpu(cores=32)
+    operands, usual, results = (randn(1, 4, 1, 32), *randn(2, 1, 2, 1030, 32)), torch.get_num_threads(), []
+    try:
+        for threads in (1, 5):
+            torch.set_num_threads(threads)
+            compiled, _ = compile_recorded(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True))
+            results.append(compiled(*operands))
+    finally:
+        torch.set_num_threads(usual)
+    assert torch.equal(*results)
