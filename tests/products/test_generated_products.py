@@ -115,7 +115,7 @@ def test_convolutions(cpu_target, name, dynamic):
     larger = (*shape[:2], *(n + 3 for n in shape[2:]))
     calls = [(randn(shape),), (randn(larger).movedim(1, -1).contiguous().movedim(-1, 1),)]
     record = agrees_on_calls(lambda x: convolve(x + 1, w).relu(), calls, dynamic=dynamic)
-    assert "product" in record.tactics and record.library_calls == []
+    assert {"product", "convolution"} & set(record.tactics) and record.library_calls == []
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)

@@ -36,7 +36,7 @@ def test_with_layout_ops_around_it(cpu_target, frozen, dynamic):
 
 def test_the_option_turns_it_off():
     record = agrees_with_eager(convolve, randn(1, 32, 40, 40), randn(32, 32, 3, 3) / 17, options={"winograd": False})
-    assert "winograd" not in record.tactics and "product" in record.tactics
+    assert "winograd" not in record.tactics and "convolution" in record.tactics
 
 
 @pytest.mark.parametrize("channels", [32, 64, 100, 256])

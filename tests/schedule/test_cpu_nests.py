@@ -330,7 +330,7 @@ NESTS = {
                 unrolled for pixel1 in [8*pixel1b8, min((8*pixel1b8 + 8), 34)):
                   pixels0[k2 + 1088*pixel0 + 32*pixel1] = tile0_0[-8*pixel1b8 + pixel1]
           microkernel input_transform():
-          microkernel winograd(4, 4):
+          microkernel winograd(4, 4, True):
             for i2i in [0, 4):
               for i3 in [0, 32):
                 for i1 in [0, 32):
@@ -381,7 +381,7 @@ NESTS = {
                   tile0_0[-8*pixel1b8 + pixel1s] = a1[20*pixel0 + 400*i1 + 160*i2b8 + pixel1s]
                 unrolled for pixel1 in [8*pixel1b8, min((8*pixel1b8 + 8), 20)):
                   pixels0[320*pixel0 + i1 + 16*pixel1] = tile0_0[-8*pixel1b8 + pixel1]
-          microkernel depthwise(8, 16, 5, 1, 1):
+          microkernel depthwise(8, 16, 5, 1, 1, 1):
             for i2i in [0, 8):
               for i3 in [0, 16):
                 for i1 in [0, 16):

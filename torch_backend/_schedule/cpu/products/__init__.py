@@ -13,8 +13,8 @@ from torch_backend._ir.tiles import FLOAT_TILE
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.products.along_sums import along_sums, choose_streaming
 from torch_backend._schedule.cpu.products.attention import attention
+from torch_backend._schedule.cpu.products.convolution import direct
 from torch_backend._schedule.cpu.products.depthwise import depthwise
-from torch_backend._schedule.cpu.products.direct import direct
 from torch_backend._schedule.cpu.products.multiply import multiply
 from torch_backend._schedule.cpu.products.terms import take_apart
 from torch_backend._schedule.cpu.products.tiling import choose_tiling
