@@ -53,7 +53,7 @@ def microkernels_in_the_source():
 
 
 def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
-    monkeypatch.setattr("torch_backend._lower.products.correlations.winograd_wins", lambda *_: True)
+    monkeypatch.setattr("torch_backend._lower.products.window_forms.winograd_wins", lambda *_: True)
     target, kernels = target_for(CPU), []
     translations = [translate(traced(fn, [*map(torch.empty, shapes)])) for fn, *shapes in PROGRAMS]
     translations.append(narrow_translation(narrow_layers, [*map(torch.empty, NARROW_SHAPES)], "int4", target))

@@ -1,34 +1,32 @@
 """A convolution is a product whose left factor is a padded window of its input."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
-from torch_backend._graph.product_rules import is_worth_expanding
-from torch_backend._ir.expr import Cases, Expr, Reduce, const
-from torch_backend._ir.products import Window, WindowForm
-from torch_backend._ir.view import Computed, Indices, Inlined, Multiplied, Read, View, computed
-from torch_backend._lower.builder import base_of
+from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.view import Indices, Inlined, View, computed
 from torch_backend._lower.formulas.taps import in_range, provided
 from torch_backend._lower.formulas.windows import Sliding, slidings
 from torch_backend._lower.library.convolutions import is_stencil, stencil
 from torch_backend._lower.library.site import Site
-from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster, winograd_wins
+from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster
 from torch_backend._lower.products.frozen_codes import widened_from_panels
-from torch_backend._lower.products.packing import in_panels, panel_width, permuted, stored, winograd_points
+from torch_backend._lower.products.packing import (
+    channels_last,
+    in_panels,
+    panel_width,
+    permuted,
+    stored,
+)
 from torch_backend._lower.products.quantized import quantized_product
 from torch_backend._lower.products.sums import finished, summed
+from torch_backend._lower.products.window_forms import as_depthwise, as_direct, as_winograd, is_better_staged
 from torch_backend._symbolic.index import Extent, Ix, hint, product
-from torch_backend._symbolic.layout import Shape, dense_strides, indices_over, only_axes
-from torch_backend._symbolic.node import find
+from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import ceil_divide
-from torch_backend._target import CpuTarget
 from torch_backend.errors import Rejected
-
-_LEAST_WINOGRAD_INPUTS = 32  # With fewer channels, eager's short sums have less than half of Winograd's error.
 
 
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> View:
@@ -39,7 +37,7 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
         site.device.type == "cpu"
         and not transposed
         and is_stencil(x, weight, groups)
-        and not _is_better_staged(site, x, windows)
+        and not is_better_staged(site, x, windows)
     ):
         return stencil(site, x, weight, bias, shape, stride, padding, dilation)
     if transposed:
@@ -53,21 +51,6 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
     return finished(sums, x.dtype, bias and bias.reindexed(shape, lambda i: i[1:2]))
 
 
-def _is_better_staged(site: Site, x: View, windows: Sequence[Sliding]) -> bool:
-    """A stencil would have a pad stored first, and also the result of a product, which staging can compute."""
-    if x.rank != 4 or not isinstance(site.target, CpuTarget) or x.dtype != torch.float32 or not _is_static(windows):
-        return False
-    view = base_of(x)
-    while type(view) is Computed and view not in site.builder.memory_of and not find(Reduce, view.element):
-        if find(Cases, view.element):
-            return True
-        sources = {read.view for read in find(Read, view.element) if read.view.shape == view.shape}
-        if len(sources) != 1:
-            return False
-        (view,) = sources
-    return isinstance(view, Multiplied) and is_worth_expanding(view, site.target)
-
-
 def _in_integers(
     site: Site, x: View, weight: View, shape: Shape, windows: Sequence[Sliding], groups: int
 ) -> View | None:
@@ -76,14 +59,6 @@ def _in_integers(
     operands = permuted(x, order), permuted(weight, order), tuple(shape[dim] for dim in order)
     sums = quantized_product(site, *operands, windows, groups)
     return sums and permuted(sums, (0, x.rank - 1, *range(1, x.rank - 1)))
-
-
-def _is_static(windows: Sequence[Sliding]) -> bool:
-    return all(isinstance(n, int) for w in windows for n in (w.size, w.stride, w.dilation))
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
 
 
 def padded_at(x: View, index: Sequence[Ix]) -> Expr:
@@ -114,25 +89,11 @@ def correlate(
     """`frozen` is the weight's node, if it is. One that `is_kept_narrow` is widened from frozen tensors."""
     target, (outputs, inputs, *taps) = cpu_of(site, x.dtype), weight.shape
     rows, per_group = hint(shape[0] * product(shape[2:])), outputs // groups
-    is_static = _is_static(windows)
-    padded = _padded(x, shape, windows)
-    order = channels_last(x.rank)
-    if inputs == 1 and per_group == 1 and groups != 1:
-        if not is_static or x.rank > 4:
-            raise Rejected("large depthwise windows are generated only in one or two dimensions, and of static size")
-        return _windowed(WindowForm.DEPTHWISE, padded, permuted(weight, order), shape, windows, groups)
-    if is_static and x.rank <= 4 and _has_narrow_groups(target, weight, groups):
-        return _windowed(WindowForm.DEPTHWISE, padded, permuted(weight, order), shape, windows, groups)
-
-    width = panel_width(per_group, target)
-    if site.context.options.winograd and is_static and width and groups == 1 and x.dtype == torch.float32:
-        if (patches := _winograd_patches(target, weight, shape, windows, frozen)) is not None:
-            # In a volume, the taps across planes count as more channels.
-            taps_first = (0, x.rank - 2, x.rank - 1, *range(2, x.rank - 2), 1)
-            kernel = in_panels(site, weight, taps_first, width, frozen)
-            is_given = patches > CHOICE.most_own_patches
-            points = winograd_points(site, kernel, taps_first, width, frozen) if is_given else None
-            return _by_winograd(padded, kernel, points, shape, windows)
+    padded, order, width = _padded(x, shape, windows), channels_last(x.rank), panel_width(per_group, target)
+    if sums := as_depthwise(site, padded, weight, shape, windows, groups):
+        return sums
+    if groups == 1 and (sums := as_winograd(site, padded, weight, shape, windows, frozen)):
+        return sums
 
     idle = target.lanes / hint(per_group) if hint(per_group) < target.lanes and rows < target.lanes else 1
     require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
@@ -143,8 +104,8 @@ def correlate(
         kernel = widened_from_panels(site, permuted(weight, order), width)
     else:
         kernel = in_panels(site, weight, order, width or per_group, frozen) if packs else permuted(weight, order)
-        if packs and width and is_static and kernel.dtype == torch.float32 and _shares_pixels(weight, shape, windows):
-            return _windowed(WindowForm.DIRECT, padded, kernel, shape, windows, groups)
+        if packs and width and (sums := as_direct(padded, kernel, shape, windows, groups)):
+            return sums
     if (
         groups == 1
         and hint(inputs) < target.lanes
@@ -162,77 +123,6 @@ def correlate(
         return padded[(i[0], i[1] // per_group * inputs + k[-1], *pixel)], kernel[(i[1], *k)]
 
     return summed(shape, (*taps, inputs), factors, order)
-
-
-def _has_narrow_groups(target: CpuTarget, weight: View, groups: int) -> bool:
-    """Whether several fit a vector exactly, with as many outputs as inputs."""
-    outputs, inputs = weight.shape[:2]
-    if not (isinstance(inputs, int) and isinstance(outputs, int) and outputs == groups * inputs):
-        return False
-    return groups != 1 and inputs < target.lanes and target.lanes % inputs == 0
-
-
-def _shares_pixels(weight: View, shape: Shape, windows: Sequence[Sliding]) -> bool:
-    """Whether staging a block's pixels once copies less than staging them for each tap, and a map fills a block."""
-    if not all(isinstance(n, int) for n in weight.shape) or hint(product(shape[2:][-2:])) < CHOICE.least_direct_pixels:
-        return False
-    sides = (min(hint(n), CHOICE.usual_block_side ** (2 // min(len(windows), 2))) for n in shape[2:])
-    staged = (hint((n - 1) * w.stride + (w.size - 1) * w.dilation + 1) / n for n, w in zip(sides, windows, strict=True))
-    return math.prod(staged) < hint(product(weight.shape[2:]))
-
-
-def _winograd_patches(
-    target: CpuTarget, weight: View, shape: Shape, windows: Sequence[Sliding], frozen: fx.Node | None
-) -> int | None:
-    """How many there are, if Winograd's algorithm is the fastest."""
-    outputs, inputs = hint(weight.shape[0]), hint(weight.shape[1] * product(weight.shape[2:-2]))
-    if [(w.size, w.stride, w.dilation) for w in windows[-2:]] != [(3, 1, 1)] * 2 or inputs < _LEAST_WINOGRAD_INPUTS:
-        return None
-    planes = shape[0] * product(shape[2:-2])
-    patches = hint(planes * ceil_divide(shape[-2], 4) * ceil_divide(shape[-1], 4))
-    wins = winograd_wins(target, hint(planes * shape[-2] * shape[-1]), patches, inputs, outputs, frozen is not None)
-    return patches if wins else None
-
-
-def _windowed(
-    form: WindowForm,
-    padded: View,
-    kernel: View,
-    shape: Shape,
-    windows: Sequence[Sliding],
-    groups: int,
-) -> View:
-    """`kernel` is [output, *taps, input]. A single dimension counts as the second of two."""
-    pixels, (*taps, channel) = indices_over(padded.shape[2:], "y"), indices_over(kernel.shape[1:], "k")
-    lacking, per_group = max(2 - len(windows), 0), shape[1] // groups
-    strides, dilations = (
-        (1,) * lacking + tuple(hint(getattr(w, name)) for w in windows) for name in ("stride", "dilation")
-    )
-
-    def at(i: Indices) -> Expr:
-        first = i[1] // per_group * kernel.shape[-1] if groups != 1 else 0
-        left = padded[(i[0], first + channel, *pixels)].to(torch.float32)
-        right = kernel[(i[1], *taps, channel)].to(torch.float32)
-        read, tap, position = ((0,) * lacking + tuple(each) for each in (pixels, taps, i[2:]))
-        over = only_axes([*taps, channel])
-        return Window(over, left, right, torch.float32, read, tap, position, strides, dilations, form, None)
-
-    return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
-
-
-def _by_winograd(padded: View, kernel: View, points: View | None, shape: Shape, windows: Sequence[Sliding]) -> View:
-    """`kernel` is [output, 3, 3, *taps across planes, input], and `points` the same without the 3 x 3."""
-    pixels, (down, across, *inputs) = indices_over(padded.shape[-2:], "y"), indices_over(kernel.shape[1:], "k")
-
-    def at(i: Indices) -> Expr:
-        planes = (z * w.stride + tap * w.dilation for z, tap, w in zip(i[2:-2], inputs, windows, strict=False))
-        left, right = padded[(i[0], inputs[-1], *planes, *pixels)], kernel[(i[1], down, across, *inputs)]
-        geometry = pixels, (down, across), i[-2:], (1, 1), (1, 1)
-        first = points[(i[1], *inputs)] if points else None
-        over = only_axes([down, across, *inputs])
-        return Window(over, left, right, torch.float32, *geometry, WindowForm.WINOGRAD, first)
-
-    return Multiplied(shape, torch.float32, at, dense_strides(shape, channels_last(len(shape))))
 
 
 def transposed_convolution(

@@ -76,6 +76,10 @@ def in_panels(site: Site, weight: View, order: Sequence[int], width: Extent, nod
     return by_column(stored(site, shape, weight.dtype if terms > 1 else torch.float32, at))
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
 def permuted(x: View, order: Sequence[int]) -> View:
     return x.reindexed([x.shape[dim] for dim in order], lambda i: [i[order.index(dim)] for dim in range(x.rank)])
 

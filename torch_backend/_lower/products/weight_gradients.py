@@ -13,8 +13,8 @@ from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.formulas.windows import Sliding
 from torch_backend._lower.library.site import Site
 from torch_backend._lower.products.choice import CHOICE, cpu_of, require_faster
-from torch_backend._lower.products.correlations import channels_last, padded_at
-from torch_backend._lower.products.packing import permuted, stored
+from torch_backend._lower.products.correlations import padded_at
+from torch_backend._lower.products.packing import channels_last, permuted, stored
 from torch_backend._lower.products.sums import Factors, summed
 from torch_backend._symbolic.index import Extent, hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
