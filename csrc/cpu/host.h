@@ -5,7 +5,7 @@
 namespace restride {
 
 struct Host {
-  static constexpr i64 VERSION = 1;  // Of this table, of `Shares`, and of a kernel's signature.
+  static constexpr i64 VERSION = 2;  // Of this table, of `Shares`, and of a kernel's signature.
   i64 version;
   i64 (*threads)();
   // Calls `work(first, stop, context)` on ranges that cover [0, count), side by side.

@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import hashlib
 import json
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -93,7 +95,14 @@ def test_the_kernel_interface_is_raised_when_what_a_build_pickles_changes():
         x for each in modules for x in vars(each).values() if isinstance(x, type) and dataclasses.is_dataclass(x)
     }
     fields = sorted((x.__module__, x.__name__, [field.name for field in dataclasses.fields(x)]) for x in classes)
-    assert (identity._KERNEL_INTERFACE, hashlib.sha256(repr(fields).encode()).hexdigest()[:12]) == (1, "ab68a7548471")
+    assert (identity._KERNEL_INTERFACE, hashlib.sha256(repr(fields).encode()).hexdigest()[:12]) == (2, "ab68a7548471")
+
+
+def test_the_kernel_interface_is_raised_when_the_hosts_table_changes():
+    """A process uses the first runtime that it loads, which may be a saved file's, for all later kernels."""
+    header = (Path(__file__).parents[2] / "csrc/cpu/host.h").read_text()
+    version, entries = re.search(r"VERSION = (\d+)", header)[1], re.findall(r"\(\*\w+\).*;", header)
+    assert (identity._KERNEL_INTERFACE, version, len(entries)) == (2, "2", 8)
 
 
 @pytest.mark.parametrize("is_another_torch", [False, True])

@@ -13,7 +13,7 @@ from torch_backend._target import cpu_info
 
 # Of all that a saved model's kernels and programs rely on: the classes that its builds pickle, the functions that its
 # programs call by name, and the runtime library. Raise it when one of those changes, or a fault in kernels is fixed.
-_KERNEL_INTERFACE = 1
+_KERNEL_INTERFACE = 2
 
 
 def kernel_interface() -> str:
