@@ -35,7 +35,8 @@ int main(int, char** argv) {
   require(library, dlerror());
   static void* math = dlopen(getenv("WITH_SLEEF") ? nullptr : "libm.so.6", RTLD_LAZY);
   static const Host serial{Host::VERSION, [] { return 1ll; }, nullptr, run_task, [](i64 bytes) { return malloc(bytes); }, free,
-                           [](const char* name) { return dlsym(math, name); }};
+                           [](const char* name) { return dlsym(math, name); },
+                           [](i64 bytes) { return malloc(bytes); }, [](void* block, i64) { free(block); }};
   require(((bool (*)(const Host*))dlsym(library, "restride_attach"))(host = &serial), "the host's version");
   char name[64];
   for (int buffers, sizes; scanf("%63s %d %d", name, &buffers, &sizes) == 3;) {
