@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn, randn
 from torch.nn.utils.rnn import pack_sequence
 
 import torch_backend
+from torch_backend._capture import recurrent_layers
 from torch_backend._ops.recurrent import plain_recurrence
 from torch_backend._schedule.cpu.products import time_steps
 
@@ -132,6 +134,33 @@ def test_other_backends_trace_as_before():
             randn(2, 2)
         )
     assert "aten.tanh.default" in ops and not any("restride" in op for op in ops)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:`torch.jit.script_method`")
+def test_eager_export_and_inductor_get_what_torchs_own_kernels_give(monkeypatch):
+    layer, x, op = nn.GRU(2, 3, batch_first=True), randn(2, 2, 2), torch.ops.aten.gru.input
+    settings = {"num_layers": 1, "dropout": 0.0, "train": False, "bidirectional": False, "batch_first": True}
+
+    def observed():
+        codes = []
+        torch._dynamo.reset()
+        with patch("torch._inductor.compile_fx.compile_fx_forward", lambda g, *_, **__: codes.append(g.code) or g):
+            torch.compile(layer, fullgraph=True)(x)
+        assert codes
+        for strict in (False, True):
+            program = torch.export.export(layer, (x,), strict=strict)
+            codes += [program.graph_module.code, program.run_decompositions().graph_module.code]
+        by_name = op.decompose(x, torch.zeros(1, 2, 3), layer.all_weights[0], has_biases=True, **settings)
+        return codes, layer(x)[0].tolist(), by_name[0].tolist()
+
+    agrees(layer, [[x]])
+    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
+        with_ours = observed()
+        for key, kernel in [*op.py_kernels.items()]:
+            if getattr(kernel, "func", None) is recurrent_layers._traced:
+                monkeypatch.setitem(op.py_kernels, key, kernel.args[1])
+        monkeypatch.setattr(op, "_dispatch_cache", {})
+        assert with_ours == observed()
 
 
 def test_explain_names_the_setting_that_lets_a_layer_through():

@@ -76,10 +76,12 @@ def _our_dynamo_frame() -> Any:
     return frame if getattr(backend, "compiler_name", getattr(backend, "__name__", None)) == "restride" else None
 
 
-def _traced(cell: str, unrolled: Callable[..., Any], *args: Any) -> Any:
+def _traced(cell: str, unrolled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     frame = _our_dynamo_frame()
+    if kwargs or not (frame or _is_ours.get()):  # The dispatcher passes no keywords, but `decompose` may.
+        return unrolled(*args, **kwargs)
     x, states, parameters, has_biases, layers, dropout, is_training, both_ways, batch_first = args
-    if not (frame or _is_ours.get()) or x.dim() != 3 or torch._C._are_functorch_transforms_active():
+    if x.dim() != 3 or torch._C._are_functorch_transforms_active():
         return unrolled(*args)
     states = [*states] if cell == "lstm" else [states]
     call = _Call(cell, x.transpose(0, 1) if batch_first else x, states, [*parameters], has_biases, layers, both_ways)
