@@ -65,9 +65,40 @@ def test_a_large_expansion_is_computed_inside_its_depthwise_convolution(cpu_targ
     assert set(record.tactics) == {"depthwise"}
 
 
+@pytest.mark.parametrize(("added", "tactics"), [(0, ["depthwise"]), (8, ["product", "depthwise"])])
+def test_an_expansion_reads_no_weights_for_channels_that_a_pad_adds(tiny_cache, added, tactics):
+    expand, layer = nn.Linear(12, 72), nn.Conv2d(72 + added, 72 + added, 5, groups=72 + added)
+
+    def fn(x):
+        return layer(F.pad(expand(x).relu(), (added, 0)).permute(0, 3, 1, 2))
+
+    assert agrees_with_eager(fn, randn(2, 19, 70, 12)).tactics == tactics
+
+
 def test_a_pad_rides_in_a_small_depthwise_convolution():
     layer = nn.Conv2d(24, 24, 3, 2, groups=24)
     assert agrees_with_eager(lambda x: layer(F.pad(x, (0, 1, 0, 1))), randn(1, 24, 20, 20)).tactics == ["depthwise"]
+
+
+def test_a_depthwise_convolution_of_one_tap_after_a_pad():
+    layer = nn.Conv2d(24, 24, 1, groups=24)
+    assert agrees_with_eager(lambda x: layer(F.pad(x, (1, 1))), randn(1, 24, 9, 9)).tactics == ["depthwise"]
+
+
+def test_narrow_groups_may_share_one_filter():
+    def fn(x, one, repeated):
+        return [F.conv2d(x, w, groups=16) for w in (one.expand(32, 2, 3, 3), repeated, torch.ones(32, 2, 3, 3))]
+
+    one = randn(1, 2, 3, 3)
+    assert agrees_with_eager(fn, randn(1, 32, 7, 9), one, one.neg().expand(32, 2, 3, 3)).tactics.count("depthwise") == 3
+
+
+def test_a_padded_blur_of_few_channels_keeps_its_lanes_along_the_rows():
+    def blur(x, weight):
+        return F.conv2d(F.pad(x, (1, 1, 1, 1)), weight, groups=3)
+
+    tactics = agrees_with_eager(blur, randn(1, 3, 40, 40), randn(3, 1, 3, 3)).tactics
+    assert tactics and "depthwise" not in tactics
 
 
 def test_a_strided_convolution_stores_no_copy_of_its_input():

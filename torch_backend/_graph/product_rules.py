@@ -9,9 +9,9 @@ from torch_backend._graph.thresholds import FUSION
 from torch_backend._ir.products import Attention, Dot, Window, WindowForm
 from torch_backend._ir.view import Multiplied, Read, View
 from torch_backend._schedule.remove_divisions import split_axes
-from torch_backend._symbolic.index import Axis, Lookup, hint
+from torch_backend._symbolic.index import Axis, Lookup, hint, nonnegative
 from torch_backend._symbolic.layout import only_axes, points
-from torch_backend._symbolic.node import find, walk
+from torch_backend._symbolic.node import axes_of, find, walk
 from torch_backend._target import CpuTarget, Target
 
 
@@ -42,6 +42,9 @@ def can_expand(window: Dot, view: Multiplied, read: Read) -> bool:
     channel = [axis for axis in window.right.axes if axis not in window.over]
     if not (isinstance(window, Window) and window.over == only_axes(window.taps) and _is_shallow(view.element)):
         return False
+    for index, extent in zip(read.indices, view.shape, strict=True):
+        if axes_of(index) & {*channel} and not (nonnegative(index) and nonnegative(extent - 1 - index)):
+            return False  # Under a pad or a cat of channels. The weights are staged with no guard.
     dot: Any = view.at(read.indices)
     is_by_channel = dot.right.axes - {*dot.over} == {*channel} and dot.left.axes.isdisjoint(channel)
     return is_by_channel and dot.dtype == window.dtype and not find(Lookup, *read.indices)

@@ -19,6 +19,7 @@ from torch_backend._lower.products.packing import (
     in_panels,
     panel_width,
     permuted,
+    stored,
     winograd_points,
 )
 from torch_backend._symbolic.index import hint, product
@@ -34,6 +35,8 @@ _LEAST_WINOGRAD_INPUTS = 32  # With fewer channels, eager's short sums have less
 def is_better_staged(site: Site, x: View, windows: Sequence[Sliding]) -> bool:
     """A stencil would have a pad stored first, and also the result of a product, which staging can compute."""
     if x.rank != 4 or not isinstance(site.target, CpuTarget) or x.dtype != torch.float32 or not _is_static(windows):
+        return False
+    if hint(x.shape[1]) < site.target.lanes:  # Staged vectors run along the channels, and a stencil's along a row.
         return False
     view = base_of(x)
     while type(view) is Computed and view not in site.builder.memory_of and not find(Reduce, view.element):
@@ -56,7 +59,10 @@ def as_depthwise(
             raise Rejected("large depthwise windows are generated only in one or two dimensions, and of static size")
     elif not (is_possible and _has_narrow_groups(cpu_of(site, padded.dtype), weight, groups)):
         return None
-    return _windowed(WindowForm.DEPTHWISE, padded, permuted(weight, channels_last(weight.rank)), shape, windows, groups)
+    kernel, memory = permuted(weight, channels_last(weight.rank)), site.builder.as_strided(weight)
+    if memory is None or memory.strides[0] == 0:  # The tactic knows the channel as the axis along which weights move.
+        kernel = stored(site, kernel.shape, kernel.dtype, kernel.__getitem__)
+    return _windowed(WindowForm.DEPTHWISE, padded, kernel, shape, windows, groups)
 
 
 def as_winograd(

@@ -33,7 +33,7 @@ from torch_backend._target import CpuTarget
 def depthwise(kernel: Kernel, target: CpuTarget) -> Plan:
     window, run = window_of(kernel.stores), TUNING.depthwise_run
     channel = [axis for axis in kernel.outer if axis in window.right.axes]
-    member = window.over[-1] if window.over[-1] not in window.taps else None  # Of a group of channels.
+    member = next((axis for axis in window.over if axis not in window.taps), None)  # Of a group of channels.
     group = hint(member.extent) if member else 1
     batch = [axis for axis in kernel.outer if axis not in (*channel, *window.positions)]
     numbers = _numbers(window, max(points(batch), 1), channel, target)
