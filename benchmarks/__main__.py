@@ -59,6 +59,8 @@ LONG = {
     "sweep": "sweep",
     "cores": "cores",
     "kernels-tuned": "kernels --tuned --no-inductor",
+    "runtimes-zoo": "runtimes --set zoo",
+    "runtimes-zoo-saved": "runtimes --set zoo --saved",
     "runtimes-tuned": "runtimes --tuned --no-inductor",
     "models-dynamic": "models --dynamic",
     "models-frozen": "models --frozen",

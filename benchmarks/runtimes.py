@@ -1,30 +1,36 @@
 """Time pretrained models beside OpenVINO, ONNX Runtime and frozen Inductor, in float32 on the CPU.
 
 Each runtime has a process of its own, since their thread pools spin, and they are timed in turns. The models are
-downloaded, except for a UNet with random weights.
+downloaded, except for a UNet with random weights. The set "zoo" has other kinds of model, all with random weights.
 """
 
 import functools
 import tempfile
+from pathlib import Path
 
 import torch
 
+import torch_backend
 from benchmarks import common, turns
 from benchmarks.models import FirstOutput
 
 
 def add_arguments(parser):
-    parser.add_argument("--live", action="store_true", help="run the backend without freezing, unlike its peers")
+    parser.add_argument("--set", choices=("deployed", "zoo"), default="deployed", help="(default: deployed)")
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--live", action="store_true", help="run the backend without freezing, unlike its peers")
+    weights.add_argument("--saved", action="store_true", help="run restride from a saved file, without Dynamo")
     common.add_tuning_argument(parser)
 
 
 def run(options):
-    from benchmarks import architectures
+    from benchmarks import architectures, zoo
 
+    suite = zoo.MODELS if options.set == "zoo" else architectures.DEPLOYED
     runtimes = ["eager", "openvino", "onnxruntime", *common.backends(options), *common.tuned(options)]
     columns = {f"{name} ms": common.cell("seconds", name, 1e3, 1) for name in runtimes}
     table = common.Table(options, columns | {"vs best peer": common.versus_best_peer(options.backend)})
-    table.fill({build.__name__: build for build in architectures.DEPLOYED}, lambda b: measure(b, runtimes, options))
+    table.fill({build.__name__: build for build in suite}, lambda b: measure(b, runtimes, options))
     return table.finish(common.speedups(table.rows, options.backend), "speed_over_eager")
 
 
@@ -50,7 +56,7 @@ def export_onnx(model, x, path):
 
 def contestant(runtime, build, onnx_file, options):
     model, x = built(build)
-    expected, call = model(x), functools.partial(prepare(runtime, model, onnx_file, options), x)
+    expected, call = model(x), functools.partial(prepare(runtime, model, x, onnx_file, options), x)
     return float((torch.as_tensor(call()) - expected).norm() / expected.norm()), turns.repeating(runtime, call)
 
 
@@ -70,12 +76,17 @@ def in_onnxruntime(path):
     return lambda x: session.run(None, {"x": x.numpy()})[0]
 
 
-def prepare(runtime, model, onnx_file, options):
-    """A function from an input to the model's result."""
+def prepare(runtime, model, x, onnx_file, options):
+    """A function from an input like `x` to the model's result."""
     if runtime == "openvino":
         return in_openvino(onnx_file, {"INFERENCE_PRECISION_HINT": "f32"})
     if runtime == "onnxruntime":
         return in_onnxruntime(onnx_file)
+    if runtime == "restride" and options.saved:
+        path = Path(onnx_file).with_suffix(".restride")
+        torch_backend.save(model, x, path)
+        return torch_backend.load(path)
+    torch._dynamo.config.allow_rnn = True  # Or Dynamo hands no backend a recurrent layer.
     if runtime == "inductor":
         import torch._inductor.config as config
 
