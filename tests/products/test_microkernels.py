@@ -1,6 +1,7 @@
 """Each microkernel gives what its body means: built kernels beside the interpreter, which runs the bodies instead."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from program_checks import narrow_translation, traced
 
 from torch_backend._graph.fuse import fuse
+from torch_backend._graph.long_reductions import split_long_reductions
+from torch_backend._graph.thresholds import FUSION
 from torch_backend._ir.graph import FusedKernel
 from torch_backend._ir.interpreter import interpret, to_array
 from torch_backend._ir.loops import Microkernel
@@ -29,7 +32,13 @@ PROGRAMS = [
     (lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 5), (1, 10, 5, 9), (10, 2, 3, 2)),
     (lambda x, w: F.conv2d(x, w, None, (1, 2), 1), (2, 3, 13, 21), (16, 3, 2, 3)),
     (lambda x: x.sort(stable=True).indices, (3, 11)),
+    (lambda table, x, w: (table[(x * 9).long() % 7] * w).sum(1), (7, 21), (3, 5), (3, 5, 1)),
 ]
+
+
+def scatter(out, x):
+    """On many cores, its entries are sorted into buckets."""
+    return out.index_add(0, (x * 99).long() % 500, x)
 
 
 def narrow_layers(x, inner, last, filters):
@@ -57,8 +66,11 @@ def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
     target, kernels = target_for(CPU), []
     translations = [translate(traced(fn, [*map(torch.empty, shapes)])) for fn, *shapes in PROGRAMS]
     translations.append(narrow_translation(narrow_layers, [*map(torch.empty, NARROW_SHAPES)], "int4", target))
-    for translation in translations:
-        fused = fuse(translation.graph, target_for)
+    graphs = [fuse(translation.graph, target_for) for translation in translations]
+    monkeypatch.setitem(vars(FUSION), "least_scattered_part", 16)
+    scattering = translate(traced(scatter, [torch.empty(500), torch.empty(101)]))
+    graphs.append(split_long_reductions(fuse(scattering.graph, lambda _: replace(target, cores=12))))
+    for fused in graphs:
         steps = [step for step in fused.steps if isinstance(step, FusedKernel)]
         kernels += [(generate(step.kernel, target), fused.memory, step.kernel.buffers) for step in steps]
     kernels = [each for each in kernels if find(Microkernel, each[0].schedule.traced.nest)]

@@ -100,10 +100,10 @@ def _of_stored_row(nest: Statement, stage: Stage) -> Statement:
     places = substitute(store.place, starts), substitute(row.value, starts)
     if isinstance(row, Order):
         call = Microkernel("RS_SORT", (), (f"Ties::{row.op}", *places, row.count, axis.extent), meaning)
+    elif isinstance(row, Bucketed):
+        call = Microkernel("bucket", (row.op,), (*places, row.count), meaning)
     else:
-        call = Microkernel(
-            "bucket" if isinstance(row, Bucketed) else "rotate", (row.op,), (*places, row.count), meaning
-        )
+        call = Microkernel("rotate", (row.op,), (*places, row.count), meaning)
     return nested([loop for loop in loops if loop.axis not in stage.inner], call)
 
 
