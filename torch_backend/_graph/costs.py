@@ -8,6 +8,7 @@ from torch_backend._ir.expr import Expr, Reduce
 from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
+from torch_backend._symbolic.guesses import as_guessed
 from torch_backend._symbolic.index import Axis, Lookup, dot, hint, total
 from torch_backend._symbolic.layout import Shape, dense_strides, points
 from torch_backend._symbolic.node import find, replace
@@ -36,9 +37,9 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
     strides = memory.strides if memory else inherited_strides(view, reads, lambda source: known[source].strides)
     if not isinstance(view, Computed):
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
-    size = max(hint(view.numel), 1)
+    size, element = max(hint(view.numel), 1), as_guessed(view.element)
     inputs = dict.fromkeys(read.view for read in reads)
-    ops, traffic = float(_own_ops(view.element) + FUSION.tap * (len(reads) - len(inputs))), 0.0
+    ops, traffic = float(_own_ops(element) + FUSION.tap * (len(reads) - len(inputs))), 0.0
     sources: set[View] = set()
     for source in inputs:
         share, summary = min(hint(source.numel) / size, 1), known[source]
@@ -50,7 +51,7 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
     if any(isinstance(read.view, Multiplied) for read in reads):  # It belongs to that product, whatever scales it.
         follows = False
     reduces = bool(find(Reduce, view.element))
-    taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *reads))
+    taps = len(reads) - len(inputs) + sum(lookup.ordered for lookup in find(Lookup, *map(as_guessed, reads)))
     before = max((known[source].chain for source in inputs if not known[source].reduces), default=0)
     chain = before + len(find(Expr, view.element))
     ops, traffic = min(ops, FUSION.most_cost), min(traffic, FUSION.most_cost)
@@ -89,7 +90,7 @@ def crosses(axes: Sequence[Axis], read: Read, summary: Summary) -> bool:
     fast = _vector_axis(axes)
     if fast is None or not read.axes <= set(axes):
         return False
-    resamples = any(lookup.ordered and fast in lookup.axes for lookup in find(Lookup, *read.indices))
+    resamples = any(lookup.ordered and fast in lookup.axes for lookup in find(Lookup, as_guessed(read)))
     return pace(dot(read.indices, summary.strides), fast) > SHORT or (
         resamples and summary.taps > FUSION.most_resampled_taps
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from torch_backend._symbolic.node import substitute
 Indices = tuple[Ix, ...]
 Reader = Callable[[Indices], Expr]
 _UNROLLED = 4  # A reduction of this few terms is plain arithmetic, which fuses with anything.
+_UNROLLED_WINDOW = 27  # 5 x 5, and 3 x 3 x 3.
 _MOST_LINKS = 32  # Views of views that a read passes through, one call inside another.
 
 
@@ -176,6 +178,14 @@ def in_memory(x: View, shape: Sequence[Extent] | None = None) -> View:
 
 def is_unrolled(extents: Sequence[Extent]) -> bool:
     return all(isinstance(n, int) for n in extents) and 0 < hint(product(extents)) <= _UNROLLED
+
+
+def unrolled(extents: Sequence[Extent]) -> list[Indices] | None:
+    """Every index of a window, in order, if it is static and short."""
+    static = [extent for extent in extents if isinstance(extent, int)]
+    if len(static) == len(extents) and 0 < math.prod(static) <= _UNROLLED_WINDOW:
+        return list(itertools.product(*map(range, static)))
+    return None
 
 
 def reduction(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) -> Expr:

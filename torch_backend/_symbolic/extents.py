@@ -25,6 +25,10 @@ class IfNonnegative(sympy.Function):
 
     is_integer = True
 
+    @classmethod
+    def eval(cls, condition: Any, then: Any, otherwise: Any) -> Any:
+        return (then if condition >= 0 else otherwise) if condition.is_Integer else None
+
 
 class Truncated(sympy.Function):
     """An expression of torch's that is no polynomial, such as a size times a float, as an int."""

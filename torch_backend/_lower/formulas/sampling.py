@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import torch
@@ -22,6 +22,7 @@ from torch_backend._lower.formulas.positions import as_int32, between, rising_lo
 from torch_backend._lower.formulas.taps import Condition, in_range, provided
 from torch_backend._lower.table import Spec
 from torch_backend._ops.whole import HUGE, cpu_copies_unchanged
+from torch_backend._symbolic.guesses import Guess, assuming, guess_zero
 from torch_backend._symbolic.index import Extent, Ix, divide_exactly, hint
 from torch_backend._symbolic.layout import Shape
 from torch_backend._symbolic.ranges import ceil_divide, decide, maximum, minimum, nonnegative, pick
@@ -105,6 +106,18 @@ class Sampling:
             return None
         return step if 1 in step.as_integer_ratio() and step.denominator.bit_count() == 1 else None
 
+    @functools.cached_property
+    def _guessed(self) -> tuple[Guess, Sampling] | None:
+        """That symbolic extents keep the exact step which they had in tracing, and the sampling if they do."""
+        inputs, outputs = self.spans
+        if self.scale is not None or not self.on_cpu or hint(inputs) == hint(outputs) or hint(outputs) < 1:
+            return None
+        step = Fraction(hint(inputs), hint(outputs))
+        if not (guess := guess_zero(inputs * step.denominator - outputs * step.numerator)):
+            return None
+        exact = replace(self, inputs=assuming(self.inputs, [guess]), outputs=assuming(self.outputs, [guess]))
+        return (guess, exact) if exact.exact_step else None
+
     def _coordinate(self, position: Expr) -> Expr:
         step, o = self.step(self.dtype), position.to(self.dtype)
         if not self._centre:
@@ -132,19 +145,35 @@ class Sampling:
 
     def nearest(self, o: Ix) -> Ix:
         """The element that output `o` of a nearest resize copies."""
-        if (step := self.exact_step) is None:
-            return rising_lookup(self._nearest(as_int32(o)), self.inputs, o)
-        return (o * step.numerator + int(self._centre * step.numerator)) // step.denominator
+        if (step := self.exact_step) is not None:
+            return (o * step.numerator + int(self._centre * step.numerator)) // step.denominator
+        looked_up = rising_lookup(self._nearest(as_int32(o)), self.inputs, o)
+        if not self._guessed:
+            return looked_up
+        guess, exact = self._guessed
+        return pick(guess, exact.nearest(o), looked_up, self.inputs)
 
     def reads(self, o: Ix) -> list[tuple[Ix, Expr]]:
         """The elements that output `o` of a linear or cubic resize blends, with their weights."""
         if self.is_identity:
             return [(o, const(1, self.dtype)), (o, const(0, self.dtype))]  # Eager makes NaN of inf here too.
-        if self.mode != "bicubic" and (step := self.exact_step) is not None:
-            # Many phases, or short rows with cuts at both ends, cost the CPU more than tables do.
-            if not self.on_cpu or (step.denominator <= 2 and hint(self.outputs) > _SHORT_ROW):
-                return self._exact_reads(o, step)
-        return [(rising_lookup(index, self.inputs, o), weight) for index, weight in self.taps(as_int32(o))]
+        if step := self._untabulated_step:
+            return self._exact_reads(o, step)
+        looked_up = [(rising_lookup(index, self.inputs, o), weight) for index, weight in self.taps(as_int32(o))]
+        if not self._guessed or not self._guessed[1]._untabulated_step:
+            return looked_up
+        guess, exact = self._guessed
+        return [
+            (pick(guess, exact_index, index, self.inputs), cases(guess, exact_weight, weight))
+            for (exact_index, exact_weight), (index, weight) in zip(exact.reads(o), looked_up, strict=True)
+        ]
+
+    @property
+    def _untabulated_step(self) -> Fraction | None:
+        """Many phases, or short rows with cuts at both ends, cost the CPU more than tables do."""
+        if self.mode == "bicubic" or (step := self.exact_step) is None:
+            return None
+        return step if not self.on_cpu or (step.denominator <= 2 and hint(self.outputs) > _SHORT_ROW) else None
 
     def _exact_coordinate(self, o: Ix, step: Fraction) -> tuple[Ix, int]:
         """A numerator and a denominator. Splitting the loop turns these into plain loads with constant weights."""

@@ -1,26 +1,15 @@
 """Terms that exist only under conditions, and sums of a few of them."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from torch_backend._ir.expr import Expr, apply, cases, where
-from torch_backend._ir.view import Indices, reduction
+from torch_backend._ir.view import Indices, reduction, unrolled
 from torch_backend._symbolic.index import Extent, Ix
 
 # An index that is not negative, which guards loads, or a true value, which does not.
 Condition: TypeAlias = "Ix | Expr"
-_MOST_UNROLLED = 27  # 5 x 5, and 3 x 3 x 3.
-
-
-def unrolled(extents: Sequence[Extent]) -> list[Indices] | None:
-    """Every index of a window, in order, if it is static and short."""
-    static = [extent for extent in extents if isinstance(extent, int)]
-    if len(static) == len(extents) and 0 < math.prod(static) <= _MOST_UNROLLED:
-        return list(itertools.product(*map(range, static)))
-    return None
 
 
 def combined(op: str, extents: Sequence[Extent], at: Callable[[Indices], Expr]) -> Expr:

@@ -8,15 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torch_backend._ir.dtypes import wide
-from torch_backend._ir.expr import Expr, const
+from torch_backend._ir.expr import Expr, cases, const, iota
 from torch_backend._ir.view import Indices, View
 from torch_backend._lower.formulas.positions import as_int32, between, rising_lookup
 from torch_backend._lower.formulas.taps import Condition, combined, in_range, provided
-from torch_backend._symbolic.index import Extent, Ix, Lookup, divide_exactly
+from torch_backend._symbolic.guesses import guess_nonnegative
+from torch_backend._symbolic.index import Extent, Ix, divide_exactly, hint
 from torch_backend._symbolic.layout import Shape
-from torch_backend._symbolic.ranges import ceil_divide, nonnegative
+from torch_backend._symbolic.ranges import ceil_divide, minimum, nonnegative, pick
 from torch_backend.errors import Rejected
+
+_SHORT_WINDOW = 8
 
 
 @dataclass(frozen=True)
@@ -78,26 +83,49 @@ class Uneven:
     dilation = 1
 
     @functools.cached_property
+    def _longest(self) -> Extent:
+        static = isinstance(self.extent, int) and isinstance(self.count, int)
+        common = math.gcd(hint(self.extent), hint(self.count)) if static else 1
+        return ceil_divide(self.extent + self.count - common, self.count)
+
+    @functools.cached_property
+    def _as_traced(self) -> Extent:
+        """A condition under which no window is longer than in tracing, and positions fit in 32 bits."""
+        return guess_nonnegative(minimum(hint(self._longest) - self._longest, 2**30 - self.extent))
+
+    @property
+    def _is_short(self) -> bool:
+        """Vectors run across short windows, and along long ones."""
+        return hint(self._longest) <= _SHORT_WINDOW
+
+    @functools.cached_property
     def size(self) -> Extent:
-        if isinstance(self.extent, int) and isinstance(self.count, int):
-            return ceil_divide(self.extent + self.count - math.gcd(self.extent, self.count), self.count)
-        return ceil_divide(self.extent, self.count) + 1
+        return pick(self._as_traced, hint(self._longest), self._longest) if self._is_short else self._longest
 
     def _start(self, window: Ix) -> Ix:
         return window * self.extent // self.count
 
+    def _is_looked_up(self, window: Ix, tap: Ix) -> bool:
+        return not isinstance(window, int) and (isinstance(tap, int) or self._is_short)
+
     def element(self, window: Ix, tap: Ix) -> Ix:
         """As in a resize, a lookup that is always in range: a table and a permute beat a masked gather."""
-        element = self._start(window) + tap
-        if isinstance(element, int) or not isinstance(tap, int) or not nonnegative(2**30 - self.extent):
-            return element
-        return rising_lookup(between(as_int32(element), 0, as_int32(self.extent - 1)), self.extent, window)
+
+        def looked_up(dtype: torch.dtype) -> Ix:
+            position = iota(self._start(window), dtype) + iota(tap, dtype)
+            return rising_lookup(between(position, 0, iota(self.extent - 1, dtype)), self.extent, window)
+
+        if not self._is_looked_up(window, tap):
+            return self._start(window) + tap
+        return pick(self._as_traced, looked_up(torch.int32), looked_up(torch.int64), self.extent)
 
     def holds(self, window: Ix, tap: Ix, extent: Extent) -> list[Condition]:
         if nonnegative(self.extent // self.count - 1 - tap) or tap == 0:
             return []
-        spare = self.length(window) - 1 - tap
-        return [as_int32(spare) >= 0 if isinstance(self.element(window, tap), Lookup) else spare]
+        length = self.length(window)
+        if not self._is_looked_up(window, tap):
+            return [length - 1 - tap]
+        return [cases(self._as_traced, as_int32(tap) < as_int32(length), iota(tap) < iota(length))]
 
     def length(self, window: Ix) -> Ix:
         return ceil_divide((window + 1) * self.extent, self.count) - self._start(window)

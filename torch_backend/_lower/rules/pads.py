@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, const
-from torch_backend._ir.view import Indices, Reader, View, computed
+from torch_backend._ir.view import Indices, Reader, View, computed, unrolled
 from torch_backend._lower.formulas.elementwise import fill_value
-from torch_backend._lower.formulas.taps import combined, in_range, provided, unrolled
+from torch_backend._lower.formulas.taps import combined, in_range, provided
 from torch_backend._lower.table import Spec, aten, lowers, with_item
 from torch_backend._ops import whole
 from torch_backend._symbolic.index import Extent, Ix

@@ -15,12 +15,12 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, const, identity, iota, where
-from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._ir.view import Indices, View, computed, reduction, unrolled
 from torch_backend._lower.dequantized import dequantized
 from torch_backend._lower.formulas.positions import position_type
-from torch_backend._lower.formulas.taps import combined, provided, unrolled
+from torch_backend._lower.formulas.taps import combined, provided
 from torch_backend._lower.formulas.windows import Windows, adaptive, gathered, slidings, tap_of
-from torch_backend._lower.table import Spec, aten, lowers
+from torch_backend._lower.table import Spec, aten, lowers, with_item
 from torch_backend._symbolic.index import Extent, Ix, product
 from torch_backend._symbolic.layout import Shape, flatten
 from torch_backend._symbolic.ranges import maximum, minimum, pick
@@ -111,11 +111,18 @@ def _average(out: Spec, x: View, dims: Sequence[Windows], divisor: Divisor) -> V
 def _average_backward(out: Spec, grad: View, dims: Sequence[Windows], divisor: Divisor) -> View:
     rank, dtype = len(dims), wide(out.dtype)
     shares = computed(grad.shape, dtype, lambda i: grad[i] / divisor(i[-rank:]).to(dtype))
-    return computed(
-        out.shape,
-        out.dtype,
-        lambda i: gathered(dims, grad.shape[-rank:], i[-rank:], lambda window, _: shares[(*i[:-rank], *window)]),
-    )
+    for dim in range(-1, -rank - 1, -1):  # The last goes first: it is the dearest, and a pool has fewer rows.
+        shares = _spread(shares, grad.rank + dim, dims[dim], out.shape[dim])
+    return computed(out.shape, out.dtype, shares.__getitem__)
+
+
+def _spread(shares: View, dim: int, windows: Windows, extent: Extent) -> View:
+    """Each of `extent` elements along `dim` sums the shares of the windows that cover it."""
+
+    def at(i: Indices) -> Expr:
+        return gathered([windows], (shares.shape[dim],), (i[dim],), lambda w, _: shares[with_item(i, dim, *w)])
+
+    return computed(with_item(shares.shape, dim, extent), shares.dtype, at)
 
 
 def _volume(lengths: Sequence[Ix], plane: Shape) -> Expr:

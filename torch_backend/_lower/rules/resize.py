@@ -11,13 +11,13 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, const
-from torch_backend._ir.view import Indices, Reader, View, computed, in_memory, reduction
+from torch_backend._ir.view import Indices, Reader, View, computed, in_memory, reduction, unrolled
 from torch_backend._lower.formulas.elementwise import as_type
 from torch_backend._lower.formulas.filters import Filter
 from torch_backend._lower.formulas.places import accumulated, filled
 from torch_backend._lower.formulas.positions import between
 from torch_backend._lower.formulas.sampling import Sampling, all_zero, samplings, shortcut
-from torch_backend._lower.formulas.taps import combined, provided, unrolled
+from torch_backend._lower.formulas.taps import combined, provided
 from torch_backend._lower.rules.views import without
 from torch_backend._lower.table import Spec, lowers, with_item
 from torch_backend._ops import whole

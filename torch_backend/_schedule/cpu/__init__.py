@@ -21,12 +21,13 @@ from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.cpu.unroll_cat import unroll_cat
 from torch_backend._schedule.prepare import prepare
 from torch_backend._schedule.specialize import variants
+from torch_backend._symbolic.guesses import without_guesses
 from torch_backend._target import CpuTarget
 
 
 def specialize(variant: CpuVariant, target: CpuTarget) -> Iterator[CpuVariant]:
     if products_in(variant.kernel):  # Their tactics order the axes of each operand.
-        yield variant
+        yield replace(variant, kernel=without_guesses(variant.kernel))
         return
     for sizes, kernel in variants(without_repeated_checks(variant.kernel), target.lanes):
         yield replace(variant, sizes=sizes, kernel=prepare(kernel, target.l2_bytes // TUNING.row_cache_parts))

@@ -10,7 +10,7 @@ from torch_backend._schedule.cpu.packed import stays_packed
 from torch_backend._schedule.cpu.rows import vectorize_rows
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.stage import stage
-from torch_backend._symbolic.index import Axis, hint, product
+from torch_backend._symbolic.index import Axis, Div, hint, product
 from torch_backend._symbolic.node import find, walk
 from torch_backend._target import CpuTarget
 
@@ -36,7 +36,10 @@ def _worth_a_table(loop: For, axes: Sequence[Axis]) -> list[Expr]:
     found: list[Expr] = []
 
     def is_worth(node: Any) -> bool:
-        if not isinstance(node, Apply | Cases | Check | Load) or loop.axis not in node.axes or node.axes & others:
+        is_quotient = isinstance(node, Iota) and any(loop.axis in div.axes for div in find(Div, node))
+        if not (is_quotient or isinstance(node, Apply | Cases | Check | Load)):
+            return False
+        if loop.axis not in node.axes or node.axes & others:
             return False
         loads = find(Load, node)
         if not (node in always or is_pure(node)) or any(load.buffer in written for load in loads):
