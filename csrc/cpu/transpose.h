@@ -1,6 +1,6 @@
 // Transposing a tile of W x W elements in registers, for elements of any size.
 #pragma once
-#include "memory.h"
+#include "stream.h"
 
 namespace restride {
 
@@ -75,5 +75,65 @@ template <class T, int Step, int Count> struct Tile {
     else return squares[line / N][0][line % N];
   }
 };
+
+// Transposes the blocks of 16 bytes among as many registers as one has blocks.
+template <class V, int N> RS_INLINE void transpose_blocks(V (&a)[N]) {
+  constexpr CountTo<lanes_of<V>> lanes;
+  V b[N];
+  RS_UNROLL for (int round = 1; round < N; round *= 2) {
+    RS_UNROLL for (int k = 0; k < N / 2; k++) {
+      b[k] = unzip_blocks<lanes_of<V> / N, 0>(a[2 * k], a[2 * k + 1], lanes);
+      b[k + N / 2] = unzip_blocks<lanes_of<V> / N, 1>(a[2 * k], a[2 * k + 1], lanes);
+    }
+    RS_UNROLL for (int k = 0; k < N; k++) a[k] = b[k];
+  }
+}
+
+// Transposes the E x E squares that lie side by side in E registers.
+template <class V, int E> RS_INLINE void transpose_within_blocks(V (&a)[E]) {
+  constexpr CountTo<lanes_of<V>> lanes;
+  V b[E];
+  RS_UNROLL for (int round = 1; round < E; round *= 2) {
+    RS_UNROLL for (int k = 0; k < E / 2; k++) {
+      b[2 * k] = zip_within<E, 0>(a[k], a[k + E / 2], lanes);
+      b[2 * k + 1] = zip_within<E, 1>(a[k], a[k + E / 2], lanes);
+    }
+    RS_UNROLL for (int k = 0; k < E; k++) a[k] = b[k];
+  }
+}
+
+// Transposes a square whose rows are as long as a cache line. It fills whole registers, and is done with each line at once.
+template <class T> RS_INLINE void transpose_lines(T* to, i64 to_pitch, const T* from, i64 from_pitch) {
+  constexpr int SIDE = LINE / sizeof(T), N = RS_BYTES / sizeof(T), E = 16 / sizeof(T);
+  using V = Raw<T, N>;
+  V tiles[SIDE / E][SIDE / N][E];  // Each becomes E rows and N columns of the result.
+  for (int j = 0; j < SIDE; j += N)
+    for (int k = 0; k < E; k++)
+      RS_UNROLL for (int i = 0; i < SIDE; i += N) {
+        V a[N / E];
+        RS_UNROLL for (int n = 0; n < N / E; n++) a[n] = read<V>(from + i + (j + n * E + k) * from_pitch);
+        transpose_blocks(a);
+        RS_UNROLL for (int n = 0; n < N / E; n++) tiles[i / E + n][j / N][k] = a[n];
+      }
+  for (int i = 0; i < SIDE; i += E)
+    for (int j = 0; j < SIDE; j += N) {
+      V a[E];
+      RS_UNROLL for (int k = 0; k < E; k++) a[k] = tiles[i / E][j / N][k];
+      transpose_within_blocks(a);
+      T* row = to + i * to_pitch + j;
+      RS_UNROLL for (int k = 0; k < E; k++, row += to_pitch) write(row, a[k]);
+    }
+}
+
+// to[i * to_pitch + j] = from[i + j * from_pitch]. Both sides are at least a line long, and the last squares overlap.
+template <class T> RS_OUTLINE void transpose_copy(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64 columns) {
+  using Word = typename IntOf<sizeof(T)>::type;
+  constexpr int SIDE = LINE / sizeof(T);
+  for (i64 row = 0; row < rows; row += SIDE)
+    for (i64 column = 0; column < columns; column += SIDE) {
+      const i64 i = smaller(row, rows - SIDE), j = smaller(column, columns - SIDE);
+      transpose_lines((Word*)to + i * to_pitch + j, to_pitch, (const Word*)from + i + j * from_pitch, from_pitch);
+    }
+}
 
 }  // namespace restride

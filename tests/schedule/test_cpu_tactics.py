@@ -30,6 +30,16 @@ def test_transposes_of_every_element_size(cpu_target):
     assert not has_masks(record)
 
 
+def test_narrow_copies_are_transposed_in_whole_lines_where_a_block_has_room(cpu_target):
+    def fn(a, b):
+        return a.mT.contiguous(), F.pad(b.flip(1).mT, (1, 2, 3, 0)).contiguous()
+
+    shapes = (2, 600, 275), (3, 64, 65), (2, 31, 300), (2, 70, 5)
+    calls = [(torch.randint(256, shape, dtype=torch.uint8), randn(shape).bfloat16()) for shape in shapes]
+    record = agrees_on_calls(fn, calls, dynamic=True, tolerance=0)
+    assert all("transpose_copy" in code.source.text for code in record.kernels)
+
+
 def test_a_transpose_under_a_pad_is_cut_into_tiled_regions(cpu_target):
     def fn(x, y):
         return y + F.pad(x.t(), (3, 2, 1, 0), value=-1.0)

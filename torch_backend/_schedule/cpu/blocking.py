@@ -11,7 +11,7 @@ from torch_backend._ir.loops import For
 from torch_backend._schedule.accesses import SHORT, accesses, footprint, large, pace, scattered_by
 from torch_backend._schedule.cpu.stream import outgrows_caches
 from torch_backend._schedule.cpu.tuning import TUNING
-from torch_backend._symbolic.index import Axis, Lookup, hint
+from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
 from torch_backend._symbolic.node import find
 from torch_backend._target import LINE_BYTES, PAGE_BYTES, CpuTarget
 
@@ -45,6 +45,8 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     staged = has_long_rows or (from_memory or collides if is_narrow else is_far and collides and not from_memory)
     staged = chosen("staged block", staged, [not staged])
     height, width = _block_shape(load.dtype.itemsize, from_memory, staged, has_long_rows, target)
+    if not staged and is_narrow_copy(stores, down, across):
+        height, width = TUNING.near_block_lines * LINE_BYTES // load.dtype.itemsize, TUNING.copied_block_width
     height = chosen("block height", height, [max(height // 4, TUNING.least_height), height // 2, 2 * height])
     width = chosen("block width", width, [width // 2, 2 * width, 4 * width])
 
@@ -58,6 +60,17 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     downwards, is_low = _follows_input(load, down, across, stores, from_memory), hint(down.longest) <= height
     downwards = chosen("downwards", downwards, [not downwards])
     return Blocking(down.axis, across.axis, height, width, order, staged, downwards, from_memory and is_low)
+
+
+def is_narrow_copy(stores: Sequence[Store], down: For, across: For) -> bool:
+    """Whether it only transposes 8- or 16-bit elements, with room for a square of whole cache lines."""
+    match stores:
+        case [Store(buffer, index, Load() as load, None)] if buffer.dtype.itemsize < 4 and not find(Lookup, *stores):
+            steps = stride_along(load.index, down.axis), stride_along(index, across.axis)
+            pitches = stride_along(index, down.axis), stride_along(load.index, across.axis)
+            has_room = min(hint(down.longest), hint(across.longest)) * buffer.dtype.itemsize >= LINE_BYTES
+            return steps == (1, 1) and None not in pitches and has_room and load.buffer is not buffer
+    return False
 
 
 def _runs_along(load: Load, loop: For) -> bool:

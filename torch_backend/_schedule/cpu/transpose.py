@@ -5,14 +5,15 @@ for i: for j: out[i, j] = x[j, i]
 
 A tile that is narrower than a cache line leaves lines half used on both sides. Where they would be evicted before the
 next tile, the block is staged: tiles fill a local buffer along the input's rows, and the output's rows read that.
+Otherwise, narrow elements that are only copied go in squares of whole lines.
 """
 
 import functools
 
 from torch_backend._ir.expr import Load
-from torch_backend._ir.loops import For, Kind, Space, Statement, band, each_loop, stores_in
+from torch_backend._ir.loops import For, If, Kind, Microkernel, Space, Statement, band, each_loop, stores_in
 from torch_backend._schedule.accesses import cost, pace, unconditional
-from torch_backend._schedule.cpu.blocking import Blocking, choose_blocking
+from torch_backend._schedule.cpu.blocking import Blocking, choose_blocking, is_narrow_copy
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.precompute import precompute
 from torch_backend._schedule.cpu.rows import cut_within_budget, neighbours, vectorize_regions
@@ -22,6 +23,7 @@ from torch_backend._schedule.primitives.restructure import reorder, split
 from torch_backend._schedule.primitives.stage import stage
 from torch_backend._symbolic.index import Extent, Lookup, hint, stride_along
 from torch_backend._symbolic.node import axes_of, find, substitute
+from torch_backend._symbolic.ranges import minimum
 from torch_backend._target import LINE_BYTES, CpuTarget
 
 
@@ -43,7 +45,8 @@ def _region(nest: Statement, numbers: Blocking, target: CpuTarget) -> Statement:
     if not (tiles := _tiled_loads(nest)):
         return vectorize_regions(nest, target, numbers.across)
     if not numbers.staged:
-        return _in_registers(nest, numbers, target)
+        tiled = _in_registers(nest, numbers, target)
+        return _in_lines(nest, tiled) if is_narrow_copy(stores_in(nest), *band(nest)[0]) else tiled
     down, across = (loop.axis for loop in band(nest)[0])
     soon = [substitute(x, {down: down + TUNING.block_rows_ahead}) for x in _straight(nest) if x.buffer.length is None]
     fill = functools.partial(_in_registers, numbers=numbers._replace(downwards=True), target=target)
@@ -73,6 +76,16 @@ def _in_registers(nest: Statement, numbers: Blocking, target: CpuTarget) -> Stat
     for number, loads in enumerate(tiles):
         nest = stage(nest, loads, f"tile{number}_", [down], at=down, space=Space.REGISTERS, fill=with_prefetch)
     return vectorize(bind(nest, down, Kind.UNROLLED) if is_light else nest, across, target.lanes)
+
+
+def _in_lines(nest: Statement, smaller: Statement) -> Statement:
+    """`smaller` is for a block that has no room for one square."""
+    (rows, columns), (store,) = band(nest)[0], stores_in(nest)
+    (load,), corner = find(Load, store), {rows.axis: rows.start, columns.axis: columns.start}
+    to = substitute(store.place, corner), stride_along(store.index, rows.axis)
+    source = substitute(load, corner), stride_along(load.index, columns.axis)
+    call = Microkernel("transpose_copy", (), (*to, *source, rows.length, columns.length), nest)
+    return If(minimum(rows.length, columns.length) - LINE_BYTES // load.dtype.itemsize, call, smaller)
 
 
 def _tiled_loads(nest: Statement) -> list[list[Load]]:

@@ -59,6 +59,7 @@ class CpuTuning:
     near_block_lines: int = 4  # and for data that does not.
     far_block_parts: int = 4  # A block takes one of so many parts of L2, for data that comes from memory,
     near_block_parts: int = 16  # and for data that does not.
+    copied_block_width: int = 256  # Elements, where narrow ones are copied in squares of whole lines.
     long_block_bytes: int = 2048  # In a row of a low, wide block.
     least_height: int = 16  # Rows of such a block,
     most_height: int = 128
