@@ -36,6 +36,15 @@ def test_bytes_have_eagers_exact_rounding(mode, antialias, long):
         )
 
 
+@on_the_cpu
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_many_taps_of_bytes_are_read_from_a_transposed_copy(layout):
+    x = photo(2, 45, 301, 3).contiguous(memory_format=layout)
+    record = agrees_with_eager(lambda x: F.interpolate(x, (45, 19), mode="bilinear", antialias=True), x)
+    assert "transpose" in record.tactics
+    assert not any("gather_words" in code.source.text for code in record.kernels)
+
+
 @pytest.mark.parametrize("dtype", [pytest.param(torch.uint8, marks=on_the_cpu), torch.float32])
 @pytest.mark.parametrize("mode", MODES)
 def test_antialiasing_with_symbolic_sizes(mode, dtype):

@@ -171,9 +171,9 @@ def shortened(view: View) -> View:
     return read.view.reindexed(view.shape, index)
 
 
-def in_memory(x: View, shape: Sequence[Extent] | None = None) -> View:
-    """A contiguous copy that fusion cannot inline. Where a `shape` is larger, the rest holds anything."""
-    return Assembled(tuple(shape or x.shape), x.dtype, [Part(x, lambda i: i)])
+def in_memory(x: View) -> View:
+    """A contiguous copy that fusion cannot inline."""
+    return Assembled(x.shape, x.dtype, [Part(x, lambda i: i)])
 
 
 def is_unrolled(extents: Sequence[Extent]) -> bool:

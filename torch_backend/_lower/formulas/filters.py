@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_backend._ir.expr import Expr, apply, bitcast, cases, const, where
+from torch_backend._ir.expr import Expr, apply, bitcast, const, where
 from torch_backend._ir.view import Indices, View, computed, in_memory, reduction
 from torch_backend._lower.formulas import cubic
 from torch_backend._lower.formulas.elementwise import greatest, least
@@ -106,11 +106,8 @@ class Filter:
 
         return computed(shape, dtype, normalized)
 
-    def in_fixed_point(self, taps: Extent) -> tuple[View, Expr]:
-        """The weights as integers, and their bits after the point: as many as let the largest fit in an int16.
-
-        Those beyond its own taps, up to `taps`, are 0.
-        """
+    def in_fixed_point(self) -> tuple[View, Expr]:
+        """The weights as integers, and their bits after the point: as many as let the largest fit in an int16."""
         weights, one = self.weights, const(1, torch.int32)
 
         def highest(i: Indices) -> Expr:  # Eager also counts what a merged weight was on the way.
@@ -121,10 +118,8 @@ class Filter:
 
         def rounded(i: Indices) -> Expr:
             value = weights[i] * (one << precision[()]).to(weights.dtype)
-            return cases(
-                self.taps - 1 - i[0], (value + apply("copysign", 0.5, value)).to(torch.int32), const(0, torch.int32)
-            )
+            return (value + apply("copysign", 0.5, value)).to(torch.int32)
 
         peak = computed((), weights.dtype, lambda _: reduction("max", weights.shape, highest))
         precision = computed((), torch.int32, lambda _: reduction("add", [_MOST_PRECISION], fits))
-        return in_memory(computed((taps, weights.shape[1]), torch.int32, rounded)), precision[()]
+        return in_memory(computed(weights.shape, torch.int32, rounded)), precision[()]

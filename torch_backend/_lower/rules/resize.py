@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,22 +10,23 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, const
-from torch_backend._ir.view import Indices, Reader, View, computed, in_memory, reduction, unrolled
+from torch_backend._ir.view import Indices, Reader, View, computed, in_memory, reduction
 from torch_backend._lower.formulas.elementwise import as_type
 from torch_backend._lower.formulas.filters import Filter
 from torch_backend._lower.formulas.places import accumulated, filled
 from torch_backend._lower.formulas.positions import between
 from torch_backend._lower.formulas.sampling import Sampling, all_zero, samplings, shortcut
 from torch_backend._lower.formulas.taps import combined, provided
-from torch_backend._lower.rules.views import without
+from torch_backend._lower.rules.views import permuted, without
 from torch_backend._lower.table import Spec, lowers, with_item
 from torch_backend._ops import whole
 from torch_backend._symbolic.index import Ix, Lookup, hint
 from torch_backend._symbolic.layout import Shape
-from torch_backend._symbolic.ranges import ceil_divide, decide
+from torch_backend._symbolic.ranges import decide
 from torch_backend.errors import Rejected
 
 _MOST_NESTED_TAPS = 4
+_MOST_GATHERED_TAPS = 8  # Of bytes along a row. So few stay fused with their neighbours, such as a crop.
 
 
 def _check(out: Spec, x: View, mode: str, antialias: bool, huge: bool) -> None:
@@ -66,24 +66,28 @@ def _filtered(x: View, dim: int, kernel: Filter) -> View:
 
 
 def _filtered_bytes(x: View, dim: int, kernel: Filter) -> View:
-    """Where the taps along a row are a loop, each turn takes the four in one word, from a copy with room for that."""
-    shape, step = with_item(x.shape, dim, kernel.sampling.outputs), 4 if dim == 3 and not unrolled([kernel.taps]) else 1
-    turns = ceil_divide(kernel.taps, step)
-    weights, precision = kernel.in_fixed_point(turns * step)
-    if step > 1:
-        x = in_memory(x, with_item(x.shape, dim, x.shape[dim] + step - 1))
-
-    def turn(i: Indices, n: Ix) -> Expr:
-        first = kernel.first(i[dim]) + n * step
-        return functools.reduce(
-            operator.add, (x[with_item(i, dim, first + j)] * weights[n * step + j, i[dim]] for j in range(step))
-        )
+    weights, precision = kernel.in_fixed_point()
 
     def at(i: Indices) -> Expr:
-        total = (reduction if step > 1 else combined)("add", [turns], lambda n: turn(i, *n))
+        first = kernel.first(i[dim])
+        total = combined("add", [kernel.taps], lambda j: x[with_item(i, dim, first + j[0])] * weights[j[0], i[dim]])
         return between((total + (const(1, torch.int32) << precision - 1)) >> precision, 0, 255)
 
-    return computed(shape, x.dtype, at)
+    return computed(with_item(x.shape, dim, kernel.sampling.outputs), x.dtype, at)
+
+
+def _filtered_rows_of_bytes(out: Spec, x: View, kernel: Filter) -> View:
+    """Many taps along a row would each be a gather. In a transposed copy they are plain loads, with one weight each."""
+    if isinstance(kernel.taps, int) and kernel.taps <= _MOST_GATHERED_TAPS:
+        return _filtered_bytes(x, 3, kernel)
+    is_last = out.operand_format == torch.channels_last
+    upright, transposed = (0, 2, 3, 1) if is_last else (0, 1, 2, 3), (0, 3, 1, 2)
+    return _stored(_stored(_filtered_bytes(_stored(x, transposed), 3, kernel), transposed), upright)
+
+
+def _stored(x: View, order: Sequence[int]) -> View:
+    """A copy with its dimensions in `order` in memory."""
+    return permuted(in_memory(permuted(x, order)), [order.index(dim) for dim in range(x.rank)])
 
 
 def _spread(out: Spec, grad: View, dim: int, kernel: Filter) -> View:
@@ -118,8 +122,12 @@ def interpolate(
         # The pass along rows is the dearer, so it gets fewer. Bytes are rounded in between, and keep eager's order.
         shrinks = x.dtype.is_floating_point and hint(out.shape[2]) < hint(x.shape[2])
         for dim in (2, 3) if shrinks else (3, 2):
-            if x.shape[dim] != out.shape[dim]:
-                x = (_filtered_bytes if x.dtype == torch.uint8 else _filtered)(x, dim, filters[dim - 2])
+            if x.shape[dim] == out.shape[dim]:
+                continue
+            if x.dtype.is_floating_point:
+                x = _filtered(x, dim, filters[dim - 2])
+            else:
+                x = _filtered_bytes(x, 2, filters[0]) if dim == 2 else _filtered_rows_of_bytes(out, x, filters[1])
         return as_type(x, out.dtype)
     dims = samplings(out, x.shape, out.shape, scales, mode, align_corners, channels_last, backward=False)
     if mode.startswith("nearest"):
