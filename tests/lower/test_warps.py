@@ -84,7 +84,25 @@ def test_a_warp_in_every_mode_with_its_gradients(mode):
     agrees_with_eager(fn, x.requires_grad_(), grid.requires_grad_())
 
 
-def test_coordinates_that_are_not_finite_or_far_away():
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("mode", "padding", "sides"),
+    [("bilinear", "zeros", (5, 11)), ("bicubic", "reflection", (5, 11)), ("nearest", "border", (3, 4, 5))],
+)
+def test_many_channels_are_sampled_a_pixel_at_a_time(mode, padding, sides):
+    x, grid = torch.randn(2, 19, *sides), torch.randn(2, *sides, len(sides))
+    record = agrees_with_eager(
+        lambda x, grid: F.grid_sample(x, grid, mode, padding, False),
+        x.requires_grad_(),
+        grid.requires_grad_(),
+        tolerance=1e-4,
+    )
+    assert "transpose" in record.tactics
+    assert not any("scatter_by" in code.source.text for code in record.kernels)
+
+
+@pytest.mark.parametrize("channels", [2, 9])
+def test_coordinates_that_are_not_finite_or_far_away(channels):
     def fn(x, grid):
         return [
             F.grid_sample(x, grid, mode, padding, False)
@@ -93,7 +111,7 @@ def test_coordinates_that_are_not_finite_or_far_away():
         ]
 
     values = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -1e10, 0.3, 1.0, -1.0])
-    agrees_with_eager(fn, torch.randn(1, 2, 4, 5), torch.cartesian_prod(values, values).view(1, 8, 8, 2))
+    agrees_with_eager(fn, torch.randn(1, channels, 4, 5), torch.cartesian_prod(values, values).view(1, 8, 8, 2))
 
 
 @pytest.mark.parametrize("rank", [2, 3])

@@ -10,14 +10,14 @@ import torch
 
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Expr, apply, const
-from torch_backend._ir.view import Indices, Reader, View, computed, in_memory, reduction
+from torch_backend._ir.view import Indices, Reader, View, computed, reduction
 from torch_backend._lower.formulas.elementwise import as_type
 from torch_backend._lower.formulas.filters import Filter
 from torch_backend._lower.formulas.places import accumulated, filled
 from torch_backend._lower.formulas.positions import between
 from torch_backend._lower.formulas.sampling import Sampling, all_zero, samplings, shortcut
 from torch_backend._lower.formulas.taps import combined, provided
-from torch_backend._lower.rules.views import permuted, without
+from torch_backend._lower.rules.views import stored, without
 from torch_backend._lower.table import Spec, lowers, with_item
 from torch_backend._ops import whole
 from torch_backend._symbolic.index import Ix, Lookup, hint
@@ -82,12 +82,7 @@ def _filtered_rows_of_bytes(out: Spec, x: View, kernel: Filter) -> View:
         return _filtered_bytes(x, 3, kernel)
     is_last = out.operand_format == torch.channels_last
     upright, transposed = (0, 2, 3, 1) if is_last else (0, 1, 2, 3), (0, 3, 1, 2)
-    return _stored(_stored(_filtered_bytes(_stored(x, transposed), 3, kernel), transposed), upright)
-
-
-def _stored(x: View, order: Sequence[int]) -> View:
-    """A copy with its dimensions in `order` in memory."""
-    return permuted(in_memory(permuted(x, order)), [order.index(dim) for dim in range(x.rank)])
+    return stored(stored(_filtered_bytes(stored(x, transposed), 3, kernel), transposed), upright)
 
 
 def _spread(out: Spec, grad: View, dim: int, kernel: Filter) -> View:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from torch_backend._ir.view import Indices, View
+from torch_backend._ir.view import Indices, View, in_memory
 from torch_backend._lower.table import Spec, aten, dim_of, lowers, with_item
 from torch_backend._symbolic.index import Extent, Ix, product
 from torch_backend._symbolic.layout import Shape, flatten, unflatten
@@ -38,6 +38,15 @@ def selected(x: View, dim: int, position: Extent) -> View:
 def permuted(x: View, dims: Sequence[int]) -> View:
     places = [list(dims).index(dim) for dim in range(x.rank)]
     return x.reindexed([x.shape[dim] for dim in dims], lambda i: [i[place] for place in places])
+
+
+def unpermuted(x: View, dims: Sequence[int]) -> View:
+    return permuted(x, [list(dims).index(dim) for dim in range(x.rank)])
+
+
+def stored(x: View, order: Sequence[int]) -> View:
+    """A copy with its dimensions in `order` in memory."""
+    return unpermuted(in_memory(permuted(x, order)), order)
 
 
 def reshaped(x: View, shape: Sequence[Extent]) -> View:

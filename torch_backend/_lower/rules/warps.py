@@ -7,18 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Const, Expr, cases, const, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
+from torch_backend._lower.builder import copy_of
 from torch_backend._lower.formulas.elementwise import fma, require_floats
 from torch_backend._lower.formulas.grids import CUBIC, LINEAR, NEAREST, ZEROS, GridSide, Tap
 from torch_backend._lower.formulas.places import accumulated, filled
 from torch_backend._lower.rules.creation import linspace
+from torch_backend._lower.rules.views import permuted, stored, unpermuted
 from torch_backend._lower.table import Spec, aten, lowers
-from torch_backend._symbolic.index import Extent
+from torch_backend._symbolic.index import Extent, Ix, Lookup, hint, product
 from torch_backend.errors import Rejected
 
 _AS_CUDNN = LINEAR, ZEROS, True  # The one mode, padding and `align_corners` for which `grid_sample` calls cuDNN.
+_LEAST_CHANNELS = 8  # That are worth a vector of their own.
+_MOST_PIXELS_A_POINT = 4  # With more, a copy of the image is mostly left unread.
 
 
 @lowers(aten.affine_grid_generator.default)
@@ -65,13 +71,14 @@ class _Sampler:
             computed(grid.shape[:-1], self.dtype, lambda point, dim=dim: self.coordinate(point, dim)[0])  # type: ignore[misc]
             for dim in range(x.rank - 2)
         ]
+        make = _tabulated_taps if _order_for_pixels(out, x, grid) else _taps
+        self.taps = list(map(make, self.sides, self.coordinates))
 
     def coordinate(self, point: Indices, dim: int) -> tuple[Expr, Expr]:
         return self.sides[dim].coordinate(self.grid[(*point, len(self.sides) - 1 - dim)].to(self.dtype))
 
     def corner(self, element: Indices, which: Indices) -> list[Tap]:
-        point = element[0], *element[2:]
-        return [side.tap(x[point], k) for side, x, k in zip(self.sides, self.coordinates, which, strict=True)]
+        return [tap(k, (element[0], *element[2:])) for tap, k in zip(self.taps, which, strict=True)]
 
     def blended(self, element: Indices, factors: Callable[[Sequence[Tap]], Sequence[Expr]]) -> Expr:
         terms = []
@@ -83,15 +90,42 @@ class _Sampler:
         return functools.reduce(operator.add, terms)
 
 
+def _taps(side: GridSide, coordinates: View) -> Callable[[Ix, Indices], Tap]:
+    return lambda k, point: side.tap(coordinates[point], k)
+
+
+def _tabulated_taps(side: GridSide, coordinates: View) -> Callable[[Ix, Indices], Tap]:
+    """Where vectors run along the channels, a kernel before finds the taps with vectors along the points."""
+
+    def table(dtype: torch.dtype, part: Callable[[Any], Expr]) -> View:
+        return computed((side.taps, *coordinates.shape), dtype, lambda i: part(side.tap(coordinates[i[1:]], i[0])))
+
+    index, inside = table(torch.int32, lambda tap: tap.index.value), table(torch.bool, lambda tap: tap.inside)
+    weight, slope = table(side.dtype, lambda tap: tap.weight), table(side.dtype, lambda tap: tap.slope)
+    return lambda k, point: Tap(
+        Lookup(index[(k, *point)], side.extent, False), inside[(k, *point)], weight[(k, *point)], slope[(k, *point)]
+    )
+
+
 def _inside(taps: Sequence[Tap]) -> Expr:
     doubtful = [tap.inside for tap in taps if not isinstance(tap.inside, Const)]
     return functools.reduce(operator.and_, doubtful or [taps[0].inside])
 
 
+def _order_for_pixels(out: Spec, x: View, grid: View) -> tuple[int, ...] | None:
+    """Channels last, if copies in that order pay: a tap then loads a whole pixel, and gathers nothing."""
+    points, pixels = hint(product(grid.shape[1:-1])), hint(product(x.shape[2:]))
+    pays = hint(x.shape[1]) >= _LEAST_CHANNELS and _MOST_PIXELS_A_POINT * points >= pixels
+    return (0, *range(2, x.rank), 1) if out.device.type == "cpu" and pays else None
+
+
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(out: Spec, x: View, grid: View, *how: Any) -> View:
-    sampler = _Sampler(out, x, grid, *how)
-    return computed(out.shape, out.dtype, lambda i: sampler.blended(i, lambda taps: [tap.weight for tap in taps]))
+    order = _order_for_pixels(out, x, grid)
+    is_in_order = out.operand_format in (torch.channels_last, torch.channels_last_3d)
+    sampler = _Sampler(out, stored(x, order) if order and not is_in_order else x, grid, *how)
+    samples = computed(out.shape, out.dtype, lambda i: sampler.blended(i, lambda taps: [tap.weight for tap in taps]))
+    return copy_of(stored(samples, order)) if order else samples
 
 
 @lowers(aten.cudnn_grid_sampler.default)
@@ -106,6 +140,8 @@ def cudnn_grid_sample_backward(outs: Any, x: View, grid: View, grad: View) -> tu
 
 @lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
 def grid_sample_backward(outs: Any, grad: View, x: View, grid: View, mode: int, *how: Any) -> tuple[View | None, View]:
+    if order := _order_for_pixels(outs[1], x, grid):
+        x, grad = stored(x, order), stored(grad, order)
     sampler = _Sampler(outs[1], x, grid, mode, *how[:2])
     rank, dtype = len(sampler.sides), sampler.dtype
 
@@ -132,10 +168,11 @@ def grid_sample_backward(outs: Any, grad: View, x: View, grid: View, mode: int, 
             total = cases(i[-1] - n, sums[dim][i[:-1]] * sampler.coordinate(i[:-1], dim)[1], total)
         return total
 
-    sums, shares = (
-        [along(dim) for dim in range(rank)],
-        computed((*(side.taps for side in sampler.sides), *grad.shape), dtype, share),
-    )
-    return outs[0] and accumulated(outs[0], filled(x.shape, x.dtype, 0), shares, place), computed(
-        grid.shape, grid.dtype, moved
-    )
+    def spread(order: Sequence[int]) -> View:
+        shares = computed((*(side.taps for side in sampler.sides), *grad.shape), dtype, share)
+        zeros = permuted(filled(x.shape, x.dtype, 0), order)
+        return unpermuted(accumulated(outs[0], zeros, shares, lambda i: tuple(place(i)[dim] for dim in order)), order)
+
+    sums = [along(dim) for dim in range(rank)]
+    x_grad = outs[0] and (copy_of(spread(order)) if order else spread(range(x.rank)))
+    return x_grad, computed(grid.shape, grid.dtype, moved)
