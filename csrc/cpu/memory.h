@@ -81,6 +81,19 @@ template <class I, class On> RS_INLINE I32 gather_words(const u8* p, I offsets, 
 }
 template <int N> RS_INLINE I32 byte_of(I32 words) { return (I32)((U32)words >> 8 * N) & 255; }
 
+// Lane i is the two floats from p[offsets[i] * stride]. Unused lanes repeat the first.
+template <class I, int... K> RS_INLINE F32 gather_half(const f32* p, const I* offsets, i64 stride, Seq<K...>) {
+  return (F32)HalfF64{read<f64>(p + offsets[K] * stride)...};
+}
+template <class I, class On> RS_INLINE Pair<F32> gather_pairs(const f32* p, I offsets, i64 stride, On on) {
+  using Offset = decltype(lane(offsets, 0));
+  if constexpr (!same<On, All>) offsets = v_where(active(on), offsets, splat<Offset>(lane(offsets, 0)));
+  const Offset* each = (const Offset*)&offsets;
+  return {gather_half(p, each, stride, CountTo<W / 2>{}), gather_half(p, each + W / 2, stride, CountTo<W / 2>{})};
+}
+template <int N, int... K> RS_INLINE F32 float_of(Pair<F32> pairs, Seq<K...>) { return shuffle<(2 * K + N)...>(pairs.lo, pairs.hi); }
+template <int N> RS_INLINE F32 float_of(Pair<F32> pairs) { return float_of<N>(pairs, CountTo<W>{}); }
+
 template <class T> RS_INLINE Vec<T> load(const T* p, I32 mask) {
   return lane_bits(mask) == lane_bits(W) ? load(p, All{}) : gather(p, ramp(), 1, mask);
 }

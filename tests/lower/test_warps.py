@@ -85,6 +85,14 @@ def test_a_warp_in_every_mode_with_its_gradients(mode):
 
 
 @on_the_cpu
+def test_few_channels_share_their_taps_which_are_gathered_in_pairs(cpu_target):
+    calls = [(torch.randn(2, c, 5, w), torch.randn(2, 7, 9, 2)) for c, w in ((3, 11), (3, 2), (4, 40))]
+    record = agrees_on_calls(lambda x, grid: F.grid_sample(x, grid, align_corners=False), calls, dynamic=True)
+    assert record.tactics[-1] == "interleave"
+    assert "gather_pairs" in record.kernels[-1].source.text and "gather(" not in record.kernels[-1].source.text
+
+
+@on_the_cpu
 @pytest.mark.parametrize(
     ("mode", "padding", "sides"),
     [("bilinear", "zeros", (5, 11)), ("bicubic", "reflection", (5, 11)), ("nearest", "border", (3, 4, 5))],

@@ -14,6 +14,7 @@ from torch_backend._symbolic.node import Node, axes_of, find, walk
 Access = Load | Store
 SHORT = 8  # An axis up to this extent is unrolled, and a stride up to this is undone by shuffles.
 _ANYWHERE = 1 << 40
+_DEAR_PLACES = 16  # Instructions. A mere check of an index takes fewer.
 _COSTS = {"div": 6, "sqrt": 6, "quot": 24, "rem": 24} | dict.fromkeys(MATH, 20)
 
 
@@ -24,6 +25,14 @@ def accesses(stores: Sequence[Store]) -> list[Access]:
 def scattered_by(stores: Sequence[Store]) -> list[Lookup]:
     """The indices from data that choose where these stores go."""
     return find(Lookup, *(store.index for store in stores))
+
+
+def sharing_places(axes: Iterable[Axis], stores: Sequence[Store]) -> list[Axis]:
+    """The axes along which gathers repeat places that are dear to compute from data, as a warp's channels do."""
+    gathers = [x for x in find(Load, *stores) if any(not lookup.ordered for lookup in find(Lookup, x.index))]
+    places = find(Lookup, *gathers)
+    is_dear = cost(*places) >= _DEAR_PLACES
+    return [axis for axis in axes if is_dear and axis in axes_of(*gathers) - axes_of(*places)]
 
 
 def repeating(axes: Iterable[Axis], stores: Sequence[Store]) -> list[Axis]:

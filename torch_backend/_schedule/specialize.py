@@ -13,7 +13,7 @@ import functools
 from torch_backend._ir.expr import Expr, Reduce, apply
 from torch_backend._ir.kernel import Kernel
 from torch_backend._ir.view import is_unrolled, reduction, unrolled
-from torch_backend._schedule.accesses import SHORT, accesses, large, pace
+from torch_backend._schedule.accesses import SHORT, accesses, large, pace, sharing_places
 from torch_backend._schedule.prepare import prepare
 from torch_backend._symbolic.guesses import Guess, as_guessed, assuming, without_guesses
 from torch_backend._symbolic.index import Extent, Size, grouped, hint
@@ -63,6 +63,7 @@ def _short_sizes(kernel: Kernel) -> dict[Size, int]:
         extents += [axis.extent for axis in axes_of(access.index) if pace(access.index, axis) <= SHORT]
     for access in everything:
         extents += [stride for atoms, stride in grouped(access.index).items() if atoms]
+    extents += [axis.extent for axis in sharing_places(kernel.outer, kernel.stores)]
     sizes = find(Size, *(extent for extent in extents if 0 < abs(hint(extent)) <= SHORT))
     return {size: size.hint for size in kernel.sizes if size in sizes and size.hint <= 2 * SHORT}
 

@@ -16,14 +16,14 @@ from torch_backend._symbolic.ranges import minimum, nonnegative
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, _BORDER, _REFLECTION = range(3)
-_FARTHEST = 2**30
+FARTHEST = 2**30
 
 
 @dataclass(frozen=True)
 class Tap:
     """An element, whether it exists, its weight, and how fast that changes with the coordinate."""
 
-    index: Ix
+    index: Lookup
     inside: Expr
     weight: Expr
     slope: Expr
@@ -86,7 +86,7 @@ class GridSide:
         if nonnegative(2**24 - self.extent):
             index = safe.to(torch.int32)
         else:  # The last index may have been rounded up.
-            index = least(least(safe, _FARTHEST).to(torch.int32), as_int32(minimum(self.extent, _FARTHEST) - 1))
+            index = least(least(safe, FARTHEST).to(torch.int32), as_int32(minimum(self.extent, FARTHEST) - 1))
         return Tap(Lookup(index, self.extent, False), inside, _kth(k, weights), _kth(k, slopes))
 
 

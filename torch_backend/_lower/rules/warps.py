@@ -13,13 +13,15 @@ from torch_backend._ir.dtypes import wide
 from torch_backend._ir.expr import Const, Expr, cases, const, iota, where
 from torch_backend._ir.view import Indices, View, computed, reduction
 from torch_backend._lower.builder import copy_of
-from torch_backend._lower.formulas.elementwise import fma, require_floats
-from torch_backend._lower.formulas.grids import CUBIC, LINEAR, NEAREST, ZEROS, GridSide, Tap
+from torch_backend._lower.formulas.elementwise import fma, least, require_floats
+from torch_backend._lower.formulas.grids import CUBIC, FARTHEST, LINEAR, NEAREST, ZEROS, GridSide, Tap
 from torch_backend._lower.formulas.places import accumulated, filled
+from torch_backend._lower.formulas.positions import as_int32
 from torch_backend._lower.rules.creation import linspace
 from torch_backend._lower.rules.views import permuted, stored, unpermuted
 from torch_backend._lower.table import Spec, aten, lowers
 from torch_backend._symbolic.index import Extent, Ix, Lookup, hint, product
+from torch_backend._symbolic.ranges import minimum, nonnegative
 from torch_backend.errors import Rejected
 
 _AS_CUDNN = LINEAR, ZEROS, True  # The one mode, padding and `align_corners` for which `grid_sample` calls cuDNN.
@@ -71,8 +73,11 @@ class _Sampler:
             computed(grid.shape[:-1], self.dtype, lambda point, dim=dim: self.coordinate(point, dim)[0])  # type: ignore[misc]
             for dim in range(x.rank - 2)
         ]
-        make = _tabulated_taps if _order_for_pixels(out, x, grid) else _taps
-        self.taps = list(map(make, self.sides, self.coordinates))
+        by_pixels = bool(_order_for_pixels(out, x, grid))
+        self.taps = list(map(_tabulated_taps if by_pixels else _taps, self.sides, self.coordinates))
+        self.reads_pairs = (
+            out.device.type == "cpu" and mode == LINEAR and nonnegative(x.shape[-1] - 2) and not by_pixels
+        )
 
     def coordinate(self, point: Indices, dim: int) -> tuple[Expr, Expr]:
         return self.sides[dim].coordinate(self.grid[(*point, len(self.sides) - 1 - dim)].to(self.dtype))
@@ -80,11 +85,20 @@ class _Sampler:
     def corner(self, element: Indices, which: Indices) -> list[Tap]:
         return [tap(k, (element[0], *element[2:])) for tap, k in zip(self.taps, which, strict=True)]
 
+    def read(self, element: Indices, taps: Sequence[Tap]) -> Expr:
+        """The two taps of a row come from a pair of neighbours even at its ends, since one gather fetches a pair."""
+        row, column = (*element[:2], *(tap.index for tap in taps[:-1])), taps[-1].index
+        if not self.reads_pairs:
+            return self.x[(*row, column)]
+        first, width = self.taps[-1](0, (element[0], *element[2:])).index, self.x.shape[-1]
+        left = Lookup(least(first.value, as_int32(minimum(width - 2, FARTHEST))), width - 1, False)
+        return where(column.value.eq(left.value), self.x[(*row, left)], self.x[(*row, left + 1)])
+
     def blended(self, element: Indices, factors: Callable[[Sequence[Tap]], Sequence[Expr]]) -> Expr:
         terms = []
         for which in itertools.product(*(range(side.taps) for side in self.sides)):
             taps = self.corner(element, which)
-            value, inside = self.x[(*element[:2], *(tap.index for tap in taps))].to(self.dtype), _inside(taps)
+            value, inside = self.read(element, taps).to(self.dtype), _inside(taps)
             weight = functools.reduce(operator.mul, factors(taps))
             terms.append(where(inside, value, 0) * weight if self.fills else where(inside, value * weight, 0))
         return functools.reduce(operator.add, terms)
@@ -97,7 +111,7 @@ def _taps(side: GridSide, coordinates: View) -> Callable[[Ix, Indices], Tap]:
 def _tabulated_taps(side: GridSide, coordinates: View) -> Callable[[Ix, Indices], Tap]:
     """Where vectors run along the channels, a kernel before finds the taps with vectors along the points."""
 
-    def table(dtype: torch.dtype, part: Callable[[Any], Expr]) -> View:
+    def table(dtype: torch.dtype, part: Callable[[Tap], Expr]) -> View:
         return computed((side.taps, *coordinates.shape), dtype, lambda i: part(side.tap(coordinates[i[1:]], i[0])))
 
     index, inside = table(torch.int32, lambda tap: tap.index.value), table(torch.bool, lambda tap: tap.inside)

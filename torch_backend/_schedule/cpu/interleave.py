@@ -2,6 +2,8 @@
 
 for w in 0..128: for j in 0..2: out[2 * w + j] = x[j, w]
     =>  for w in 0..128 by vectors: out[2 * w :] = zip(x[0, w:], x[1, w:])
+
+A short axis is also unrolled if gathers share their places along it, so that those are computed once.
 """
 
 import math
@@ -10,7 +12,7 @@ from typing import NamedTuple
 
 from torch_backend._ir.kernel import Store
 from torch_backend._ir.loops import For, Statement, band, stores_in
-from torch_backend._schedule.accesses import SHORT, accesses, large, node_count, pace, scattered_by
+from torch_backend._schedule.accesses import SHORT, accesses, large, node_count, pace, scattered_by, sharing_places
 from torch_backend._schedule.cpu.contiguous import contiguous
 from torch_backend._schedule.cpu.plan import Plan
 from torch_backend._schedule.cpu.transpose import transpose
@@ -30,6 +32,8 @@ def interleave(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | Non
     if len(loops) < 2 or scattered_by(stores):
         return None
     short = [loop.axis for loop in _output_axes(loops, stores) or _input_axes(loops, stores)]
+    sharing = [] if short else sharing_places([loop.axis for loop in loops[:-1] if _is_short(loop)], stores)[-1:]
+    short += sharing
     copies = math.prod(hint(axis.extent) for axis in short)
     if not short or copies * node_count(*stores) > TUNING.most_interleaved_nodes:
         return None
@@ -39,10 +43,13 @@ def interleave(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | Non
     for axis in reversed(short):
         nest = unroll(nest, axis)
     if not (plan := transpose(nest, target, threaded)):
-        if copies > 2 and any(pace(access.index, rest[-1]) > SHORT for access in large(accesses(stores_in(nest)))):
+        gathers = any(pace(access.index, rest[-1]) > SHORT for access in large(accesses(stores_in(nest))))
+        if copies > 2 and gathers and not sharing:
             return None  # Gathers would cost more than short rows do.
         plan = contiguous(nest, target, threaded)
-    reason = f"{copies} neighbouring elements are too few for a vector"
+    reason = f"{copies} " + (
+        "gathers share their places" if sharing else "neighbouring elements are too few for a vector"
+    )
     return Plan("interleave", reason, Interleaving(short, plan.numbers), plan.nest, plan.outer)
 
 

@@ -122,6 +122,7 @@ class _Selection:
                 case Assign(stores):
                     values.note_neighbours(stores)
                     values.note_words(stores)
+                    values.note_pairs(stores)
                     with values.sharing(stores) as first:
                         return _after(first, self._assign(stores, values))
                 case Prefetch():

@@ -56,6 +56,7 @@ class VectorValues:
         self.tiles: set[Buffer] = set()
         self._unzipped: dict[Load, tuple[int, int]] = {}
         self._in_words: dict[Load, int] = {}
+        self._in_pairs: dict[Load, int] = {}
 
     @contextmanager
     def scope(self, mask: Node | None = None) -> Iterator[None]:
@@ -105,6 +106,13 @@ class VectorValues:
             if len(family) >= 4
             for offset, x in family.items()
         }
+
+    def note_pairs(self, stores: Sequence[Store]) -> None:
+        """Adjacent floats at an index from data are gathered as one 64-bit word. Each gets its place of two."""
+        floats = [x for x in unconditional(stores) if self.loop and isinstance(x, Load) and x.dtype == torch.float32]
+        gathered = {x for x in floats if any(not at.ordered and self._varies(at) for at in find(Lookup, x.index))}
+        pairs = [(x, after) for x in floats if x in gathered and (after := Load(x.buffer, x.index + 1)) in gathered]
+        self._in_pairs = {x: place for pair in pairs for place, x in enumerate(pair)}
 
     def _varies(self, x: Ix) -> bool:
         if isinstance(x, int | Sum):
@@ -257,6 +265,9 @@ class VectorValues:
         if x in self._in_words and not self.masked:
             pointer, lanes, scale = self.address(x.buffer, x.index - self._in_words[x])
             return call(template("byte_of", self._in_words[x]), call("gather_words", pointer, lanes, scale, self.on))
+        if x in self._in_pairs and self.loop and not self.masked:
+            pointer, lanes, scale = self.address(x.buffer, x.index - self._in_pairs[x])
+            return call(template("float_of", self._in_pairs[x]), call("gather_pairs", pointer, lanes, scale, self.on))
         pointer, lanes, scale = self.address(x.buffer, x.index)
         if lanes == 1:
             return call("load", pointer, self.on)
