@@ -36,6 +36,15 @@ def test_bytes_have_eagers_exact_rounding(mode, antialias, long):
         )
 
 
+@on_the_cpu
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_many_taps_of_bytes_are_read_from_a_transposed_copy(layout):
+    x = photo(2, 45, 301, 3).contiguous(memory_format=layout)
+    record = agrees_with_eager(lambda x: F.interpolate(x, (45, 19), mode="bilinear", antialias=True), x)
+    assert "transpose" in record.tactics
+    assert not any("gather_words" in code.source.text for code in record.kernels)
+
+
 @pytest.mark.parametrize("dtype", [pytest.param(torch.uint8, marks=on_the_cpu), torch.float32])
 @pytest.mark.parametrize("mode", MODES)
 def test_antialiasing_with_symbolic_sizes(mode, dtype):
@@ -75,7 +84,33 @@ def test_a_warp_in_every_mode_with_its_gradients(mode):
     agrees_with_eager(fn, x.requires_grad_(), grid.requires_grad_())
 
 
-def test_coordinates_that_are_not_finite_or_far_away():
+@on_the_cpu
+def test_few_channels_share_their_taps_which_are_gathered_in_pairs(cpu_target):
+    calls = [(torch.randn(2, c, 5, w), torch.randn(2, 7, 9, 2)) for c, w in ((3, 11), (3, 2), (4, 40))]
+    record = agrees_on_calls(lambda x, grid: F.grid_sample(x, grid, align_corners=False), calls, dynamic=True)
+    assert record.tactics[-1] == "interleave"
+    assert "gather_pairs" in record.kernels[-1].source.text and "gather(" not in record.kernels[-1].source.text
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("mode", "padding", "sides"),
+    [("bilinear", "zeros", (5, 11)), ("bicubic", "reflection", (5, 11)), ("nearest", "border", (3, 4, 5))],
+)
+def test_many_channels_are_sampled_a_pixel_at_a_time(mode, padding, sides):
+    x, grid = torch.randn(2, 19, *sides), torch.randn(2, *sides, len(sides))
+    record = agrees_with_eager(
+        lambda x, grid: F.grid_sample(x, grid, mode, padding, False),
+        x.requires_grad_(),
+        grid.requires_grad_(),
+        tolerance=1e-4,
+    )
+    assert "transpose" in record.tactics
+    assert not any("scatter_by" in code.source.text for code in record.kernels)
+
+
+@pytest.mark.parametrize("channels", [2, 9])
+def test_coordinates_that_are_not_finite_or_far_away(channels):
     def fn(x, grid):
         return [
             F.grid_sample(x, grid, mode, padding, False)
@@ -84,7 +119,7 @@ def test_coordinates_that_are_not_finite_or_far_away():
         ]
 
     values = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -1e10, 0.3, 1.0, -1.0])
-    agrees_with_eager(fn, torch.randn(1, 2, 4, 5), torch.cartesian_prod(values, values).view(1, 8, 8, 2))
+    agrees_with_eager(fn, torch.randn(1, channels, 4, 5), torch.cartesian_prod(values, values).view(1, 8, 8, 2))
 
 
 @pytest.mark.parametrize("rank", [2, 3])
