@@ -1,4 +1,4 @@
-// Math functions: the three that models spend their time in are inline for float32, and the rest come from the
+// Math functions: those that models spend their time in are inline for float32, and the rest come from the
 // host's SLEEF, or from libm. The coefficients are minimax fits; tests/emit/test_cpu_math.py holds the errors.
 #pragma once
 #include "arithmetic.h"
@@ -100,5 +100,64 @@ RS_INLINE F32 v_erf(F32 x) {
   F32 q = polynomial(z, 3.8091748e-5f, 1.162545e-3f, 1.4969289e-2f, 1.1410946e-1f, 5.020768e-1f, 1.f);
   return v_larger(splat<f32>(-1.f), at_most(x * p / q, 1.f));
 }
+
+// The forms below need fused multiply-adds, and cover the usual arguments. Only the other lanes take the host's
+// result, so that no result depends on its neighbours.
+#define RS_USUALLY(name, is_usual, value)                                                               \
+  RS_INLINE F32 v_##name(F32 x) {                                                                       \
+    if constexpr (!isa::HAS_FMA) return v_##name<F32>(x);                                               \
+    const I32 usual = is_usual;                                                                         \
+    const F32 result = value;                                                                           \
+    return __builtin_expect(isa::lane_bits(~usual), 0) ? (usual ? result : v_##name<F32>(x)) : result; \
+  }
+
+RS_INLINE F32 exponential_less_one(F32 x) {
+  const Exponential e(v_larger(splat<f32>(-20.f), x));
+  const F32 power = 2.f * half_power(e.rounded);
+  return v_copysign(mad(power, e.excess, power - 1.f), x);
+}
+RS_USUALLY(expm1, x < 88.f, exponential_less_one(x))
+
+// The k that brings x / 2^k within a square root of 2 from 1.
+RS_INLINE I32 nearest_exponent(F32 x) { return (I32)((U32)x - 0x3f3504f3) >> 23; }
+RS_INLINE F32 over_power(F32 x, I32 k) { return (F32)((U32)x - ((U32)k << 23)); }
+
+// `scale` times the natural logarithm of 2^k * (1 + f). Constants have two parts, so powers of the base come out whole.
+RS_INLINE F32 logarithm(I32 exponent, F32 f, f64 scale) {
+  const f64 step = scale / LOG2_E;
+  const F32 k = convert<f32>(exponent), square = f * f;
+  const F32 high = polynomial(f, -0.0763442963f, 0.127615497f, -0.131601945f, 0.142017618f, -0.166233569f);
+  const F32 low = polynomial(f, 0.200012267f, -0.250008225f, 0.333333313f, -0.5f);
+  const F32 tail = square * mad(high, square * square, low);
+  const F32 small = mad(f, splat<f32>(scale - (f32)scale), k * (f32)(step - (f32)step));
+  return mad(k, splat<f32>(step), mad(f, splat<f32>(scale), mad(tail, splat<f32>(scale), small)));
+}
+RS_INLINE F32 logarithm(F32 x, f64 scale) {
+  const I32 k = nearest_exponent(x);
+  return logarithm(k, over_power(x, k) - 1.f, scale);
+}
+RS_INLINE F32 logarithm_of_one_plus(F32 x) {
+  const I32 k = nearest_exponent(x + 1.f);
+  const F32 shrink = over_power(splat<f32>(1.f), k);
+  return v_copysign(logarithm(k, mad(x, shrink, shrink - 1.f), 1), x);
+}
+RS_INLINE I32 is_positive_normal(F32 x) { return (U32)x - 0x00800000 < 0x7f000000; }
+RS_USUALLY(log, is_positive_normal(x), logarithm(x, 1))
+RS_USUALLY(log2, is_positive_normal(x), logarithm(x, LOG2_E))
+RS_USUALLY(log10, is_positive_normal(x), logarithm(x, 0.4342944819032518))
+RS_USUALLY(log1p, (x > -1.f) & (x < 1e37f), logarithm_of_one_plus(x))
+
+// The sine of |x| plus some quarter turns, with its sign flipped where `sign` has that bit.
+RS_INLINE F32 sine(F32 x, u32 quarters, U32 sign) {
+  const F32 size = v_abs(x), rounded = mad(size, splat<f32>(0.636619772f), splat<f32>(ROUNDER)), n = rounded - ROUNDER;
+  const F32 near = mad(n, splat<f32>(0x1.777a5cp-25f), mad(n, splat<f32>(-0x1.921fb6p+0f), size));
+  const F32 r = mad(n, splat<f32>(0x1.ee59dap-50f), near), z = r * r;
+  const F32 odd = mad(polynomial(z, -0.000195135392f, 0.00833214819f, -0.166666538f), z * r, r);
+  const F32 even = polynomial(z, 2.44311632e-5f, -0.0013887299f, 0.0416666456f, -0.5f, 1.f);
+  const U32 quadrant = (U32)rounded - (U32)splat<f32>(ROUNDER) + quarters;
+  return (F32)((U32)((quadrant & 1) == 0 ? odd : even) ^ (((quadrant << 30) ^ sign) & 0x80000000));
+}
+RS_USUALLY(sin, v_abs(x) < 32768.f, sine(x, 0, (U32)x))
+RS_USUALLY(cos, v_abs(x) < 32768.f, sine(x, 1, U32{}))
 
 }  // namespace restride

@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import compile_recorded
 
-ULPS = {"exp": 2, "tanh": 0.502, "erf": 7.1}
+ULPS = {"exp": 2, "tanh": 0.502, "erf": 7.1, "expm1": 2.5, "sin": 3.5, "cos": 3.5}
+ULPS |= dict.fromkeys(["log", "log2", "log10", "log1p"], 2)
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 3e38, -3e38, 200.0, -200.0]
 
 pytestmark = pytest.mark.optimized
@@ -39,19 +40,37 @@ def error_samples(count):
 def assert_error_bound(name, x, got):
     exact = getattr(torch, name)(x.double())
     rounded = exact.float()
-    assert_same_bits(got[: len(SPECIAL)], rounded[: len(SPECIAL)])
+    is_limit = (torch.arange(len(x)) < len(SPECIAL)) & (rounded == rounded.sign())
+    assert_same_bits(got[is_limit], rounded[is_limit])
     finite = rounded.isfinite()
     assert_same_bits(got[~finite], rounded[~finite])
     ulp = torch.nextafter(rounded.abs(), torch.tensor(math.inf)).double() - rounded.abs().double()
     errors = ((got.double() - exact).abs() / ulp)[finite]
     assert errors.max() <= ULPS[name], f"{errors.max():.2f} ulp at {x[finite][errors.argmax()]}"
-    assert name == "exp" or got[finite].abs().max() == 1
+    assert name not in ("tanh", "erf", "sin", "cos") or got[finite].abs().max() == 1
 
 
 @pytest.mark.parametrize("name", ULPS)
 def test_error_bound(name, cpu_target, long):
     function, x = getattr(torch, name), error_samples(5_000_000 if long else 200_000)
     assert_error_bound(name, x, fused(lambda x: function(x), x))
+
+
+def test_logarithms_of_powers_of_the_base_are_whole(cpu_target):
+    twos, tens = torch.arange(-149.0, 128), torch.arange(-37.0, 39)
+    powers = (2 ** twos.double()).float(), (10 ** tens.double()).float()
+    got = fused(lambda x, y: (x.log2(), y.log10()), *powers)
+    assert torch.equal(got[0], twos) and torch.equal(got[1], tens)
+
+
+def test_an_unusual_argument_leaves_its_neighbours_bits_alone(cpu_target):
+    def fn(x):
+        return x.log(), x.log1p(), x.expm1(), x.sin()
+
+    x = torch.linspace(0.01, 30, 4096)
+    mixed = torch.where(torch.arange(4096) % 4 == 0, math.inf, x)
+    for alone, beside in zip(fused(fn, x), fused(fn, mixed)):
+        assert torch.equal(alone[1::4], beside[1::4])
 
 
 def rounding_samples(dtype):
