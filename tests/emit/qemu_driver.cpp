@@ -16,8 +16,8 @@ using namespace restride;
 // Stand-ins for two of the SLEEF functions in torch. They negate, so that a test can tell that they were called.
 typedef float Floats __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(16)));
-extern "C" Floats Sleef_log10f4_u10(Floats x) { return -x; }
-extern "C" Doubles Sleef_log10d2_u10(Doubles x) { return -x; }
+extern "C" Floats Sleef_atanf4_u10(Floats x) { return -x; }
+extern "C" Doubles Sleef_atand2_u10(Doubles x) { return -x; }
 
 static void require(bool holds, const char* what) {
   if (!holds) fprintf(stderr, "failed: %s\n", what), exit(1);

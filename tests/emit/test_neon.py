@@ -174,7 +174,7 @@ def test_half_precision_conversions_to_the_bit(machine):
 
 def test_other_math_is_sleefs_where_torch_has_it_and_otherwise_libms(machine):
     inputs = [torch.rand(11, dtype=dtype) + 1 for dtype in (torch.float32, torch.float64)]
-    cases = [kernels_of(lambda x: (x.log10(),), x)[0] for x in inputs]
+    cases = [kernels_of(lambda x: (x.atan(),), x)[0] for x in inputs]
     for x, (case, buffers) in zip(inputs, list(machine.run(cases, NEON, with_sleef=True))[::2], strict=True):
         assert torch.equal(stored(case, buffers), -x)
     machine.check(cases + kernels_of(lambda x: (x.sin(), x.pow(x), x.cosh()), inputs[0]), NEON)
