@@ -15,6 +15,7 @@ import torch  # noqa: E402
 
 from benchmarks import (  # noqa: E402
     accuracy,
+    cliffs,
     common,
     cores,
     generate,
@@ -32,7 +33,10 @@ from benchmarks import (  # noqa: E402
 from torch_backend._runtime import ninja  # noqa: E402
 from torch_backend._target import usable_cores  # noqa: E402
 
-MODULES = runtimes, int8, tokens, accuracy, kernels, sweep, cores, startup, restart, saved, models, training, generate
+MODULES = (
+    *(runtimes, int8, tokens, accuracy, kernels, cliffs, sweep, cores),
+    *(startup, restart, saved, models, training, generate),
+)
 BENCHMARKS = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 HEADLINES = {
     "runtimes": "runtimes",
@@ -56,6 +60,7 @@ HEADLINES = {
     "kernels-ttc": "kernels --set ttc --no-inductor --rounds 5",
 }
 LONG = {
+    "cliffs": "cliffs",
     "sweep": "sweep",
     "cores": "cores",
     "kernels-tuned": "kernels --tuned --no-inductor",

@@ -11,7 +11,7 @@ import torch
 from support import DEVICE, agrees_with_eager
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import accuracy, common, hashes, int8, kernels, tokens
+from benchmarks import accuracy, cliffs, common, hashes, int8, kernels, tokens
 from benchmarks.workloads import SETS
 
 
@@ -38,6 +38,15 @@ def test_a_wrong_row_fails_the_run_and_stops_no_other(capsys):
     table.fill({"wrong": 1.01, "right": 1.0}, lambda value: kernels.assert_same(torch.tensor(value), torch.tensor(1.0)))
     assert (list(table.rows), table.finish({})) == (["right"], 1)
     assert "FAILED, and not in the summary: wrong" in capsys.readouterr().out
+
+
+def test_the_search_for_slow_ops_checks_each_result(monkeypatch, tmp_path):
+    options = argparse.Namespace(names=[], out=tmp_path / "rows", backend="eager", device="cpu", rounds=1, seeds="3:6")
+    assert cliffs.run(options) == 0
+    assert len(json.loads((tmp_path / "rows.json").read_text())["rows"]) == 3
+    monkeypatch.setattr(cliffs, "compile_apart", lambda fn, **_: lambda *args: fn(*args) * 2)
+    with pytest.raises(SystemExit, match="Every row failed"):
+        cliffs.run(options)
 
 
 def test_the_summary_takes_each_rows_best_peer():
