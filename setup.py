@@ -1,9 +1,11 @@
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 README = ROOT / "README.md"
+VERSION = runpy.run_path(str(ROOT / "torch_backend/__init__.py"))["__version__"]
 # csrc/ is at the top of the checkout, and ships as data inside the package.
 HEADERS = {
     ".".join(("torch_backend", *folder.relative_to(ROOT).parts)): folder.relative_to(ROOT).as_posix()
@@ -19,14 +21,25 @@ DEV = [*EXPLAIN, *MEASURING, "expecttest", "hypothesis", "mypy", "pytest>=8", "p
 
 setup(
     name="restride",
-    version="0.1.0",
-    description="A torch.compile backend that fuses pads, resizes, broadcasts and transposes into C++ and CUDA kernels",
+    version=VERSION,
+    description="A torch.compile backend that runs PyTorch models fast on a CPU, from float32 to int4, and ships them",
+    classifiers=[
+        "Development Status :: 4 - Beta",
+        "Intended Audience :: Developers",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: C++",
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Topic :: Software Development :: Compilers",
+        "Typing :: Typed",
+    ],
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=[*find_packages(include=["torch_backend", "torch_backend.*"]), *HEADERS],
     package_dir=HEADERS,
-    package_data={package: ["*.*"] for package in HEADERS},
+    package_data={"torch_backend": ["py.typed"]} | {package: ["*.*"] for package in HEADERS},
     install_requires=["torch>=2.11,<2.15", "sympy", "numpy", "ninja"],
     extras_require={"explain": EXPLAIN, "benchmark": BENCHMARK, "dev": DEV},
     entry_points={"torch_dynamo_backends": ["restride = torch_backend.backend:restride"]},

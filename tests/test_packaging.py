@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import torch_backend
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -29,5 +31,7 @@ def test_a_wheel_built_from_the_sdist_holds_the_headers_and_the_entry_point(tmp_
         entry_points = wheel.read(next(name for name in names if name.endswith("entry_points.txt"))).decode()
     headers = {f"torch_backend/{path.relative_to(checkout)}" for path in checkout.glob("csrc/**/*") if path.is_file()}
     modules = {str(path.relative_to(checkout)) for path in checkout.glob("torch_backend/**/*.py")}
-    assert headers and {name for name in names if ".dist-info/" not in name} == headers | modules
+    shipped = {name for name in names if ".dist-info/" not in name}
+    assert headers and shipped == headers | modules | {"torch_backend/py.typed"}
+    assert f"restride-{torch_backend.__version__}.dist-info/METADATA" in names
     assert "[torch_dynamo_backends]\nrestride = torch_backend.backend:restride" in entry_points

@@ -1,8 +1,16 @@
-"""restride: a torch.compile backend that fuses pads, resizes, broadcasts and transposes."""
+"""restride: a torch.compile backend that runs PyTorch models fast on a CPU, and saves them to ship."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from torch_backend import errors, ops
+    from torch_backend._inspect.benchmark import benchmark
+    from torch_backend._inspect.explain import explain
+    from torch_backend._saved.export import save
+    from torch_backend._saved.model import load
+
+__version__ = "0.1.0"
 __all__ = ["benchmark", "errors", "explain", "load", "ops", "save"]
 _MODULES = {
     "benchmark": "_inspect.benchmark",
