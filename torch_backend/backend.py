@@ -8,6 +8,7 @@ from torch import fx
 from torch._functorch import config
 
 from torch_backend._capture.dynamo_callbacks import collect_seldom_while_dynamo_traces
+from torch_backend._capture.fallback import skip_unsupported_platform
 from torch_backend._capture.recurrent_layers import register_recurrent_kernels
 from torch_backend._capture.streams import skip_if_streams_change
 from torch_backend._capture.warm import shipping
@@ -31,6 +32,7 @@ def restride(
 ) -> Callable[..., Any]:
     collect_seldom_while_dynamo_traces()
     chosen = parse(mode, options)
+    skip_unsupported_platform(chosen)
     skip_if_streams_change(module, chosen)
     ahead_of_time = config.force_autograd_cache  # As `aot_compile` sets it.
     function, captured = recall(module, inputs, chosen, snapshot=ahead_of_time, observe=_observe)

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
+from torch._dynamo.exc import SkipFrame
 
+from torch_backend import _platform
 from torch_backend._observe.lines import lines_of
 from torch_backend._observe.log import logger
 from torch_backend._options import Options
@@ -32,6 +34,14 @@ def excuse(error: Exception, source: LazyModule, options: Options) -> str:
     else:
         _warn_once(reason if isinstance(error, BuildError) else f"{type(error).__name__}: {reason} (a bug of ours)")
     return reason
+
+
+def skip_unsupported_platform(options: Options) -> None:
+    if options.strict:
+        _platform.require_supported("compile")
+    if not _platform.is_supported():
+        _warn_once(_platform.NEEDS_LINUX)
+        raise SkipFrame(_platform.NEEDS_LINUX)
 
 
 def announced(graph: LazyModule, source: LazyModule, reason: str) -> Callable[..., Any]:

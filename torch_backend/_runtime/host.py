@@ -105,4 +105,5 @@ def _note_fork() -> None:
 
 
 _forked = _started_by_fork()
-os.register_at_fork(after_in_child=_note_fork)
+if hasattr(os, "register_at_fork"):  # Windows has none, and the package must import there.
+    os.register_at_fork(after_in_child=_note_fork)

@@ -4,14 +4,17 @@ The owner holds an `flock`, which the system releases however a process ends. So
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+if sys.platform != "win32":  # The package must import there, though it builds nothing.
+    import fcntl
 
 # A build folder's lock, a library's copy, and a cache entry being written. Other names may be the user's.
 _OURS = re.compile(r"restride-build-\w{8}\.lock|restride-[0-9a-f]{24}-\w{8}\.so|[0-9a-f]{64}\.(key|bin)\.\w+\.partial")

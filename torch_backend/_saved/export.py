@@ -18,6 +18,7 @@ from torch_backend._ir.tiles import TILES
 from torch_backend._observe import progress
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options, parse
+from torch_backend._platform import require_supported
 from torch_backend._runtime.collector import collecting_seldom
 from torch_backend._runtime.identity import kernel_interface, torch_build
 from torch_backend._saved import archive
@@ -53,6 +54,7 @@ def save(
     `dynamic_shapes` is torch.export's. `targets` are the instruction sets to build for; by default, this machine's.
     An `ExportedProgram` brings its own example and shapes: `save(program, path)`.
     """
+    require_supported("save a model")
     if path is None and isinstance(example_args, str | os.PathLike):
         example_args, path = None, example_args
     if path is None:

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from torch_backend._ops.overrides import watcher
+from torch_backend._platform import require_supported
 from torch_backend._saved.domain import empty_stand_ins, given
 from torch_backend._saved.graph_call import Shortcut
 from torch_backend._saved.loaded_state import LoadedState
@@ -18,6 +19,7 @@ from torch_backend.errors import RestrideError
 
 def load(path: str | os.PathLike[str]) -> "SavedModel":
     """The model that `torch_backend.save` wrote. The file holds native code: load only files that you trust."""
+    require_supported("load a model")
     file = open_model_file(path)
     return SavedModel(file, LoadedState.as_saved(file.weights))
 
