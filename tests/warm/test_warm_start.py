@@ -104,9 +104,9 @@ def test_caching_precompile(tmp_path):
     python(tmp_path, path, "second", tmp_path, PATH="")
 
 
-def compiles(**settings):
+def compiles(rows=5, **settings):
     torch._dynamo.reset()
-    x = torch.randn(5, 7)
+    x = torch.randn(rows, 7)
     with mock.patch.object(capture, "compile_graph", wraps=capture.compile_graph) as compile_graph:
         torch.testing.assert_close(torch.compile(padded, backend="restride", **settings)(x), padded(x))
     return compile_graph.called
@@ -118,6 +118,14 @@ def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
     (key,) = tmp_path.glob("*.graph")
     (entry := tmp_path / key.read_text()).write_bytes(entry.read_bytes()[:-9])
     assert compiles() and not compiles()
+
+
+def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    assert [compiles(rows, dynamic=True) for rows in (5, 16, 4000, 3000, 4)] == [True, False, True, False, False]
+    monkeypatch.setenv("PATH", "")  # With no compiler, kernels for other sizes are better than eager.
+    monkeypatch.delenv("CXX", raising=False)
+    assert not compiles(200, dynamic=True)
 
 
 def test_what_needs_the_stages_skips_the_cache():

@@ -34,6 +34,13 @@ def cxx_command(flags: Sequence[str] = ()) -> tuple[str, ...]:
     return (os.path.abspath(path), *wrapped, *flags, *words[len(wrapped) :])
 
 
+def has_compiler() -> bool:
+    try:
+        return bool(cxx_command())
+    except BuildError:
+        return False
+
+
 def ninja_program() -> str:
     """The ninja installed with us, which is on PATH only in an activated environment, or else the one on PATH."""
     try:

@@ -27,12 +27,13 @@ from torch_backend._options import Options
 from torch_backend._runtime.cache import make_key
 from torch_backend._runtime.link import link
 from torch_backend._runtime.script import Run
+from torch_backend._runtime.toolchain import has_compiler
 
 if TYPE_CHECKING:
     from torch_backend._capture.bundle import HeldBackward
     from torch_backend._capture.capture import Observer
 
-_SLOTS = 32  # Compilations of one graph under different guards. Further ones replace the last.
+_SLOTS = 32  # Compilations of one graph under different guards, or for distant sizes. Further ones replace the last.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class _Remembered:
     guards: tuple[Any, ...]
     captured: Captured | None
     floats: frozenset[str]
+    sizes: dict[str, int]
 
 
 def recall(
@@ -69,6 +71,8 @@ def recall(
             if entry.captured is None:
                 restart_with_constants(entry.floats)
                 continue  # That restart is behind us, and left the graph as it was.
+            if not guards.are_near(entry.sizes) and has_compiler():
+                continue
             function = entry.captured.revived(later, lambda: module)
             guards.impose(entry.guards)
             log.summary("read a graph from the cache", time.perf_counter() - start, entry.captured.summary)
@@ -83,7 +87,7 @@ def recall(
     def remember(captured: Captured | None) -> None:
         if key and (added := guards.added()) is not None:
             floats = frozenset(TensorifyState.force_specializations)
-            store(make_key(f"{key} {slot}"), _Remembered(added, captured, floats))
+            store(make_key(f"{key} {slot}"), _Remembered(added, captured, floats, guards.sizes()))
 
     capture = Capture(module, inputs, options, observe or _ignore, later=later if key or snapshot else None)
     try:

@@ -4,11 +4,13 @@ The assumptions that Dynamo had made go in a graph's key. Those that compiling a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
+
+_NEAR = 4  # Times as large or as small as a size that kernels were tuned for, up to which they still suit.
 
 
 @functools.lru_cache(1 << 12, typed=True)
@@ -45,6 +47,13 @@ class SizeGuards:
     def hold(self, guards: Sequence[Any]) -> bool:
         """For the sizes of this call."""
         return all(guard.xreplace(self._hints) is sympy.true for guard in guards)
+
+    def sizes(self) -> dict[str, int]:
+        """Those of this call, which kernels are tuned for."""
+        return {str(symbol): int(hint) for symbol, hint in self._hints.items() if symbol.is_integer and hint > 0}
+
+    def are_near(self, tuned: Mapping[str, int]) -> bool:
+        return all(1 / _NEAR <= size / tuned.get(name, size) <= _NEAR for name, size in self.sizes().items())
 
     def impose(self, guards: Sequence[Any]) -> None:
         """Dynamo then checks them on every call."""
