@@ -24,5 +24,8 @@ def __getattr__(name: str) -> Any:
     """Nothing is imported before it is used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
+    from torch_backend._runtime.collector import collecting_seldom
+
+    with collecting_seldom():
+        module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
     return getattr(module, name) if name in _MODULES else module

@@ -97,5 +97,6 @@ def _prepare(
     *given: Any,
 ) -> tuple[int, GraphCall]:
     number, symbols = choose_graph(graphs, given)
-    compiled = code.compiled(number, symbols) if code and not in_eager else None
-    return number, GraphCall(graphs[number], symbols, weights, compiled, functools.partial(functions, number))
+    with collecting_seldom():
+        compiled = code.compiled(number, symbols) if code and not in_eager else None
+        return number, GraphCall(graphs[number], symbols, weights, compiled, functools.partial(functions, number))
