@@ -61,9 +61,10 @@ def test_narrow_runs_are_compared_with_the_faster_peer():
     row = {"seconds": {"openvino": 4, "onnxruntime": 6, "option": 2}, "error": {"openvino": 8, "onnxruntime": 1}}
     row["error"]["option"] = 2
     assert [*int8.summary([row], ["option"]).values()] == pytest.approx([2, 2, 0.25])
-    seconds = {"llama.cpp": 6, "step": 2, "generate": 3, "llama.cpp prompt": 40, "generate prompt": 10}
+    seconds = {"llama.cpp": 6, "step": 2, "generate": 3, "saved": 1, "llama.cpp prompt": 40, "generate prompt": 10}
     figures = tokens.summary({"int4": {"seconds": seconds, "error": {"llama.cpp": 2, "ours": 1}}}, "ours")
-    assert figures == {"int4_step": 3, "int4_generate": 2, "int4_prompt": 4, "int4_error_over_peer": 0.5}
+    expected = {"step": 3, "generate": 2, "saved": 6, "prompt": 4, "error_over_peer": 0.5}
+    assert figures == {f"int4_{name}": value for name, value in expected.items()}
 
 
 def test_accuracy_scores_each_prediction_against_the_next_token():

@@ -155,7 +155,7 @@ def test_halves_of_one_cache_are_compiled():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_read_only_aliases_are_compiled_and_never_checked(mode, monkeypatch):
-    monkeypatch.delattr(overlap, "_meet")
+    monkeypatch.delattr(overlap, "spans_meet")
     with mode():
         weight = torch.randn(6, 6).mul_(2)
         compiled, record = compile_recorded(lambda a, b, c: a + b * c, options={"strict": True})

@@ -20,9 +20,10 @@ def headers_with(pattern):
 
 
 def test_one_header_picks_the_instruction_set():
-    conditions = {name: re.findall(r"^\s*#\s*(?:el)?if\w*(.*)", text, re.MULTILINE) for name, text in HEADERS.items()}
+    conditions = {name: re.findall(r"(?m)^\s*#\s*(?:el)?if\w*([^/\n]*)", text) for name, text in HEADERS.items()}
     tested = {name: set(re.findall(r"[A-Za-z_]\w*", " ".join(lines))) for name, lines in conditions.items()}
-    assert {name for name, words in tested.items() if words - {"defined", "__clang__", "__GNUC__"}} == {"isa.h"}
+    others = {"defined", "__clang__", "__GNUC__", "RS_STANDALONE"}
+    assert {name for name, words in tested.items() if words - others} == {"isa.h"}
     assert headers_with(r"\basm\b") == INSTRUCTION_SETS
     assert not headers_with(r"RS_BYTES *[<>=!]=? *\d")
 

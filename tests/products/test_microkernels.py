@@ -66,6 +66,7 @@ def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
     target, kernels = target_for(CPU), []
     translations = [translate(traced(fn, [*map(torch.empty, shapes)])) for fn, *shapes in PROGRAMS]
     translations.append(narrow_translation(narrow_layers, [*map(torch.empty, NARROW_SHAPES)], "int4", target))
+    translations.append(translate(traced(lambda x: x.t().contiguous(), [torch.empty(70, 131, dtype=torch.int8)])))
     graphs = [fuse(translation.graph, target_for) for translation in translations]
     monkeypatch.setitem(vars(FUSION), "least_scattered_part", 16)
     scattering = translate(traced(scatter, [torch.empty(500), torch.empty(101)]))
