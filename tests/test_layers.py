@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "torch_backend"
-LAYERS = """errors _options _choices _target _context _ops _symbolic _ir _schedule _graph _lower _emit _runtime _observe
-_tune _compile _capture _saved _standalone _inspect backend ops __init__ __main__""".split()
+LAYERS = """errors _platform _options _choices _target _context _ops _symbolic _ir _schedule _graph _lower _emit _runtime
+_observe _tune _compile _capture _saved _standalone _inspect backend ops __init__ __main__""".split()
 TEXTS = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -113,5 +113,5 @@ def test_importing_the_package_loads_no_stage():
 
 
 def test_only_the_documented_modules_are_public():
-    names = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith("_")}
-    assert names - {"csrc"} == {"backend", "errors", "ops"}
+    names = {path.name.removesuffix(".py") for path in PACKAGE.iterdir() if not path.name.startswith("_")}
+    assert names - {"csrc", "py.typed"} == {"backend", "errors", "ops"}
