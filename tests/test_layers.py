@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "torch_backend"
-LAYERS = """errors _platform _options _choices _target _context _ops _symbolic _ir _schedule _graph _lower _emit _runtime
-_observe _tune _compile _capture _saved _standalone _inspect backend ops __init__ __main__""".split()
+LAYERS = """errors _platform _options _choices _target _context _ops _symbolic _ir _schedule _graph _lower _emit
+_runtime _observe _tune _compile _capture _saved _standalone _inspect backend ops __init__ __main__""".split()
 TEXTS = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 
 
