@@ -157,7 +157,8 @@ def test_a_causal_convolution_fuses_and_has_gradients(dtype):
         return F.silu(F.conv1d(x, w, b, padding=3, groups=12)[..., :-3])
 
     args = ((randn(shape) / 2).to(dtype).requires_grad_() for shape in ((2, 12, 37), (12, 1, 4), (12,)))
-    assert [str(call.target) for call in calls(agrees_with_eager(fn, *args))] == ["aten.convolution_backward.default"]
+    # Whether the library gets the weight's gradient depends on the vector width.
+    assert {str(call.target) for call in calls(agrees_with_eager(fn, *args))} <= {"aten.convolution_backward.default"}
 
 
 def test_a_depthwise_convolution_with_several_filters_a_channel_stays_a_call():
