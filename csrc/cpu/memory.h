@@ -57,15 +57,23 @@ template <class T, class I> RS_OUTLINE void scatter_lanes(T* p, const T* from, c
 }
 
 // Straight into a register: a vector load of lanes that were just stored one by one would wait for them all.
+template <class Word, class T, class I, int... K> RS_INLINE Raw<Word, W / 2> gather_half(const T* p, const I* offsets, i64 stride, Seq<K...>) {
+  return Raw<Word, W / 2>{read<Word>(p + offsets[K] * stride)...};
+}
 template <class Word, class T, class I, int... K> RS_INLINE Vec<Word> gather_all(const T* p, const I* offsets, i64 stride, Seq<K...>) {
-  return Vec<Word>{read<Word>(p + offsets[K] * stride)...};
+  if constexpr (sizeof(Word) == 8) return {gather_half<Word>(p, offsets, stride, CountTo<W / 2>{}), gather_half<Word>(p, offsets + W / 2, stride, CountTo<W / 2>{})};
+  else return unpack<Word>(Packed<Word>{read<Bits<Word>>(p + offsets[K] * stride)...});
 }
 
 // Lane i is p[offsets[i] * stride].
 template <class T, class I, class On> RS_INLINE Vec<T> gather(const T* p, I offsets, i64 stride, On on) {
-  if constexpr (same<On, All> && sizeof(T) == 4) return gather_all<T>(p, (const decltype(lane(offsets, 0))*)&offsets, stride, CountTo<W>{});
+  using Offset = decltype(lane(offsets, 0));
+  if constexpr (same<On, int>) {  // Unused lanes repeat the first, unless they are so many that a loop is faster.
+    if (__builtin_constant_p(on) && 2 * on > W) return gather(p, v_where(active(on), offsets, splat<Offset>(lane(offsets, 0))), stride, All{});
+  }
+  if constexpr (same<On, All>) return gather_all<T>(p, (const Offset*)&offsets, stride, CountTo<W>{});
   Packed<T> bits{};
-  gather_lanes((T*)&bits, p, (const decltype(lane(offsets, 0))*)&offsets, stride, lane_bits(on));
+  gather_lanes((T*)&bits, p, (const Offset*)&offsets, stride, lane_bits(on));
   return unpack<T>(bits);
 }
 template <class T, class I, class On> RS_INLINE void scatter(T* p, Vec<T> v, I offsets, i64 stride, On on) {
@@ -82,14 +90,11 @@ template <class I, class On> RS_INLINE I32 gather_words(const u8* p, I offsets, 
 template <int N> RS_INLINE I32 byte_of(I32 words) { return (I32)((U32)words >> 8 * N) & 255; }
 
 // Lane i is the two floats from p[offsets[i] * stride]. Unused lanes repeat the first.
-template <class I, int... K> RS_INLINE F32 gather_half(const f32* p, const I* offsets, i64 stride, Seq<K...>) {
-  return (F32)HalfF64{read<f64>(p + offsets[K] * stride)...};
-}
 template <class I, class On> RS_INLINE Pair<F32> gather_pairs(const f32* p, I offsets, i64 stride, On on) {
   using Offset = decltype(lane(offsets, 0));
   if constexpr (!same<On, All>) offsets = v_where(active(on), offsets, splat<Offset>(lane(offsets, 0)));
-  const Offset* each = (const Offset*)&offsets;
-  return {gather_half(p, each, stride, CountTo<W / 2>{}), gather_half(p, each + W / 2, stride, CountTo<W / 2>{})};
+  const F64 pairs = gather_all<f64>(p, (const Offset*)&offsets, stride, CountTo<W>{});
+  return {(F32)pairs.lo, (F32)pairs.hi};
 }
 template <int N, int... K> RS_INLINE F32 float_of(Pair<F32> pairs, Seq<K...>) { return shuffle<(2 * K + N)...>(pairs.lo, pairs.hi); }
 template <int N> RS_INLINE F32 float_of(Pair<F32> pairs) { return float_of<N>(pairs, CountTo<W>{}); }
