@@ -11,7 +11,7 @@ namespace restride {
 // standard library.
 enum class Ties { stable, unstable, top, unsorted_top };
 
-constexpr int MOST_RANKED = 256;
+constexpr int MOST_RANKED = 256, MOST_PICKED = 8, MOST_VISITS = 8192;
 
 template <class K> struct Entry {
   K key, position;
@@ -28,6 +28,27 @@ template <class K> RS_INLINE void rank_row(i32* order, const K* keys, int n) {
     for (int j = i + on; j < n; j++) rank -= v_lt(splat<K>(keys[j]), own);
     for (int j = 0; j < on; j++) order[rank[j]] = i + j;
   )
+}
+
+// Two passes for each of a few places: one finds the next key, and one its position. False if that key is tied.
+template <class K> RS_INLINE bool pick_least(K* order, const K* keys, i64 count, i64 n) {
+  const Vec<K> greatest = splat<K>(~(u64)0 >> (65 - 8 * sizeof(K)));
+  Vec<K> last{};
+  for (i64 place = 0; place < count; place++) {
+    Total<by_smaller, Vec<K>> next{greatest};
+    RS_VECTORS(i, 0, n,
+      const Vec<K> own = load(keys + i, on);
+      next.take(place ? v_where(v_lt(last, own), own, greatest) : own, on);
+    )
+    last = next.result();
+    int found = 0;
+    RS_VECTORS(i, 0, n,
+      if (const u32 bits = lane_bits(v_eq(load(keys + i, on), last)) & lane_bits(on))
+        order[place] = i + __builtin_ctz(bits), found += bits & (bits - 1) ? 2 : 1;
+    )
+    if (found != 1) return false;
+  }
+  return true;
 }
 
 // In order, some keys that include each one that is among the `count` least so far. The rest would never enter a heap.
@@ -70,7 +91,9 @@ template <Ties ties, class K> RS_OUTLINE bool sort_long_row(K* order, const K* k
 
 template <Ties ties, class K> RS_INLINE bool sort_row(K* order, const K* keys, i64 count, i64 n) {
   if (count <= 0) return true;
-  if (ties != Ties::unsorted_top && n <= smaller(16 * count + 32, MOST_RANKED)) {
+  if (ties == Ties::top && count <= MOST_PICKED && 4 * count <= n && count * n <= MOST_VISITS) {
+    if (pick_least(order, keys, count, n)) return true;
+  } else if (ties != Ties::unsorted_top && n <= smaller(16 * count + 32, MOST_RANKED)) {
     i32 ranked[MOST_RANKED];
     rank_row(ranked, keys, n);
     bool is_tied = false;

@@ -31,7 +31,7 @@ def test_sorting_is_stable_and_puts_nan_last(dtype):
     agrees_with_eager(fn, with_ties(19, 70, dtype=dtype), tolerance=0)
 
 
-@pytest.mark.parametrize("length, k", [(16, 1), (16, 2), (100, 7), (256, 4), (5000, 50), (5000, 300)])
+@pytest.mark.parametrize("length, k", [(16, 1), (16, 2), (100, 7), (301, 8), (256, 4), (5000, 50), (5000, 300)])
 def test_topk_leaves_ties_where_eager_does(length, k):
     def fn(x):
         return x.topk(k), x.topk(k, largest=False), x.topk(k, sorted=False)
@@ -39,6 +39,14 @@ def test_topk_leaves_ties_where_eager_does(length, k):
     rising = torch.arange(length).float().expand(1, -1)
     x = torch.cat([with_ties(6, length), with_ties(6, length, most=500), torch.randn(6, length), rising, -rising])
     agrees_with_eager(fn, x, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64])
+def test_a_few_greatest_may_be_the_extremes_of_their_type(dtype):
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    x = torch.randperm(4 * 37).view(4, 37).to(dtype)
+    x[0, 5], x[1, 36], x[2], x[3, 1:] = limits.max, limits.min, limits.min, limits.max
+    agrees_with_eager(lambda x: (x.topk(3), x.topk(3, largest=False)), x, tolerance=0)
 
 
 def test_routing_is_one_kernel_with_the_softmax_before_it():
