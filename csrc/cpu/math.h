@@ -1,5 +1,5 @@
-// Math functions: those that models spend their time in are inline for float32, and the rest come from the
-// host's SLEEF, or from libm. The coefficients are minimax fits; tests/emit/test_cpu_math.py holds the errors.
+// Math functions: those that models spend their time in are inline, and the rest come from the host's SLEEF, or
+// from libm. The float32 coefficients are minimax fits; tests/emit/test_cpu_math.py holds the errors.
 #pragma once
 #include "arithmetic.h"
 #include "host.h"
@@ -103,15 +103,16 @@ RS_INLINE F32 v_erf(F32 x) {
 
 // The forms below need fused multiply-adds, and cover the usual arguments. Only the other lanes take the host's
 // result, so that no result depends on its neighbours.
-#define RS_USUALLY(name, is_usual, value)                                                               \
-  RS_INLINE F32 v_##name(F32 x) {                                                                       \
-    if constexpr (!isa::HAS_FMA) return v_##name<F32>(x);                                               \
-    const I32 usual = is_usual;                                                                         \
-    const F32 result = value;                                                                           \
-    return __builtin_expect(isa::lane_bits(~usual), 0) ? (usual ? result : v_##name<F32>(x)) : result; \
-  }
+#define RS_USUALLY_OF(V, Register, name, is_usual, value, ...)                                                 \
+  if constexpr (!isa::HAS_FMA) return v_##name<Register>(__VA_ARGS__);                                         \
+  const I32 usual = is_usual;                                                                                  \
+  const V result = value;                                                                                      \
+  return __builtin_expect(isa::lane_bits(~usual), 0) ? v_where(usual, result, v_##name<Register>(__VA_ARGS__)) : result
+#define RS_USUALLY(name, is_usual, value) \
+  RS_INLINE F32 v_##name(F32 x) { RS_USUALLY_OF(F32, F32, name, is_usual, value, x); }
 
 RS_INLINE F32 exponential_less_one(F32 x) {
+  if (!isa::lane_bits(x != 0.f)) return x;  // As in an ELU of positive numbers.
   const Exponential e(v_larger(splat<f32>(-20.f), x));
   const F32 power = 2.f * half_power(e.rounded);
   return v_copysign(mad(power, e.excess, power - 1.f), x);
@@ -159,5 +160,58 @@ RS_INLINE F32 sine(F32 x, u32 quarters, U32 sign) {
 }
 RS_USUALLY(sin, v_abs(x) < 32768.f, sine(x, 0, (U32)x))
 RS_USUALLY(cos, v_abs(x) < 32768.f, sine(x, 1, U32{}))
+
+// float64. The coefficients are those of the Taylor series.
+using HalfU64 = Raw<u64, W / 2>;
+constexpr f64 WIDE_ROUNDER = 0x1.8p52, LN2_HIGH = 0x1.62e42fefp-1, LN2_LOW = 0x1.473de6af278edp-34;
+
+// The sum of x^k / (k + From)! up to the term with To!.
+template <int From, int To> RS_INLINE HalfF64 exponential_series(HalfF64 x, f64 coefficient) {
+  if constexpr (From == To) return coefficient - HalfF64{};
+  else return mad(exponential_series<From + 1, To>(x, coefficient / (From + 1)), x, coefficient - HalfF64{});
+}
+// The sum of z^k * 2 / (2k + From) up to the term over To.
+template <int From, int To> RS_INLINE HalfF64 artanh_series(HalfF64 z) {
+  if constexpr (From == To) return 2. / From - HalfF64{};
+  else return mad(artanh_series<From + 2, To>(z), z, 2. / From - HalfF64{});
+}
+
+// e^x, where that is a normal number.
+template <int Degree> RS_INLINE HalfF64 exponential(HalfF64 x) {
+  const HalfF64 rounded = mad(x, LOG2_E - HalfF64{}, WIDE_ROUNDER - HalfF64{}), n = WIDE_ROUNDER - rounded;
+  const HalfF64 r = mad(n, LN2_LOW - HalfF64{}, mad(n, LN2_HIGH - HalfF64{}, x));
+  return (HalfF64)((HalfU64)exponential_series<0, Degree>(r, 1) + ((HalfU64)rounded << 52));
+}
+RS_INLINE F64 v_exp(F64 x) {
+  RS_USUALLY_OF(F64, HalfF64, exp, v_lt(v_abs(x), splat<f64>(708)), (F64{exponential<13>(x.lo), exponential<13>(x.hi)}), x);
+}
+
+// With x = 2^k * (1 + f), log(1 + f) is 2 * artanh(f / (2 + f)). Its first term, f, is exact.
+template <int Degree> RS_INLINE HalfF64 logarithm(HalfF64 x) {
+  const HalfU64 biased = ((HalfU64)x + (0x3ff0000000000000 - 0x3fe6a09e667f3bcd)) >> 52;
+  const HalfF64 k = (HalfF64)(biased | 0x4330000000000000) - (0x1p52 + 1023);
+  const HalfF64 f = (HalfF64)((HalfU64)x - ((biased - 1023) << 52)) - 1., s = f / (f + 2.), z = s * s;
+  const HalfF64 tail = mad(s, mad(z, artanh_series<3, Degree>(z), -f), k * LN2_LOW);
+  return mad(k, LN2_HIGH - HalfF64{}, f + tail);
+}
+RS_INLINE F64 v_log(F64 x) {
+  const I32 is_normal = v_le(splat<f64>(0x1p-1022), x) & v_lt(x, splat<f64>(__builtin_inf()));
+  RS_USUALLY_OF(F64, HalfF64, log, is_normal, (F64{logarithm<21>(x.lo), logarithm<21>(x.hi)}), x);
+}
+
+// In float64, so that nearly every result is rounded correctly.
+RS_INLINE F32 power_of_size(F32 x, F32 y) {
+  auto half = [](HalfF64 x, HalfF64 y) __attribute__((always_inline)) {
+    return exponential<8>(v_larger(v_smaller(y * logarithm<13>(x), 200. - HalfF64{}), -200. - HalfF64{}));
+  };
+  const F64 base = convert<f64>(v_abs(x)), exponent = convert<f64>(y);
+  return x == 0.f ? F32{} : convert<f32>(F64{half(base.lo, exponent.lo), half(base.hi, exponent.hi)});
+}
+RS_INLINE F32 v_pow(F32 x, F32 y) {
+  const I32 is_whole = v_trunc(y) == y, is_odd = is_whole & (v_trunc(y * 0.5f) != y * 0.5f);
+  const I32 is_finite = (v_abs(x) < __builtin_inff()) & (v_abs(y) < __builtin_inff());
+  const I32 is_defined = (x > 0.f) | (x == 0.f ? y > 0.f : is_whole);
+  RS_USUALLY_OF(F32, F32, pow, is_finite & is_defined, v_copysign(power_of_size(x, y), (F32)((I32)x & is_odd)), x, y);
+}
 
 }  // namespace restride

@@ -1,4 +1,4 @@
-"""The errors of the inline float32 functions, and the half-precision conversions bit for bit."""
+"""The errors of the inline functions, and the half-precision conversions bit for bit."""
 
 import math
 
@@ -54,6 +54,33 @@ def assert_error_bound(name, x, got):
 def test_error_bound(name, cpu_target, long):
     function, x = getattr(torch, name), error_samples(5_000_000 if long else 200_000)
     assert_error_bound(name, x, fused(lambda x: function(x), x))
+
+
+@pytest.mark.parametrize("name", ["exp", "log"])
+def test_float64_error_bound(name, cpu_target):
+    spread = torch.randint(-(2**63), 2**63 - 1, (20_000,)).view(torch.float64)
+    near = [torch.linspace(*ends, 20_000, dtype=torch.float64) for ends in ((-750, 750), (0.4, 2.5))]
+    x, function = torch.cat([torch.tensor(SPECIAL + [1.0], dtype=torch.float64), spread, *near]), getattr(torch, name)
+    got, expected = fused(lambda x: function(x), x), function(x)
+    is_plain = expected.isfinite() & (expected != 0)
+    assert_same_bits(got[~is_plain], expected[~is_plain])
+    assert (got.view(torch.int64) - expected.view(torch.int64))[is_plain].abs().max() <= 2
+
+
+def test_powers_are_within_an_ulp_and_keep_their_special_cases(cpu_target):
+    edges = torch.tensor(SPECIAL + [1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-42, 2**24 + 2, 2**24 - 1, 1.0000001])
+    x, y = torch.cartesian_prod(edges, edges).t()
+    x = torch.cat([x, floats(2**32 // 20_000 | 1)[:20_000], torch.randn(40_000)])
+    y = torch.cat([y, torch.randn(20_000) * 2, torch.randn(20_000) * 30, torch.randint(-9, 9, (20_000,))])
+    got, expected = fused(lambda x, y: x**y, x, y), (x.double() ** y.double()).float()
+    is_plain = expected.isfinite() & (expected != 0)
+    assert_same_bits(got[~is_plain], expected[~is_plain])
+    assert (got.view(torch.int32) - expected.view(torch.int32))[is_plain].abs().max() <= 1
+
+
+def test_whole_powers_are_exact(cpu_target):
+    x, y = torch.cartesian_prod(torch.arange(-15.0, 16), torch.arange(7.0)).t()
+    assert torch.equal(fused(lambda x, y: x**y, x, y), (x.long() ** y.long()).float())
 
 
 def test_logarithms_of_powers_of_the_base_are_whole(cpu_target):

@@ -80,14 +80,19 @@ def prelu_backward(outs: tuple[Spec, Spec], grad: View, x: View, slope: View) ->
     return elementwise(outs[0], leaky_relu_backward, grad, x, slope), of_slope
 
 
+def _unless_positive(x: Expr, value: Expr) -> Expr:
+    """`expm1` of a vector of zeros costs nothing."""
+    return where(x > 0, 0, value)
+
+
 @pointwise(aten.elu.default, floats=True)
 def elu(x: Expr, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Expr:
-    return where(x > 0, scaled(x, scale), scaled(expm1(scaled(x, input_scale)), alpha * scale))
+    return where(x > 0, scaled(x, scale), scaled(expm1(_unless_positive(x, scaled(x, input_scale))), alpha * scale))
 
 
 @pointwise(aten.celu.default, floats=True)
 def celu(x: Expr, alpha: Operand = 1) -> Expr:
-    return where(x > 0, x, scaled(expm1(x / alpha), alpha))
+    return where(x > 0, x, scaled(expm1(_unless_positive(x, x / alpha)), alpha))
 
 
 @pointwise(aten.elu_backward.default, floats=True, with_place=True)
