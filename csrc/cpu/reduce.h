@@ -74,17 +74,20 @@ template <> struct Total<by_min, F32, false> : Extreme<by_smaller> {};
 template <> struct Total<by_add, F32> {
   F32 running, other{};  // Two accumulators alternate, to hide the latency of addition.
   F64 settled{};
-  u64 count = 0;
+  int count = 0;
+  bool has_settled = false;
   static constexpr int RUN = 32;
-  RS_INLINE void take(F32 v, All) {
+  RS_INLINE void take(F32 v, All on) {
     const F32 sum = other + v;
     other = running, running = sum;
-    if (++count % RUN == 0) settled = v_add(settled, convert<f64>(running + other)), running = other = F32{};
+    if (!on.counts_for || (count += on.counts_for) < RUN) return;
+    settled = v_add(settled, convert<f64>(running + other)), running = other = F32{};
+    count = 0, has_settled = true;
   }
   RS_INLINE void take(F32 v, int n) { take(v_where(active(n), v, F32{}), All{}); }
   RS_INLINE F32 result() {
     running += other;
-    if (count < RUN) return across_lanes<by_add>(running);
+    if (!has_settled) return across_lanes<by_add>(running);
     return convert<f32>(across_lanes<by_add>(v_add(settled, convert<f64>(running))));
   }
 };

@@ -68,6 +68,7 @@ template <class T> using Bits = typename Traits<T>::Bits;
 
 // The lanes that an access touches are `All`, the first few (an int), or those of a mask (an I32).
 struct All {
+  int counts_for = 1;  // Vectors, in a sum that settles after so many. In an unrolled loop, the last counts for all.
   constexpr operator int() const { return W; }
 };
 
@@ -113,4 +114,17 @@ RS_INLINE I32 active(I32 mask) { return mask; }
       const int on = ((stop) - (start)) % W; \
       __VA_ARGS__                         \
     }                                     \
+  }
+
+// The same for sums of cheap terms, which would spend much of their time on branches.
+#define RS_SUMMED_VECTORS(i, start, stop, ...)                         \
+  {                                                                    \
+    const i64 rest_ = (stop) - ((stop) - (start)) % (4 * W);           \
+    for (i64 next_ = start; next_ < rest_; next_ += 4 * W)             \
+      RS_UNROLL for (int copy_ = 0; copy_ < 4; copy_++) {              \
+        const i64 i = next_ + copy_ * W;                               \
+        const All on{copy_ == 3 ? 4 : 0};                              \
+        __VA_ARGS__                                                    \
+      }                                                                \
+    RS_VECTORS(i, rest_, stop, __VA_ARGS__)                            \
   }

@@ -467,3 +467,16 @@ def test_a_widened_integer_is_multiplied_exactly(cpu_target):
     edges = torch.tensor([-(2**63), 2**63 - 1, 2**31, -(2**31), 2**32 - 1, -1, 2**31 - 1, -(2**31) - 1])
     y = torch.cat([edges, torch.randint(-(2**63), 2**63 - 1, (9,))])[:, None]
     assert "short_product" in agrees_with_eager(fn, x.repeat(17, 1), y).kernels[0].source.text
+
+
+def test_a_scatter_along_a_short_dimension_takes_vectors_along_another():
+    x, indices = randn(2, 3, 100), torch.randint(3, (2, 2, 100))
+    record = agrees_with_eager(lambda x, indices: x.scatter(1, indices, x * 2), x, indices)
+    assert record.tactics[-1] == "scatter" and record.kernels[-1].schedule.traced.numbers.across.extent == 100
+
+
+@pytest.mark.parametrize("length", [256, 1031, 5000])
+def test_long_cheap_sums_are_unrolled(length, cpu_target):
+    calls = [(randn(40, n),) for n in (length, 3, 37)]
+    record = agrees_on_calls(lambda x: (x.sum(1), x.amax(1)), calls, dynamic=True)
+    assert "RS_SUMMED_VECTORS" in record.kernels[0].source.text

@@ -131,7 +131,8 @@ def _across(nest: Statement, stage: Stage, across: Axis, target: CpuTarget) -> S
 def _repays_grouping(nest: Statement, axis: Axis) -> bool:
     """Whether terms are so cheap that loading and storing the accumulators for each one would show."""
     loop = next(loop for loop in loops_in(nest) if loop.axis is axis)
-    is_cheap = cost(*map(updated, stores_in(loop))) <= TUNING.most_grouped_cost and not find(Cases, loop)
+    has_cases = any(axis in axes_of(cases.condition) for cases in find(Cases, loop))
+    is_cheap = cost(*map(updated, stores_in(loop))) <= TUNING.most_grouped_cost and not has_cases
     return is_cheap and hint(loop.longest) >= 2 * TUNING.terms_at_once
 
 

@@ -1,4 +1,6 @@
-"""A scatter that accumulates. Each thread has batches or columns of its own, so sums keep their order with no atomics.
+"""A scatter that accumulates, or that places single elements.
+
+Each thread has batches or columns of its own, so updates keep their order with no atomics.
 
 for e: for d in 0..64: out[target[e], d] += x[source[e], d]
     =>  parallel for half of d: for e: { prefetch the rows of e + 12;  for d by vectors: out[target[e], d] += ... }
@@ -43,7 +45,7 @@ class Scattering(NamedTuple):
 
 def scatter(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
     axes, (store, *_) = [loop.axis for loop in band(nest)[0]], stores_in(nest)
-    if not store.accumulates:
+    if not (store.accumulates or axes_of(*scattered_by([store])) & {*axes[-1:]}):
         return None
     if not axes:
         return Plan("scatter", "there is one element", None, nest, ())
@@ -64,7 +66,7 @@ def scatter(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None:
     nest = reorder(nest, [*batches, *pieces, *(axis for axis in (*serial, *columns) if axis is not across), across])
     for axis in lengths:
         nest = shorten(nest, axis)
-    reason, numbers = "each thread accumulates into elements of its own", Scattering(across, piece)
+    reason, numbers = "each thread updates elements of its own", Scattering(across, piece)
     if pieces and columns == [across] and (row := _few_rows(store, serial, piece, target)):
         nest = each_loop(nest, pieces[0], lambda loop: loop.around(_in_local_rows(loop.body, row, across, target)))
         return Plan("scatter", reason, numbers, nest, batches + pieces)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_backend._ir.expr import Apply, Buffer, Check, Expr, Load, Order, apply, const, identity
+from torch_backend._ir.expr import Apply, Buffer, Cases, Check, Expr, Load, Order, apply, const, identity
 from torch_backend._ir.kernel import Kernel, Store
 from torch_backend._ir.loops import (
     Allocate,
@@ -47,7 +47,7 @@ from torch_backend._ir.machine import (
     template,
 )
 from torch_backend._ir.products import products_in
-from torch_backend._schedule.accesses import scattered_by, unconditional
+from torch_backend._schedule.accesses import cost, scattered_by, unconditional
 from torch_backend._schedule.cpu.packed import packed_nodes
 from torch_backend._schedule.cpu.plan import CpuVariant
 from torch_backend._schedule.cpu.rows import neighbours
@@ -149,6 +149,8 @@ class _Selection:
         macro, aligned = "RS_VECTORS", []
         if not inner and self._needs_aligning(loop, store := _store_groups(stores, loop.axis)[0][0]):
             macro, aligned = "RS_ALIGNED_VECTORS", [values.pointer(store.buffer, _first_index(loop, store))]
+        elif not inner and _is_cheap_sum(loop, stores):
+            macro = "RS_SUMMED_VECTORS"
         ends, unproven = (tuple(map(values.scalar, each)) for each in ((loop.start, loop.stop), _unproven(lengths)))
         values.enter(loop)
         body = self.statement(loop.body, values)
@@ -337,3 +339,11 @@ def _misaligned(nest: Statement, loop: For | None) -> Iterator[Buffer]:
     for child in nest.children:
         if isinstance(child, Statement):
             yield from _misaligned(child, nest if isinstance(nest, For) and nest.kind is Kind.VECTOR else loop)
+
+
+def _is_cheap_sum(loop: For, stores: Sequence[Store]) -> bool:
+    totals = [store for store in stores if store.combine and store.buffer.length == 1]
+    is_cheap = cost(*stores) <= TUNING.most_grouped_cost and not any(
+        isinstance(x, Cases | Lookup) for x in walk(stores)
+    )
+    return bool(totals) and is_cheap and hint(loop.longest) >= TUNING.least_unrolled_sum

@@ -73,6 +73,7 @@ class CpuTuning:
     blocks_per_core: int = 4  # With fewer such blocks, they shrink.
     float32_run: int = 32  # Terms that are summed in float32 before they join a float64 total.
     most_gathered_rows: int = 128  # The same for rows that indices choose, whose sums stay in registers that long.
+    least_unrolled_sum: int = 256  # Terms along a row, from which four vectors of them share one step of the loop.
     terms_at_once: int = 4  # For each load and store of the accumulators.
     most_grouped_cost: int = 12  # Instructions of a term, past which those loads and stores no longer matter.
 
