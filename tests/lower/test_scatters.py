@@ -105,6 +105,13 @@ def test_bags_some_of_them_empty(mode, padding):
     agrees_on_calls(fn, [call(17, [0, 0, 3, 3, 4, 12], 12), call(9, [0, 5, 6], 20)], dynamic=mode == "mean")
 
 
+def test_bags_fuse_where_the_tables_size_is_any_integer():
+    calls = [(torch.randn(600), width, torch.randint(20, (7, 4))) for width in (10, 30)]
+    agrees_on_calls(
+        lambda x, width, i: F.embedding_bag(i, x[: 600 // width * width].view(-1, width)), calls, dynamic=True
+    )
+
+
 def test_only_a_bags_first_nan_wins_its_maximum():
     table = torch.tensor([[math.nan, 1.0], [2.0, math.nan], [3.0, 0.0]])
     agrees_with_eager(lambda t, i: F.embedding_bag(i, t, mode="max"), table, torch.tensor([[0, 1, 2], [1, 2, 0]]))

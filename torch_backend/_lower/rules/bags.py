@@ -69,8 +69,8 @@ def _bag_of_each(out: Spec, offsets: View, count: Extent) -> View:
     return offsets.derived.setdefault(("bags", count), bags)
 
 
-def _require_plain(indices: View, *extents: Extent) -> None:
-    if indices.rank != 1 or not all(nonnegative(extent - 1) for extent in (indices.numel, *extents)):
+def _require_plain(indices: View, bags: Extent, *table: Extent) -> None:
+    if indices.rank != 1 or 0 in table or not all(nonnegative(extent - 1) for extent in (indices.numel, bags)):
         raise Rejected("the indices, the table or the bags may be empty")
 
 
