@@ -86,3 +86,19 @@ def test_norms_of_images_whose_squares_overflow(memory_format):
 
     x = overflowing(256, torch.float32).detach().view(24, 4, 8, 8)
     agrees_with_eager(fn, x.contiguous(memory_format=memory_format).requires_grad_())
+
+
+@only_with_the_cpus_kernels
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_group_norm_of_large_maps_overflows_where_eagers_does(memory_format):
+    x = overflowing(4096, torch.float32).detach().view(24, 4, 32, 32).contiguous(memory_format=memory_format)
+    x[0, 0, -1, -1], x[1, 0, 0, 0], x[2, 3, -1, 0] = math.inf, math.inf, math.nan
+    agrees_with_eager(lambda x: F.group_norm(x, 2), x)
+
+
+def test_a_group_norm_is_accurate_where_the_start_of_a_map_is_unlike_the_rest():
+    x = torch.randn(2, 4, 64, 64) + 1000
+    x[:, :, :8] += 300
+    compiled, record = compile_recorded(lambda x: F.group_norm(x, 2), options={"strict": True})
+    torch.testing.assert_close(compiled(x).double(), F.group_norm(x.double(), 2), rtol=0, atol=1e-5)
+    assert record.kernels

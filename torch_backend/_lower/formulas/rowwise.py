@@ -61,13 +61,13 @@ class RowWise:
     def mean(self, formula: Formula, *operands: View | None) -> View:
         return self.per_row(lambda total: total / self.count, self.sum(formula, *operands))
 
-    def moments(self, x: View) -> tuple[View, View]:
+    def moments(self, x: View, rough: View | None = None) -> tuple[View, View]:
         """The mean, and the sum of squared distances from it.
 
         The second pass also measures how far rounding moved the first one's mean. Left in, that error would
-        normalize a row of one large value to 1 or -1 rather than to 0.
+        normalize a row of one large value to 1 or -1 rather than to 0. A `rough` mean may stand in for the first pass.
         """
-        rough = self.mean(same, x)
+        rough = rough or self.mean(same, x)
         drift = self.sum(lambda x, rough: x - rough, x, rough)
         squares = self.sum(lambda x, rough: (x - rough) * (x - rough), x, rough)
         share = 1 / self.count

@@ -11,18 +11,21 @@ from typing import Any, TypeAlias
 import torch
 
 from torch_backend._ir.expr import Expr, const, iota, where
-from torch_backend._ir.view import Indices, View, computed
+from torch_backend._ir.view import Assembled, Indices, Part, View, computed, in_memory
 from torch_backend._lower.formulas.eager_loops import vector_bytes
 from torch_backend._lower.formulas.elementwise import fma, is_inf, require_floats, sqrt
 from torch_backend._lower.formulas.positions import as_int32
 from torch_backend._lower.formulas.rowwise import RowWise, same
-from torch_backend._lower.table import Spec, aten, lowers
-from torch_backend._symbolic.index import Extent
+from torch_backend._lower.table import Spec, aten, lowers, with_item
+from torch_backend._symbolic.index import Extent, hint, product
 from torch_backend._symbolic.layout import flatten, unflatten
+from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend.errors import Rejected
 
 Maybe: TypeAlias = "View | None"
 Results: TypeAlias = "tuple[View | None, ...]"
+_LEAST_SAMPLED_MAP = 1024  # Elements.
+_SAMPLED_PARTS = 8  # A variance's rounding error grows by at most this factor.
 
 
 def _times(x: Expr, weight: Expr | None) -> Expr:
@@ -54,10 +57,10 @@ def _merged_rstd(rows: RowWise, first: View, squares: View, eps: float) -> View:
     return _rstd(rows, spoiled, eps)
 
 
-def _first_merged_mean(out: Spec, rows: RowWise, x: View, mean: View, dims: Sequence[int]) -> View:
+def _first_merged_mean(out: Spec, rows: RowWise, x: View, mean: View, dims: Sequence[int], rough: Maybe = None) -> View:
     """In eager's CPU kernel, that of the first vector lane, unless the moments of a remainder are there before it.
 
-    An element's position within `dims` tells its lane.
+    An element's position within `dims` tells its lane. Measured from a `rough` mean, it shares the variance's pass.
     """
     if out.device.type != "cpu" or x.dtype == torch.float16:  # No square of a float16 overflows in float32.
         return mean
@@ -67,15 +70,16 @@ def _first_merged_mean(out: Spec, rows: RowWise, x: View, mean: View, dims: Sequ
 
     def in_first_lane(i: Indices) -> Expr:
         position = flatten([i[dim] for dim in dims], [x.shape[dim] for dim in dims])
-        return where((as_int32(position) & (lanes - 1)).eq(0), x[i].to(rows.dtype), 0)
+        value = _centered(x[i].to(rows.dtype), rough[i] if rough else None)
+        return where((as_int32(position) & (lanes - 1)).eq(0), value, 0)
 
-    def first(total: Expr, mean: Expr) -> Expr:
-        length, of_lane = iota(rows.length), total * (lanes / rows.count)
+    def first(total: Expr, mean: Expr, rough: Expr | None) -> Expr:
+        length, of_lane = iota(rows.length), _affine(total * (lanes / rows.count), None, rough)
         if isinstance(rows.length, int):
             return of_lane
         return where(length < step, mean, where((length & (step - 1)).eq(0), of_lane, 0))
 
-    return rows.per_row(first, rows.sum(same, computed(x.shape, rows.dtype, in_first_lane)), mean)
+    return rows.per_row(first, rows.sum(same, computed(x.shape, rows.dtype, in_first_lane)), mean, rough)
 
 
 def _normalized(out: Spec, rows: RowWise, x: View, mean: Maybe, rstd: View, weight: Maybe, bias: Maybe) -> View:
@@ -165,7 +169,7 @@ class _Groups:
     def __init__(self, x: View, groups: Extent) -> None:
         if x.numel == 0:
             raise Rejected("the tensor to normalize is empty")
-        self.size = x.shape[1] // groups
+        self.size, self.channels = x.shape[1] // groups, x.shape[1]
         self.shape = (x.shape[0], groups, self.size, *x.shape[2:])
         self.rows = RowWise(self.split(x), range(2, x.rank + 1))
 
@@ -176,11 +180,21 @@ class _Groups:
         shape = (*self.shape[1:3], *(1 for _ in self.shape[3:]))
         return x and x.reindexed(shape, lambda i: (i[0] * self.size + i[1],))
 
-    def statistic(self, x: View) -> View:
-        return x.reindexed(self.rows.kept, lambda i: i[:2])
+    def of_channels(self, x: View) -> View:
+        """A value for each sample and group, repeated for the group's channels."""
+        shape = (self.shape[0], self.channels, *(1 for _ in self.shape[3:]))
+        return x.reindexed(shape, lambda i: (i[0], i[1] // self.size, *(0 for _ in x.shape[2:])))
 
     def joined(self, out: Spec, x: View) -> View:
         return computed(out.shape, out.dtype, lambda i: x[(i[0], i[1] // self.size, i[1] % self.size, *i[2:])])
+
+
+def _sampled_mean(rows: RowWise, x: View, dim: int) -> Maybe:
+    """Over the start of each map, whose dimensions begin at `dim`, if that saves a pass over a large one."""
+    if x.rank <= dim or hint(product(x.shape[dim:])) < _LEAST_SAMPLED_MAP:
+        return None
+    sample = x.reindexed(with_item(x.shape, dim, ceil_divide(x.shape[dim], _SAMPLED_PARTS)), lambda i: i)
+    return RowWise(sample, rows.dims).mean(same, sample)
 
 
 @lowers(aten.native_group_norm.default)
@@ -190,26 +204,47 @@ def group_norm(
     _check_types(x, weight, bias)
     groups = _Groups(x, count)
     rows, x = groups.rows, groups.split(x)
-    mean, squares = rows.moments(x)
+    rough = _sampled_mean(rows, x, 3)
+    mean, squares = rows.moments(x, rough)
     if outs[0].operand_format in (torch.channels_last, torch.channels_last_3d):
         first = mean  # That kernel subtracts the mean's square from the mean square, to the same effect.
     else:
         # Lanes matter only in groups of whole vectors. So a position may count from the map or from the sample, and
         # either lets one loop run over the channels of all groups.
         is_aligned = isinstance(area, int) and area % vector_bytes() == 0
-        first = _first_merged_mean(outs[0], rows, x, mean, range(3 if is_aligned else 1, x.rank))
+        first = _first_merged_mean(outs[0], rows, x, mean, range(3 if is_aligned else 1, x.rank), rough)
     rstd = _merged_rstd(rows, first, squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, groups.parameter(weight), groups.parameter(bias))
     return groups.joined(outs[0], result), rows.result(outs[1], mean), rows.result(outs[2], rstd)
 
 
+def _together(first: View, second: View) -> tuple[View, View]:
+    """Both in one table. Nothing can then read one before the other is done, so they share a pass."""
+    table = Assembled((2, *first.shape), first.dtype, [Part(first, lambda i: (0, *i)), Part(second, lambda i: (1, *i))])
+    return table.reindexed(first.shape, lambda i: (0, *i)), table.reindexed(first.shape, lambda i: (1, *i))
+
+
 @lowers(aten.native_group_norm_backward.default)
 def group_norm_backward(outs: Any, grad: View, x: View, mean: View, rstd: View, weight: Maybe, *_: Any) -> Results:
-    groups = _Groups(x, mean.shape[1])
-    operands = groups.split(grad), groups.split(x), groups.statistic(mean), groups.statistic(rstd)
-    of_input = outs[0] and _input_gradient(outs[0], groups.rows, *operands, groups.parameter(weight))
-    sums = _affine_gradients(RowWise(operands[0], (0, *range(3, x.rank + 1))), *operands)
-    return of_input and groups.joined(outs[0], of_input), *map(_reshaped, outs[1:], sums)
+    """One pass sums each channel's map. What is done with groups is done on those few sums."""
+    groups, maps = _Groups(x, mean.shape[1]), RowWise(x, range(2, x.rank))
+    # What the passes need of a group is put in memory for each channel, so that their loops know nothing of groups.
+    mean, rstd = in_memory(groups.of_channels(mean)), groups.of_channels(rstd)
+    weight = weight and weight.reindexed(maps.kept, lambda i: i[1:2])
+    moment, total = _together(maps.sum(lambda grad, x, mean: grad * (x - mean), grad, x, mean), maps.sum(same, grad))
+
+    def group_mean(sums: View) -> View:
+        weighted = groups.split(maps.per_row(_times, sums, weight))
+        totals = groups.of_channels(RowWise(weighted, 2).sum(same, weighted))
+        return maps.per_row(lambda total, rstd: total * rstd / groups.rows.count, totals, rstd)
+
+    def formula(grad: Expr, x: Expr, mean: Expr, scale: Expr, slope: Expr, level: Expr) -> Expr:
+        return grad * scale - (x - mean) * slope - level
+
+    slope = maps.per_row(lambda moment, rstd: moment * rstd * rstd, group_mean(moment), rstd)
+    operands = grad, x, mean, maps.per_row(_times, rstd, weight), in_memory(slope), in_memory(group_mean(total))
+    of_input, samples = outs[0] and maps.each(formula, *operands, dtype=outs[0].dtype), RowWise(total, 0)
+    return of_input, *map(_reshaped, outs[1:], (samples.sum(_times, moment, rstd), samples.sum(same, total)))
 
 
 def _channel_rows(x: View, *parameters: Maybe) -> RowWise:
