@@ -136,6 +136,8 @@ class _Plan:
         ordered = [node for node in values if node in needed]
         graph = fx.Graph()
         copies = {node: graph.placeholder(node.name) for node in ordered if node in operands}
+        for node, copy in copies.items():
+            copy.meta["val"] = node.meta.get("val")
         given = [operands[node] for node in copies]
         for node in ordered:
             if node not in operands:
@@ -161,6 +163,11 @@ def _for_any_layout(node: fx.Node) -> fx.Node:
     """Operands have our strides, which need not be the traced ones. Memory that eager leaves unset, we zero."""
     if node.target in (aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
+    if "norm_backward" in getattr(node.target, "__name__", ""):  # These read saved statistics as if contiguous.
+        with node.graph.inserting_before(node):
+            for operand in node.all_input_nodes:
+                if isinstance(operand.meta.get("val"), torch.Tensor):
+                    node.replace_input_with(operand, node.graph.call_method("contiguous", (operand,)))
     if "empty" in getattr(node.target, "__name__", ""):
         return node.graph.call_function(aten.zeros_like.default, (node,))
     return node
