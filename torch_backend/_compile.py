@@ -12,7 +12,7 @@ from torch_backend._choices import picking
 from torch_backend._context import Context
 from torch_backend._graph.fuse import fuse
 from torch_backend._graph.linearize import linearize
-from torch_backend._graph.long_reductions import split_long_reductions
+from torch_backend._graph.split_kernels import split_kernels
 from torch_backend._ir.executable import Executable, Launched
 from torch_backend._ir.graph import BoundKernel, EagerCall, FusedGraph, FusedKernel
 from torch_backend._ir.program import Program
@@ -154,7 +154,7 @@ def _generate_excerpt(
 
 def _fuse_with_bodies(translation: Translation, context: Context, parts: list[Part]) -> FusedGraph:
     """Adds to `parts`, whose steps are numbered in that order."""
-    fused = split_long_reductions(fuse(translation.graph, context.target))
+    fused = split_kernels(fuse(translation.graph, context.target))
     steps = list(fused.steps)
     parts.append((translation, fused := replace(fused, steps=steps, first=sum(len(x.steps) for _, x in parts))))
     bodies = {id(body.graph): _fuse_with_bodies(body, context, parts) for body in translation.bodies}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from program_checks import narrow_translation, traced
 
 from torch_backend._graph.fuse import fuse
-from torch_backend._graph.long_reductions import split_long_reductions
+from torch_backend._graph.split_kernels import split_kernels
 from torch_backend._graph.thresholds import FUSION
 from torch_backend._ir.graph import FusedKernel
 from torch_backend._ir.interpreter import interpret, to_array
@@ -70,7 +70,7 @@ def test_every_microkernel_agrees_with_its_body(cpu_target, monkeypatch):
     graphs = [fuse(translation.graph, target_for) for translation in translations]
     monkeypatch.setitem(vars(FUSION), "least_scattered_part", 16)
     scattering = translate(traced(scatter, [torch.empty(500), torch.empty(101)]))
-    graphs.append(split_long_reductions(fuse(scattering.graph, lambda _: replace(target, cores=12))))
+    graphs.append(split_kernels(fuse(scattering.graph, lambda _: replace(target, cores=12))))
     for fused in graphs:
         steps = [step for step in fused.steps if isinstance(step, FusedKernel)]
         kernels += [(generate(step.kernel, target), fused.memory, step.kernel.buffers) for step in steps]

@@ -9,9 +9,9 @@ from torch_backend._ir.graph import Memory
 from torch_backend._ir.view import Computed, Multiplied, Read, View
 from torch_backend._schedule.accesses import SHORT, cost, pace
 from torch_backend._symbolic.guesses import as_guessed
-from torch_backend._symbolic.index import Axis, Lookup, dot, hint, total
+from torch_backend._symbolic.index import Axis, Lookup, dot, hint, stride_along, total
 from torch_backend._symbolic.layout import Shape, dense_strides, points
-from torch_backend._symbolic.node import find, replace
+from torch_backend._symbolic.node import axes_of, find, replace
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,15 @@ def crosses(axes: Sequence[Axis], read: Read, summary: Summary) -> bool:
     return pace(dot(read.indices, summary.strides), fast) > SHORT or (
         resamples and summary.taps > FUSION.most_resampled_taps
     )
+
+
+def scatters_rows(view: View, read: Read, summary: Summary, along: Axis) -> bool:
+    """Whether `read` takes whole rows that indices choose, whose elements lie apart in the view's inputs."""
+    chosen = [lookup for lookup in find(Lookup, *read.indices) if not lookup.ordered]
+    if not chosen or along in axes_of(*chosen):
+        return False
+    own, inherited = (dot(read.indices, strides) for strides in (dense_strides(view.shape), summary.strides))
+    return stride_along(own, along) == 1 and stride_along(inherited, along) != 1
 
 
 def evaluations(axes: Sequence[Axis], rows: int, reads: Mapping[Read, bool], tuning: FusionTuning) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, summarize
+from torch_backend._graph.costs import Summary, as_stored, cheaper_in_memory, scatters_rows, summarize
 from torch_backend._graph.epilogues import find_epilogues
 from torch_backend._graph.group import FusionGroup, is_rotated
 from torch_backend._graph.in_place import in_place
@@ -21,10 +21,10 @@ from torch_backend._graph.thresholds import FUSION, fusion_tuning
 from torch_backend._ir.expr import Buffer
 from torch_backend._ir.graph import EagerCall, FusedGraph, FusedKernel, Graph, Memory, Opaque, buffers_in, leaves
 from torch_backend._ir.view import Assembled, Computed, Multiplied, Read, View
-from torch_backend._symbolic.index import Axis, Lookup
-from torch_backend._symbolic.layout import only_axes, stride_order
+from torch_backend._symbolic.index import Axis, Lookup, hint
+from torch_backend._symbolic.layout import dense_strides, only_axes, stride_order
 from torch_backend._symbolic.node import axes_of, find
-from torch_backend._target import Target
+from torch_backend._target import LINE_BYTES, Target
 
 
 def fuse(graph: Graph, target_of: Callable[[torch.device], Target]) -> FusedGraph:
@@ -147,7 +147,10 @@ class _Fusion:
             memory = self.memory_of.get(view)
             deadline = self.first_call.get(memory.buffer, len(self.order)) if memory else len(self.order)
             side_output = self._side_output(view, readers[0]) if readers and readers[0].position < deadline else None
-            if memory is None and self._should_inline(view, readers, side_output is not None):
+            if memory is None and self._is_better_in_rows(view, readers):
+                self.summaries[view] = replace(self.summaries[view], strides=dense_strides(view.shape))
+                self._store_in_kernel(view, position, readers[0].position, readers)
+            elif memory is None and self._should_inline(view, readers, side_output is not None):
                 for group in readers:
                     self._inline(view, group)
             elif side_output is not None:
@@ -177,6 +180,19 @@ class _Fusion:
         if not summary.reduces:
             return True
         return copies == 1 and all(not use.guarded and group.can_reduce(read) for read, use in uses.items())
+
+    def _is_better_in_rows(self, view: View, readers: list[FusionGroup]) -> bool:
+        """As a table that is a transposed copy is, unless few of its rows are read."""
+        summary, tuning = self.summaries[view], fusion_tuning(self.target_of(readers[0].device))
+        scattering = [
+            group
+            for group in readers
+            if group.axes and any(scatters_rows(view, read, summary, group.axes[-1]) for read in group.uses[view])
+        ]
+        if not scattering or isinstance(view, Multiplied) or view in self.finishes:
+            return False
+        fetched = sum(group.evaluations(view, tuning) for group in scattering) * LINE_BYTES
+        return fetched * tuning.byte > 2 * hint(view.numel) * view.dtype.itemsize * tuning.byte + tuning.launch
 
     def _should_inline(self, view: View, readers: list[FusionGroup], is_side_output: bool) -> bool:
         summary = self.summaries[view]

@@ -6,8 +6,6 @@ out = sum(x[r] for r in 0..n)
 A row may also be made of short runs that lie beside the next row's, as the channels of a channels-last group norm do.
 Each place in the run is then a part, so that every kernel goes straight through memory.
 
-Products and scatters are shared out here too, by `deep_products.py` and `wide_scatters.py`.
-
 The parts depend on the target and not on the threads at hand, so every run gives the same result.
 """
 
@@ -16,14 +14,11 @@ from typing import Any
 
 import torch
 
-from torch_backend._graph.deep_products import share_deep_products
 from torch_backend._graph.thresholds import FUSION
-from torch_backend._graph.wide_scatters import share_scatter
 from torch_backend._ir.expr import Buffer, Expr, Load, Reduce, cases, identity
-from torch_backend._ir.graph import FusedGraph, FusedKernel, Memory
 from torch_backend._ir.kernel import Kernel, Store, pointwise_kernel
-from torch_backend._ir.products import products_in
 from torch_backend._schedule.accesses import footprint, pace, unconditional
+from torch_backend._schedule.order_axes import merge_axes
 from torch_backend._schedule.primitives.shorten import ragged_length
 from torch_backend._schedule.remove_divisions import split
 from torch_backend._schedule.row_passes import row_axes
@@ -32,31 +27,6 @@ from torch_backend._symbolic.layout import flatten, points
 from torch_backend._symbolic.node import find, replace, substitute, walk
 from torch_backend._symbolic.ranges import ceil_divide
 from torch_backend._target import CpuTarget, Target
-
-
-def split_long_reductions(graph: FusedGraph) -> FusedGraph:
-    memory = dict(graph.memory)
-
-    def parts(step: FusedKernel) -> list[FusedKernel]:
-        def allocate(length: Extent, dtype: torch.dtype) -> Buffer:
-            buffer = Buffer(f"partial{len(memory)}", dtype, None)
-            memory[buffer] = Memory(buffer, (length,), (1,), step.device)
-            return buffer
-
-        kernel, target, first = step.kernel, step.target, step.kernel.stores[0]
-        if isinstance(target, CpuTarget) and products_in(kernel):
-            kernels = share_deep_products(kernel, target, allocate)
-        elif isinstance(target, CpuTarget) and first.accumulates and not find(Reduce, kernel):
-            kernels = share_scatter(kernel, memory[first.buffer], target, allocate)
-        else:
-            kernels = share_long_reductions(kernel, target, allocate)
-        return [
-            FusedKernel(k, step.device, step.target, step.views, step.stored if k is kernels[-1] else {})
-            for k in kernels
-        ]
-
-    steps = [new for step in graph.steps for new in (parts(step) if isinstance(step, FusedKernel) else [step])]
-    return FusedGraph(graph.signature, steps, memory, graph.outputs)
 
 
 def share_long_reductions(
@@ -139,15 +109,14 @@ def _of_rows(readers: Sequence[Any], row: Sequence[Axis]) -> list[Expr]:
 
 
 def _one_part(reduction: Reduce, part: Axis) -> Expr:
-    value = reduction.value
-    over = _in_memory_order(reduction.over, value)
+    over, (value,) = merge_axes(_in_memory_order(reduction.over, reduction.value), [reduction.value])
     long_enough = (axis for axis in over if hint(axis.extent) >= FUSION.least_part_steps * hint(part.stop))
     axis = next(long_enough, max(over, key=lambda axis: hint(axis.extent)))
     unit = FUSION.run if _pace(value, axis) == 1 else 1
     chunk = Axis(axis.name, 0, ceil_divide(axis.extent, part.stop * unit) * unit)
     at = part * chunk.stop + chunk
     value = cases(axis.stop - 1 - at, substitute(value, {axis: at}), identity(reduction.op, value.dtype))
-    return Reduce(reduction.op, tuple(chunk if other is axis else other for other in reduction.over), value, None)
+    return Reduce(reduction.op, tuple(chunk if other is axis else other for other in over), value, None)
 
 
 def _pace(value: Expr, axis: Axis) -> float:

@@ -34,14 +34,14 @@ def split_axes(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[tuple[Axis, 
 def _next_split(axes: Sequence[Axis], roots: Sequence[Any]) -> tuple[Axis, Axis, Axis] | None:
     for div in find(Div, *roots):
         for axis in axes:
-            period = _period(div, axis)
+            period = period_of(div, axis)
             count = None if period is None or period == 1 else divide_exactly(axis.extent, period)
             if period is not None and count is not None and count not in (0, 1):
                 return axis, Axis(f"{axis.name}h", 0, count), Axis(f"{axis.name}l", 0, period)
     return None
 
 
-def _period(div: Div, axis: Axis) -> Extent | None:
+def period_of(div: Div, axis: Axis) -> Extent | None:
     """The steps of `axis` that move the dividend by a whole number of divisors."""
     stride = stride_along(div.dividend, axis)
     if stride is None or stride == 0 or div.reads:  # With an offset from memory, the division would stay.
