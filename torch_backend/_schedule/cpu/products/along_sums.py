@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from torch_backend._choices import chosen
 from torch_backend._ir.expr import Buffer, Expr, Load, const
 from torch_backend._ir.kernel import Store
@@ -24,7 +26,7 @@ from torch_backend._schedule.cpu.products.tiling import fill_cycles, fits_l2, wa
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.order_axes import merge_axes
 from torch_backend._schedule.primitives.mark import prefetch, vectorize
-from torch_backend._symbolic.index import Axis, Ix, hint
+from torch_backend._symbolic.index import Axis, Ix, hint, stride_along
 from torch_backend._symbolic.layout import points
 from torch_backend._symbolic.node import substitute
 from torch_backend._symbolic.ranges import ceil_div, ceil_divide, minimum
@@ -95,13 +97,21 @@ def along_sums(products: Products, terms: Sequence[Term], numbers: Streaming, ta
     for term in terms:
         outer, short = _summed_axes(term, weights)
         depth = whole([*outer[:-1], *short, outer[-1]])
-        held = task.hold("block", within(term.factors[1 - weights], rows), rows, depth)
+        held = within(term.factors[1 - weights], rows)
+        if not (isinstance(held, Load) and _is_best_in_place(held, rows, depth, outer[-1], target)):
+            held = task.hold("block", held, rows, depth)
         sums = results[term.dot] = task.sums("sums", rows, columns)
         over, factors = merge_axes(outer, [held, within(term.factors[weights], columns)])
         pitch = task.pitch(columns.longest)
         steps.append(_tiles(sums.buffer, pitch, factors, (rows, columns), over, short, numbers.tile_rows, target.lanes))
     reason = f"{rows.total} rows are few, so vectors run along the sum"
     return task.plan("product", reason, numbers, *steps, task.epilogue(products.stores, results, rows, columns))
+
+
+def _is_best_in_place(factor: Load, rows: Blocks, depth: Blocks, along: Axis, target: CpuTarget) -> bool:
+    """A copy that is too large for L2 would be no nearer."""
+    is_plain = factor.dtype == torch.float32 and stride_along(factor.index, along) == 1
+    return is_plain and rows.stride(factor.index) is not None and not fits_l2(rows.size * depth.total, target)
 
 
 def _tiles(
