@@ -89,7 +89,7 @@ def test_reductions_broadcasts_and_gathers(machine, symbolic):
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
-def test_products(machine, symbolic):
+def test_products(machine, symbolic, always_generate):
     def fn(x, w, few, image, filters, taps, q):
         attended = F.scaled_dot_product_attention(q, q, q, is_causal=True)
         convolved = [F.conv2d(image, filters, padding=1)]

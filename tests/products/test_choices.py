@@ -9,6 +9,7 @@ from program_checks import traced
 from support import agrees_with_eager
 from torch import nn, randn
 
+from torch_backend._context import Context
 from torch_backend._graph.fuse import fuse
 from torch_backend._ir.loops import Kind, loops_in
 from torch_backend._lower.products import choice
@@ -22,7 +23,8 @@ SERVER = CpuTarget(("avx512",), 48 << 10, 2 << 20, 100 << 20, 64, 0)
 
 
 def planned(fn, shapes, target):
-    fused = fuse(translate(traced(fn, [torch.empty(shape) for shape in shapes])).graph, lambda device: target)
+    context = Context(targets={torch.device("cpu"): target})
+    fused = fuse(translate(traced(fn, [torch.empty(shape) for shape in shapes]), context).graph, context.target)
     return schedule(fused.steps[-1].kernel, target).traced
 
 
@@ -72,3 +74,18 @@ def test_a_model_of_every_kind_of_product(options):
 
     record = agrees_with_eager(fn, randn(2, 3, 69, 69), options=options)
     assert {"product", "winograd", "depthwise", "attention"} <= set(record.tactics) and record.library_calls == []
+
+
+@pytest.mark.parametrize("outputs", [21, 100])
+def test_outputs_that_fill_no_whole_panel_are_padded(outputs):
+    x, weight = randn(2, 16, 20, 21), randn(outputs, 16, 3, 3)
+    x[0, 3, 5, 5] = torch.inf
+    record = agrees_with_eager(lambda x, weight, bias: F.conv2d(x, weight, bias).relu(), x, weight, randn(outputs))
+    assert "convolution" in record.tactics
+
+
+def test_a_transposed_convolution_with_few_outputs_and_uneven_phases_is_the_librarys():
+    record = agrees_with_eager(
+        lambda x, weight: F.conv_transpose2d(x, weight, stride=2).relu(), randn(2, 16, 60, 60), randn(16, 8, 3, 3)
+    )
+    assert ["stage each pixel often" in reason for _, reason in record.library_calls] == [True]

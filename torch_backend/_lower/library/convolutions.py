@@ -25,11 +25,9 @@ def _channels_last(shape: Shape) -> Shape:
 
 
 def convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Any:
-    builder, groups = site.builder, settings[5]
+    builder = site.builder
     shape = builder.sizes.shape(site.example.shape)
-    if _suits_channels_last(site, x, weight, shape) and (
-        site.node not in site.escaping or _is_depthwise(weight, groups)
-    ):
+    if _suits_channels_last(site, x, weight, shape) and site.node not in site.escaping:
         operands = [builder.with_strides(view, _channels_last(view.shape)) for view in (x, weight)]
         strides = _channels_last(shape)
     else:

@@ -1,5 +1,6 @@
 """Generated or library: each op's time both ways, estimated in cycles of one core."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,9 @@ class ChoiceTuning:
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
     widest_library_depthwise: int = 3  # Taps in a row, up to which it has a kernel for a depthwise weight's gradient.
     copied_terms: int = 60  # Multiply-adds in the time that it takes to copy a float.
+    most_added_outputs: float = 1.25  # Times as many as a convolution has, with zeros that fill its last panel.
+    restaged_vector: float = 1.6  # Multiply-adds of whole vectors in the time that it takes to stage a window's float.
+    least_library_gain: float = 1.35  # Over a convolution that does so for each tap, which would fuse its neighbours.
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
     least_chained: int = 256  # if there are so many queries and keys.
     least_shared_keys: int = 8  # In a thread's part of one query's sum over its values.
@@ -84,6 +88,19 @@ def require_faster(
             else "a kernel would compute idle terms"
         )
         raise Rejected(f"the library should be {generated / library:.1f} times as fast, since {cause}")
+
+
+def require_cheap_staging(
+    site: Site, dtype: torch.dtype, rows: int, inputs: int, taps: int, outputs: int, waste: float = 1
+) -> None:
+    """For a convolution that stages its pixels again for each tap. oneDNN reads whole vectors of them in place."""
+    target = cpu_of(site, dtype)
+    if not (target.has_libraries and site.has_onednn and dtype == torch.float32 and inputs >= target.lanes):
+        return
+    steps, vectors = rows * inputs * taps / 2, math.ceil(outputs / target.lanes)
+    library, generated = steps * vectors + CHOICE.call, steps * (vectors + CHOICE.restaged_vector) * waste
+    if CHOICE.least_library_gain * library < generated and chosen("estimate", True, [False]):
+        raise Rejected("the library should be faster, since a kernel would stage each pixel often, for few outputs")
 
 
 def winograd_wins(target: CpuTarget, outputs: int, patches: int, inputs: int, channels: int, frozen: bool) -> bool:

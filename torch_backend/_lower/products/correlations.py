@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_backend._ir.expr import Expr, const
@@ -11,7 +12,7 @@ from torch_backend._lower.formulas.taps import in_range, provided
 from torch_backend._lower.formulas.windows import Sliding, slidings
 from torch_backend._lower.library.convolutions import is_stencil, stencil
 from torch_backend._lower.library.site import Site
-from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_faster
+from torch_backend._lower.products.choice import CHOICE, cpu_of, is_worth_packing, require_cheap_staging, require_faster
 from torch_backend._lower.products.frozen_codes import widened_from_panels
 from torch_backend._lower.products.packing import (
     channels_last,
@@ -22,10 +23,18 @@ from torch_backend._lower.products.packing import (
 )
 from torch_backend._lower.products.quantized import quantized_product
 from torch_backend._lower.products.sums import finished, summed
-from torch_backend._lower.products.window_forms import as_depthwise, as_direct, as_winograd, is_better_staged
+from torch_backend._lower.products.window_forms import (
+    as_depthwise,
+    as_direct,
+    as_winograd,
+    is_better_staged,
+    require_static_window,
+)
+from torch_backend._lower.table import with_item
 from torch_backend._symbolic.index import Extent, Ix, hint, product
 from torch_backend._symbolic.layout import Shape
-from torch_backend._symbolic.ranges import ceil_divide
+from torch_backend._symbolic.ranges import ceil_div, ceil_divide
+from torch_backend._target import CpuTarget
 from torch_backend.errors import Rejected
 
 
@@ -40,6 +49,7 @@ def convolution(site: Site, x: View, weight: View, bias: View | None, *settings:
         and not is_better_staged(site, x, windows)
     ):
         return stencil(site, x, weight, bias, shape, stride, padding, dilation)
+    require_static_window(site, weight, windows, x.shape if transposed else shape)
     if transposed:
         sums = transposed_convolution(site, x, weight, shape, windows, groups)
     elif quantized := _in_integers(site, x, weight, shape, windows, groups):
@@ -76,6 +86,21 @@ def _padded(x: View, shape: Shape, windows: Sequence[Sliding]) -> View:
     )
 
 
+def _or_zero(weight: View, index: Indices) -> Expr:
+    return provided([weight.shape[0] - 1 - index[0]], weight[index], const(0, weight.dtype))
+
+
+def _whole_panels(weight: View, rows: int, target: CpuTarget) -> int | None:
+    """A few more outputs than the weight has, if with those its pixels could be staged once for all taps."""
+    outputs, _, *taps = weight.shape
+    if not isinstance(outputs, int) or weight.dtype != torch.float32:
+        return None
+    if product(taps) == 1 or rows < CHOICE.least_repacked_rows:
+        return None
+    most = max(int(outputs * CHOICE.most_added_outputs), ceil_div(outputs, target.lanes) * target.lanes)
+    return next((n for n in range(outputs, most + 1) if panel_width(n, target)), None)
+
+
 def correlate(
     site: Site,
     x: View,
@@ -92,11 +117,16 @@ def correlate(
     padded, order, width = _padded(x, shape, windows), channels_last(x.rank), panel_width(per_group, target)
     if sums := as_depthwise(site, padded, weight, shape, windows, groups):
         return sums
+    if groups == 1 and not width and (wider := _whole_panels(weight, rows, target)):
+        filled = Inlined((wider, *weight.shape[1:]), x.dtype, lambda i: _or_zero(weight, i))
+        sums = correlate(site, x, filled, with_item(shape, 1, wider), windows, groups, None)
+        return sums.reindexed(shape, lambda i: i)
     if groups == 1 and (sums := as_winograd(site, padded, weight, shape, windows, frozen)):
         return sums
 
     idle = target.lanes / hint(per_group) if hint(per_group) < target.lanes and rows < target.lanes else 1
     require_faster(target, x.dtype, rows, hint(per_group), hint(inputs * product(taps)), hint(groups), idle)
+    overlaps = all(hint(w.size) > hint(w.stride) for w in windows)
     packs = (
         is_worth_packing(site, frozen, rows) if frozen else product(taps) != 1 and rows >= CHOICE.least_repacked_rows
     )
@@ -106,12 +136,7 @@ def correlate(
         kernel = in_panels(site, weight, order, width or per_group, frozen) if packs else permuted(weight, order)
         if packs and width and (sums := as_direct(padded, kernel, shape, windows, groups)):
             return sums
-    if (
-        groups == 1
-        and hint(inputs) < target.lanes
-        and x.rank > 3
-        and all(hint(w.size) > hint(w.stride) for w in windows)
-    ):
+    if groups == 1 and hint(inputs) < target.lanes and x.rank > 3 and overlaps:
         # With the pad and few channels in memory, the taps along a row are one contiguous run.
         pixels = permuted(padded, order)
         padded = permuted(
@@ -154,6 +179,9 @@ def transposed_convolution(
     waste = hint(product(taps) * product(phases)) / hint(product(weight.shape[2:]))
     rows, depth = hint(shape[0] * product(x.shape[2:])), hint(inputs * product(weight.shape[2:]))
     require_faster(target, x.dtype, rows, hint(per_group), depth, hint(groups), waste)
+    if any(w.size % w.stride != 0 for w in windows):  # Each phase then lacks other taps, and stages its own pixels.
+        window = hint(product(weight.shape[2:]))
+        require_cheap_staging(site, x.dtype, rows * hint(groups), hint(inputs), window, hint(per_group), waste)
     rank = len(windows)
 
     def exists(phase: Sequence[Ix], steps: Sequence[Ix]) -> list[Ix]:

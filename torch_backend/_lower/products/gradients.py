@@ -14,6 +14,7 @@ from torch_backend._lower.products.choice import cpu_of
 from torch_backend._lower.products.correlations import correlate, transposed_convolution
 from torch_backend._lower.products.sums import finished
 from torch_backend._lower.products.weight_gradients import weight_gradient
+from torch_backend._lower.products.window_forms import require_static_window
 from torch_backend.errors import Rejected
 
 
@@ -21,6 +22,7 @@ def convolution_gradients(site: Site, grad: View, x: View, weight: View, *settin
     _, stride, padding, dilation, transposed, _, groups, wanted = settings
     cpu_of(site, x.dtype)
     windows = slidings(x.rank - 2, weight.shape[2:], stride, padding, dilation)
+    require_static_window(site, weight, windows, x.shape if transposed else grad.shape)
     found: list[Any] = [None, None, None]
     with contextlib.suppress(Rejected):
         if wanted[0]:

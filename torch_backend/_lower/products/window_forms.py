@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from torch_backend._choices import chosen
 from torch_backend._graph.product_rules import is_worth_expanding
 from torch_backend._ir.expr import Cases, Expr, Reduce
 from torch_backend._ir.products import Window, WindowForm
@@ -86,6 +87,16 @@ def as_direct(padded: View, kernel: View, shape: Shape, windows: Sequence[Slidin
     if not (_is_static(windows) and kernel.dtype == torch.float32 and _shares_pixels(kernel, shape, windows)):
         return None
     return _windowed(WindowForm.DIRECT, padded, kernel, shape, windows, groups)
+
+
+def require_static_window(site: Site, weight: View, windows: Sequence[Sliding], pixels: Shape) -> None:
+    """None of these forms takes a symbolic one. The library builds a kernel for the sizes of each call."""
+    target = cpu_of(site, weight.dtype)
+    if _is_static(windows) or not (target.has_libraries and site.has_onednn and weight.dtype == torch.float32):
+        return
+    cycles = hint(weight.numel * pixels[0] * product(pixels[2:])) / (2 * target.lanes)
+    if cycles > CHOICE.call and chosen("estimate", True, [False]):
+        raise Rejected("the library should be faster, since the window's size is symbolic")
 
 
 def _is_static(windows: Sequence[Sliding]) -> bool:
