@@ -25,6 +25,7 @@ from torch_backend._capture.captured import Captured
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
 from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
+from torch_backend._capture.filter_sizes import fix_filter_sizes
 from torch_backend._capture.floats import restart_if_floats_are_fixed
 from torch_backend._capture.fused_layers import UNFUSED, UNFUSED_ON_THE_CPU
 from torch_backend._capture.kept_weights import mark_kept_weights
@@ -70,6 +71,7 @@ class _Abandoned(Exception):
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
     rejoin_lerps(module)
+    fix_filter_sizes(module, inputs)
     mark_kept_weights(module, inputs, options)
     return Capture(module, inputs, options, observe).function()
 
