@@ -22,6 +22,7 @@ from torch_backend._lower.formulas.complex_pairs import Complex, complex_view
 from torch_backend._lower.library.forms import best_form
 from torch_backend._lower.library.freezing import Freezer
 from torch_backend._lower.library.site import Site
+from torch_backend._lower.lone_ops import FasterInEager, check_lone_op
 from torch_backend._lower.miniature import operand_format
 from torch_backend._lower.nodes import (
     escaping_nodes,
@@ -187,9 +188,10 @@ class _Translator:
                 return self._generated(node, example)
             return self._lowered(node, example)
         except Rejected as refusal:
-            expected = is_library(op_of(node))
+            is_chosen = node.target in GENERATED or isinstance(refusal, FasterInEager)
+            expected = is_library(op_of(node)) or isinstance(refusal, FasterInEager)
             if any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)) and not is_view(node):
-                reason = "no kernel is generated for it" if expected and node.target not in GENERATED else str(refusal)
+                reason = "no kernel is generated for it" if expected and not is_chosen else str(refusal)
                 self.refusals.append(Refusal(node, reason, "" if expected else refusal.advice, expected))
         value = best_form(self._site(node)) if is_product else None
         if value is not None:
@@ -220,14 +222,16 @@ class _Translator:
         ]
         return self.builder.call(CONTROL_FLOW[node.target.name()], args, {}, example)
 
-    def _site(self, node: fx.Node) -> Site:
-        device = node.all_input_nodes[0].meta["val"].device
+    def _site(self, node: fx.Node, device: torch.device | None = None) -> Site:
+        device = device or node.all_input_nodes[0].meta["val"].device
         return Site(node, self.builder, self.freezer, self.escaping, device, self.values, self.context)
 
     def _generated(self, node: fx.Node, example: Any) -> Any:
         for tensor in leaves(example):
             if isinstance(tensor, torch.Tensor):
                 self._admit(node, tensor)
+        if self.forms is None:  # Else both ways are timed.
+            check_lone_op(self._site(node))
         value = generated(self._site(node), self.forms)
         if any(isinstance(leaf, Stored) for leaf in leaves(value)):
             self.refusals.append(Refusal(node, "the library should be faster for some of its results", "", True))
@@ -267,6 +271,7 @@ class _Translator:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: self._for_rule(arg, node, device))
         view = rule(spec(example), *args, **kwargs)
         check_dtypes(node)
+        check_lone_op(self._site(node, device), view)
         return self._results(node, example, view)
 
     def _admit(self, node: fx.Node, tensor: torch.Tensor) -> None:

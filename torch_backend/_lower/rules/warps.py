@@ -25,7 +25,7 @@ from torch_backend._symbolic.ranges import minimum, nonnegative
 from torch_backend.errors import Rejected
 
 _AS_CUDNN = LINEAR, ZEROS, True  # The one mode, padding and `align_corners` for which `grid_sample` calls cuDNN.
-_LEAST_CHANNELS = 8  # That are worth a vector of their own.
+LEAST_CHANNELS = 8  # That are worth a vector of their own.
 _MOST_PIXELS_A_POINT = 4  # With more, a copy of the image is mostly left unread.
 
 
@@ -129,7 +129,7 @@ def _inside(taps: Sequence[Tap]) -> Expr:
 def _order_for_pixels(out: Spec, x: View, grid: View) -> tuple[int, ...] | None:
     """Channels last, if copies in that order pay: a tap then loads a whole pixel, and gathers nothing."""
     points, pixels = hint(product(grid.shape[1:-1])), hint(product(x.shape[2:]))
-    pays = hint(x.shape[1]) >= _LEAST_CHANNELS and _MOST_PIXELS_A_POINT * points >= pixels
+    pays = hint(x.shape[1]) >= LEAST_CHANNELS and _MOST_PIXELS_A_POINT * points >= pixels
     return (0, *range(2, x.rank), 1) if out.device.type == "cpu" and pays else None
 
 
