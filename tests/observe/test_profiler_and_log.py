@@ -55,3 +55,16 @@ def test_the_environment_turns_the_log_on(monkeypatch, capsys, value, expected):
     monkeypatch.delitem(logging.root.manager.loggerDict, "restride")  # For a logger as a new process has it.
     runpy.run_path(log.__file__)["stage"]("title", lambda: "text")
     assert capsys.readouterr().err == expected
+
+
+def test_dynamos_range_for_loading_inputs_is_left_out_for_this_backend_alone():
+    def ranges(backend):
+        torch._dynamo.reset()
+        compiled, x = torch.compile(lambda x: x.flip(0) + 1, backend=backend), torch.randn(5)
+        compiled(x)
+        with torch.profiler.profile() as profile:
+            compiled(x)
+        return [event.name for event in profile.events()]
+
+    assert "Pregraph bytecode" not in ranges("restride")
+    assert "Pregraph bytecode" in ranges("eager")
