@@ -49,14 +49,22 @@ NESTS = {
         parallel for i0b256 in [0, 2):
           parallel for i1b64 in [0, 4):
             vector for i1 in [64*i1b64, min((64*i1b64 + 64), 200)) by 8:
-              for i0b8 in [0, ((min((256*i0b256 + 256), 300) + 7) // 8) - 32*i0b256):
+              for i0b8 in [0, (min((256*i0b256 + 256), 300) // 8) - 32*i0b256):
                 registers tile0_0: f32[8]
-                for i0s in [8*i0b8 + 256*i0b256, min((8*i0b8 + 256*i0b256 + 8), min((256*i0b256 + 256), 300))):
+                for i0s in [8*i0b8 + 256*i0b256, 8*i0b8 + 256*i0b256 + 8):
                   prefetch a1[300*i1 + i0s + 32] into L2
                   tile0_0[-8*i0b8 + i0s - 256*i0b256] = a1[300*i1 + i0s]
-                unrolled for i0 in [8*i0b8 + 256*i0b256, min((8*i0b8 + 256*i0b256 + 8), min((256*i0b256 + 256), 300))):
+                unrolled for i0 in [8*i0b8 + 256*i0b256, 8*i0b8 + 256*i0b256 + 8):
                   prefetch b2[200*i0 + i1 + 32] into L2
                   b2[200*i0 + i1] = tile0_0[-8*i0b8 + i0 - 256*i0b256]
+            vector for i1 in [64*i1b64, min((64*i1b64 + 64), 200)) by 8:
+              registers tile0_0: f32[8]
+              for i0s in [max((8*(min((256*i0b256 + 256), 300) // 8)), (256*i0b256)), min((256*i0b256 + 256), 300)):
+                prefetch a1[300*i1 + i0s + 32] into L2
+                tile0_0[i0s - max(8*(min(256*i0b256 + 256, 300) // 8), 256*i0b256)] = a1[300*i1 + i0s]
+              unrolled for i0 in [max((8*(min((256*i0b256 + 256), 300) // 8)), (256*i0b256)), min((256*i0b256 + 256), 300)):
+                prefetch b2[200*i0 + i1 + 32] into L2
+                b2[200*i0 + i1] = tile0_0[i0 - max(8*(min(256*i0b256 + 256, 300) // 8), 256*i0b256)]
     """,
     "staged transpose": """
         # transpose: an input is contiguous along another axis than the output

@@ -11,7 +11,19 @@ Otherwise, narrow elements that are only copied go in squares of whole lines.
 import functools
 
 from torch_backend._ir.expr import Load
-from torch_backend._ir.loops import For, If, Kind, Microkernel, Space, Statement, band, each_loop, stores_in
+from torch_backend._ir.loops import (
+    Block,
+    For,
+    If,
+    Kind,
+    Microkernel,
+    Space,
+    Statement,
+    band,
+    block,
+    each_loop,
+    stores_in,
+)
 from torch_backend._schedule.accesses import cost, pace, unconditional
 from torch_backend._schedule.cpu.blocking import Blocking, choose_blocking, is_narrow_copy
 from torch_backend._schedule.cpu.plan import Plan
@@ -21,7 +33,7 @@ from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._schedule.primitives.mark import bind, prefetch, vectorize
 from torch_backend._schedule.primitives.restructure import reorder, split
 from torch_backend._schedule.primitives.stage import stage
-from torch_backend._symbolic.index import Extent, Lookup, hint, stride_along
+from torch_backend._symbolic.index import Axis, Extent, Lookup, hint, stride_along
 from torch_backend._symbolic.node import axes_of, find, substitute
 from torch_backend._symbolic.ranges import minimum
 from torch_backend._target import LINE_BYTES, CpuTarget
@@ -37,25 +49,26 @@ def transpose(nest: Statement, target: CpuTarget, threaded: bool) -> Plan | None
     nest, columns = split(nest, across, numbers.width)
     outer = [new for axis in numbers.order for new in {down: rows, across: columns}.get(axis, [axis])]
     nest = cut_within_budget(reorder(nest, [*outer, down, across]), [down, across])
-    nest = each_loop(nest, down, lambda region: _region(region, numbers, target))
+    nest = each_loop(nest, down, lambda region: _region(region, numbers, target, threaded))
     return Plan("transpose", "an input is contiguous along another axis than the output", numbers, nest, outer)
 
 
-def _region(nest: Statement, numbers: Blocking, target: CpuTarget) -> Statement:
+def _region(nest: Statement, numbers: Blocking, target: CpuTarget, peels: bool) -> Statement:
     if not (tiles := _tiled_loads(nest)):
         return vectorize_regions(nest, target, numbers.across)
     if not numbers.staged:
-        tiled = _in_registers(nest, numbers, target)
+        tiled = _in_registers(nest, numbers, target, peels)
         return _in_lines(nest, tiled) if is_narrow_copy(stores_in(nest), *band(nest)[0]) else tiled
     down, across = (loop.axis for loop in band(nest)[0])
     soon = [substitute(x, {down: down + TUNING.block_rows_ahead}) for x in _straight(nest) if x.buffer.length is None]
-    fill = functools.partial(_in_registers, numbers=numbers._replace(downwards=True), target=target)
+    fill = functools.partial(_in_registers, numbers=numbers._replace(downwards=True), target=target, peels=peels)
     for loads in tiles:  # The padding keeps the block's own rows out of each other's cache sets.
         nest = stage(nest, loads, "block", [down, across], padding=LINE_BYTES // loads[0].dtype.itemsize, fill=fill)
     return vectorize_regions(nest, target, across, soon)
 
 
-def _in_registers(nest: Statement, numbers: Blocking, target: CpuTarget) -> Statement:
+def _in_registers(nest: Statement, numbers: Blocking, target: CpuTarget, peels: bool) -> Statement:
+    """If it `peels`, whole light tiles get code of their own, which spares them a test for each row."""
     rows, columns = band(nest)[0]
     down, across, tiles, straight = rows.axis, columns.axis, _tiled_loads(nest), _straight(nest)
     stores = stores_in(nest)
@@ -66,16 +79,20 @@ def _in_registers(nest: Statement, numbers: Blocking, target: CpuTarget) -> Stat
         ahead = _next_block(first, rows, numbers) or (stride_along(first.index, loop.axis) or 0) * _near(first)
         return prefetch(fill, loop.axis, [Load(first.buffer, first.index + ahead)], level=2)
 
-    nest, squares = split(
-        nest, down, target.lanes // 2 if all(t[0].dtype.itemsize == 8 for t in tiles) else target.lanes
-    )
-    nest = reorder(nest, [across, *squares, down] if numbers.downwards else [*squares, across, down])
-    nest = prefetch(
-        nest, down, [Load(x.buffer, x.index + _near(x)) for x in straight if x.buffer.length is None], level=2
-    )
-    for number, loads in enumerate(tiles):
-        nest = stage(nest, loads, f"tile{number}_", [down], at=down, space=Space.REGISTERS, fill=with_prefetch)
-    return vectorize(bind(nest, down, Kind.UNROLLED) if is_light else nest, across, target.lanes)
+    def tiled(nest: Statement, squares: list[Axis]) -> Statement:
+        nest = reorder(nest, [across, *squares, down] if numbers.downwards else [*squares, across, down])
+        soon = [Load(x.buffer, x.index + _near(x)) for x in straight if x.buffer.length is None]
+        nest = prefetch(nest, down, soon, level=2)
+        for number, loads in enumerate(tiles):
+            nest = stage(nest, loads, f"tile{number}_", [down], at=down, space=Space.REGISTERS, fill=with_prefetch)
+        return vectorize(bind(nest, down, Kind.UNROLLED) if is_light else nest, across, target.lanes)
+
+    height = target.lanes // 2 if all(t[0].dtype.itemsize == 8 for t in tiles) else target.lanes
+    nest, squares = split(nest, down, height, peel=peels and is_light)
+    if isinstance(nest, Block):
+        whole, rest = nest.statements
+        return block(tiled(whole, squares), tiled(rest, []))
+    return tiled(nest, squares)
 
 
 def _in_lines(nest: Statement, smaller: Statement) -> Statement:
