@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch._functorch import config
 
-from torch_backend._capture.dynamo_callbacks import collect_seldom_while_dynamo_traces
+from torch_backend._capture.dynamo_callbacks import register_dynamo_callbacks
 from torch_backend._capture.fallback import skip_unsupported_platform
 from torch_backend._capture.recurrent_layers import register_recurrent_kernels
 from torch_backend._capture.streams import skip_if_streams_change
@@ -18,7 +18,7 @@ from torch_backend._options import parse
 if TYPE_CHECKING:
     from torch_backend._capture.capture import Observer
 
-collect_seldom_while_dynamo_traces()  # `torch.compile` imports this before the first trace.
+register_dynamo_callbacks()  # `torch.compile` imports this before the first trace.
 register_recurrent_kernels()
 
 
@@ -30,7 +30,7 @@ def restride(
     options: Mapping[str, Any] | None = None,
     _observe: "Observer | None" = None,
 ) -> Callable[..., Any]:
-    collect_seldom_while_dynamo_traces()
+    register_dynamo_callbacks()
     chosen = parse(mode, options)
     skip_unsupported_platform(chosen)
     skip_if_streams_change(module, chosen)

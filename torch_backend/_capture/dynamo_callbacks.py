@@ -2,21 +2,24 @@
 
 import contextlib
 
-from torch._dynamo.callback import CallbackArgs, callback_handler
+from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 
+from torch_backend._capture.recompile_limit import exempt_duplicates
 from torch_backend._runtime.collector import collecting_seldom
 
 _dynamos_compile = contextlib.ExitStack()
 
 
-def collect_seldom_while_dynamo_traces() -> None:
+def register_dynamo_callbacks() -> None:
     """Dynamo traces before it calls a backend, and builds guards after. `torch.compiler.reset` undoes this."""
     if _start not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(_start)
         callback_handler.register_end_callback(_end)
 
 
-def _start(_: CallbackArgs) -> None:
+def _start(args: CallbackArgs) -> None:
+    if args.callback_trigger is CallbackTrigger.DYNAMO:
+        exempt_duplicates()
     _dynamos_compile.enter_context(collecting_seldom())
 
 

@@ -21,6 +21,7 @@ from torch._dynamo.exc import unimplemented
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_backend._capture.recompile_limit import is_restride
 from torch_backend._ops.recurrent import GATES, plain_recurrence, recurrence, recurrent_layers
 from torch_backend.errors import Rejected
 
@@ -72,8 +73,7 @@ def _our_dynamo_frame() -> Any:
     frame = getattr(symbolic_convert.tls, "current_tx", None)
     if frame is None or frame.output.compiler_fn is None:
         return None
-    backend = innermost_backend(frame.output.compiler_fn)
-    return frame if getattr(backend, "compiler_name", getattr(backend, "__name__", None)) == "restride" else None
+    return frame if is_restride(innermost_backend(frame.output.compiler_fn)) else None
 
 
 def _traced(cell: str, unrolled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
