@@ -120,6 +120,15 @@ def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
     assert compiles() and not compiles()
 
 
+@pytest.mark.parametrize("name", ["compile", "load", "save"])
+def test_a_wrapper_around_what_no_op_calls_keeps_the_cache(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    assert compiles()
+    usual = getattr(torch, name)
+    monkeypatch.setattr(torch, name, lambda *args, **kwargs: usual(*args, **kwargs))
+    assert not compiles()
+
+
 def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
     assert [compiles(rows, dynamic=True) for rows in (5, 16, 4000, 3000, 4)] == [True, False, True, False, False]

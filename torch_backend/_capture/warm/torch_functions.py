@@ -24,6 +24,8 @@ _MODULES = """
 """.split()
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _NEVER_TRACED = ("__repr__", "__str__", "__format__")
+# No op calls these functions of `torch`, and libraries wrap them: importing Lightning replaces `torch.compile`.
+_NEVER_CALLED_BY_OPS = ("compile", "load", "save")
 
 
 def torch_functions() -> Iterator[str]:
@@ -31,6 +33,8 @@ def torch_functions() -> Iterator[str]:
     owners = {name: sys.modules[name] for name in _MODULES if name in sys.modules} | {"torch.Tensor": torch.Tensor}
     for owner, namespace in owners.items():
         for name, member in [*vars(namespace).items()]:
+            if namespace is torch and name in _NEVER_CALLED_BY_OPS:
+                continue
             member = member.fget if type(member) is property else member
             if callable(member) and not isinstance(member, type) and name not in _NEVER_TRACED:
                 if (origin := _origin(member)) is None:
