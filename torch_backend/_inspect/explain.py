@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from torch_backend._capture.autograd import traced_facts
 from torch_backend._capture.capture import Outcome, capture
+from torch_backend._capture.recompile_limit import exempt
+from torch_backend._inspect.compiled_parts import ModuleCall
 from torch_backend._inspect.loaded import explain_loaded, require_no_settings
 from torch_backend._inspect.report.facts import GraphBreak, Timing, describe
 from torch_backend._inspect.report.report import Report
@@ -52,16 +54,21 @@ def explain(
     `dynamic` and `options` are torch.compile's; a function that restride has already compiled brings its own.
     If the result requires grad, the backward pass is compiled too. With `timed`, each kernel is timed against a
     copy, for which the backward pass is run as well; no `.grad` changes.
+
+    A module's method, such as `model.generate`, is called as it stands if the module or parts of it are compiled.
     """
     if not callable(fn):
         raise TypeError(f"restride: explain needs a function or a module, not {type(fn).__name__}")
     if isinstance(fn, SavedModel):
         require_no_settings(dynamic, options)
         return explain_loaded(fn, args, kwargs, timed)
-    fn, settings = _uncompiled(fn)
+    call = ModuleCall.of(fn)
+    as_it_stands = call is not None and call.is_set_up and dynamic is None
+    fn, settings = (fn, _uncompiled(call.compiled[0])[1]) if call and call.compiled else _uncompiled(fn)
     options = settings.get("options") if options is None else options
     chosen = dataclasses.replace(parse(settings.get("mode"), options), strict=False, verify=False)
     seen: list[tuple[Outcome, dict[int, Timing], list[int], int | None]] = []
+    read: set[int] = set()
 
     def observe(outcome: Outcome) -> None:
         metadata = traced_facts()
@@ -73,16 +80,16 @@ def explain(
             compiled.watchers.append(lambda: Timer(compiled.fused, timings))
 
     def restride(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        read.update(map(id, inputs))
         return capture(module, inputs, chosen, observe)
 
     isolation = (
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )
-    compiled = compile_apart(
-        fn, backend=restride, dynamic=settings.get("dynamic") if dynamic is None else dynamic, **isolation
-    )
+    dynamic = settings.get("dynamic") if dynamic is None else dynamic
+    compiled = fn if as_it_stands else compile_apart(fn, backend=restride, dynamic=dynamic, **isolation)
     with (
-        _leaving_no_trace(),
+        _leaving_no_trace(restride),
         _noting_graph_breaks() as graph_breaks,
         torch.compiler.set_stance("default", force_backend=restride),  # For parts that are compiled by themselves.
         autograd_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
@@ -90,7 +97,12 @@ def explain(
         result = compiled(*args, **kwargs)
         if timed:
             _run_backward(result, (args, kwargs))
-    return Report([describe(*facts) for facts in seen], graph_breaks)
+    notes: list[str] = []
+    if call and not as_it_stands:
+        notes = call.notes_if_compiled_whole()
+    elif call and (seen or not graph_breaks):  # Or the breaks say why there is no graph.
+        notes = call.notes_as_it_stands(read if seen else None)
+    return Report([describe(*facts) for facts in seen], graph_breaks, notes)
 
 
 def _uncompiled(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -110,7 +122,7 @@ def _uncompiled(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, A
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def _leaving_no_trace(backend: Callable[..., Any]) -> Iterator[None]:
     """Dynamo keeps what it compiled on each code object, and the shapes that it has seen in a table.
 
     After a graph break it compiles the user's inner functions as frames of their own. Our entries there would count
@@ -133,6 +145,9 @@ def _leaving_no_trace() -> Iterator[None]:
         for code, had in had_entries.values():
             if not had:
                 frames.reset_code(code)
+            for entry in frames._debug_get_cache_entry_list(code):
+                if entry.backend is backend:
+                    exempt(entry)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import html
 import importlib
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,16 @@ from torch_backend._inspect.report.facts import EagerOp, GraphBreak, GraphFacts,
 from torch_backend._inspect.report.wording import counted
 
 _MOST_STEPS_DRAWN = 400  # In a notebook, unasked.
+_NOTE_WIDTH = 110
 
 
 class Report:
     """`kernels` has an item for each launch, with the backward pass's. `fallbacks` leaves out `library_ops`."""
 
-    def __init__(self, graphs: Sequence[GraphFacts], graph_breaks: Sequence[GraphBreak]) -> None:
-        self.graphs, self.graph_breaks = list(graphs), list(graph_breaks)
+    def __init__(
+        self, graphs: Sequence[GraphFacts], graph_breaks: Sequence[GraphBreak], notes: Sequence[str] = ()
+    ) -> None:
+        self.graphs, self.graph_breaks, self.notes = list(graphs), list(graph_breaks), list(notes)
         steps = [step for graph in graphs for step in graph.steps]
         self.kernels = [step for step in steps if isinstance(step, KernelFacts)]
         self.fallbacks = [step for step in steps if isinstance(step, EagerOp) and not step.is_library]
@@ -75,6 +79,9 @@ class Report:
             lines.append(f"Narrowed: {narrowed} of {counted(len(self.layers), 'layer')}.")
         if not self.graphs:
             lines.append("Dynamo captured no graph, so everything ran in eager.")
+        lines += [
+            textwrap.fill(note, _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False) for note in self.notes
+        ]
         if self.kernels:
             ours, eager = sum(kernel.bytes for kernel in self.kernels), sum(k.eager_bytes for k in self.kernels)
             lines.append(f"The kernels move {wording.traffic(ours, eager)}.")
