@@ -63,6 +63,11 @@ def other_sizes(second):
 
 
 @same
+def rounded_size(second):
+    check(lambda x: x[: round(x.shape[0] / 3)] + 1, (randn(20 if second else 16),), (randn(23),), dynamic=True)
+
+
+@same
 def training(second):
     def fn(x, w):
         return F.interpolate(F.conv2d(x, w).relu(), scale_factor=2.0, mode="bilinear").softmax(1)

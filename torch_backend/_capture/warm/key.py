@@ -159,7 +159,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[str]:
             continue
         if node.op in ("get_attr", "call_module"):
             raise Rejected(f"it holds the object {node.target}")
-        target = "" if node.op in ("placeholder", "output") else _callee(node.target)
+        target = "" if node.op in ("placeholder", "output") else _callee(node.target, _receiver(node))
         notes = [node.meta.get(name) for name in ("custom", "recompute", "ac_graph_id", KEPT)]
         notes.append(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
         yield f"{node.op} {target} {_text((node.args, node.kwargs, notes), positions)}"
@@ -189,11 +189,18 @@ def _items(x: Any) -> Any:
     return x.items() if isinstance(x, dict) else x
 
 
-def _callee(target: Any) -> str:
+def _receiver(node: fx.Node) -> type:
+    """Whose method the node would call. `round` of a symbolic size is one of `SymFloat`."""
+    first = node.args[0] if node.args else None
+    kind = type(first.meta.get("example_value")) if isinstance(first, fx.Node) else None
+    return kind if kind in (torch.SymInt, torch.SymFloat, torch.SymBool) else torch.Tensor
+
+
+def _callee(target: Any, receiver: type = torch.Tensor) -> str:
     """A method goes by its name. It is looked up each time, since a program can replace it or register a kernel."""
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and is_torchs_pt2e_op(target):
         return f"ops.{target}"
-    return _function(inspect.getattr_static(torch.Tensor, target, None) if isinstance(target, str) else target)
+    return _function(inspect.getattr_static(receiver, target, None) if isinstance(target, str) else target)
 
 
 @functools.lru_cache(1 << 10)
