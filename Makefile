@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 TORCH_VERSIONS ?= 2.11.0 2.13.0 2.14.1
+# For timm's recipe, by torch's version. PyPI's torchvision cannot be imported beside a +cpu build, as CI's 2.13 is.
+VISION_2.14.1 = torchvision==0.29.1 timm
 WORKERS ?= 2
 RUN = $(VENV)/bin/python
 PYTEST = $(RUN) -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
@@ -61,5 +63,5 @@ gpu-check:
 # The stem is the extra to install. An existing environment is kept.
 $(VENV)/installed-%: setup.py
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	$(RUN) -m pip install --quiet torch==$(TORCH) --editable ".[$*]" $(if $(filter dev,$*),$(VISION_$(TORCH)))
 	touch $@

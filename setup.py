@@ -17,7 +17,9 @@ MEASURING = ["matplotlib>=3.7", "rich>=13", "transformers>=5.27"]
 PEERS = ["onnx", "onnx-ir", "onnxruntime", "gguf", "llama-cpp-python", "torchao"]
 FOR_NNCF = ["psutil", "pydot", "tabulate"]  # The Makefile installs it without its dependencies.
 BENCHMARK = [*MEASURING, *PEERS, *FOR_NNCF, "pillow", "scikit-learn"]
-DEV = [*EXPLAIN, *MEASURING, "expecttest", "hypothesis", "mypy", "pytest>=8", "pytest-xdist>=3.2", "ruff", "torchao"]
+# The Makefile adds timm where it can. Its torchvision would replace torch, or fail to import beside a +cpu build.
+RECIPES = ["accelerate", "lightning", "peft", "sentence-transformers>=6.3", "torchao"]
+DEV = [*EXPLAIN, *MEASURING, *RECIPES, "expecttest", "hypothesis", "mypy", "pytest>=8", "pytest-xdist>=3.2", "ruff"]
 
 setup(
     name="restride",

@@ -1,28 +1,19 @@
 """The manual's code and the examples run, without falling back to eager for a fault of ours."""
 
 import logging
-import re
 import runpy
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
+from pages import RECIPES, ROOT, blocks
 
 from torch_backend._capture import capture, fallback
 
-ROOT = Path(__file__).resolve().parents[1]
-FENCE = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-
 pytestmark = pytest.mark.filterwarnings("error:restride")
 
-
-def blocks(text):
-    """Each is padded to its place in the page, so that a traceback gives the page's line."""
-    return ["\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2]) for match in FENCE.finditer(text)]
-
-
-PAGES = [page for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")]) if blocks(page.read_text("utf-8"))]
+# The recipes need models and processes, and have tests of their own.
+MANUAL = sorted({*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")} - {RECIPES})
+PAGES = [page for page in MANUAL if blocks(page.read_text("utf-8"))]
 
 
 @pytest.fixture(autouse=True)
