@@ -480,3 +480,12 @@ def test_long_cheap_sums_are_unrolled(length, cpu_target):
     calls = [(randn(40, n),) for n in (length, 3, 37)]
     record = agrees_on_calls(lambda x: (x.sum(1), x.amax(1)), calls, dynamic=True)
     assert "RS_SUMMED_VECTORS" in record.kernels[0].source.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_planes_that_indices_choose_are_transposed_in_tiles(dtype):
+    x = randn(2, 30, 37, 20).to(dtype).permute(0, 3, 1, 2)
+    record = agrees_with_eager(lambda x, indices: x.index_select(2, indices), x, torch.randint(30, (11,)))
+    assert record.tactics == ["transpose"]
+    with pytest.raises(IndexError, match="out of range"):
+        torch.compile(lambda x, indices: x.index_select(2, indices), backend="restride")(x, torch.tensor([3, 30, 1]))

@@ -12,7 +12,7 @@ from torch_backend._schedule.accesses import SHORT, accesses, footprint, large, 
 from torch_backend._schedule.cpu.stream import outgrows_caches
 from torch_backend._schedule.cpu.tuning import TUNING
 from torch_backend._symbolic.index import Axis, Lookup, hint, stride_along
-from torch_backend._symbolic.node import find
+from torch_backend._symbolic.node import axes_of, find
 from torch_backend._target import LINE_BYTES, PAGE_BYTES, CpuTarget
 
 
@@ -32,7 +32,8 @@ def choose_blocking(loops: Sequence[For], stores: Sequence[Store], target: CpuTa
     if len(loops) < 2 or scattered_by(stores):
         return None
     *others, across = loops
-    crossed = [load for load in find(Load, *stores) if pace(load.index, across.axis) > SHORT]
+    loads = [load for load in find(Load, *stores) if across.axis not in axes_of(*find(Lookup, load.index))]
+    crossed = [load for load in loads if pace(load.index, across.axis) > SHORT]
     choices = [(load, loop) for load in crossed for loop in others if _runs_along(load, loop)]
     if not choices:
         return None
@@ -75,7 +76,7 @@ def is_narrow_copy(stores: Sequence[Store], down: For, across: For) -> bool:
 
 def _runs_along(load: Load, loop: For) -> bool:
     is_near = 1 <= pace(load.index, loop.axis) <= TUNING.longest_tile_step
-    return is_near and hint(loop.longest) > 2 and not find(Lookup, load.index)
+    return is_near and hint(loop.longest) > 2 and loop.axis not in axes_of(*find(Lookup, load.index))
 
 
 def _aliases_in_l1(access: Load | Store, loop: For) -> bool:

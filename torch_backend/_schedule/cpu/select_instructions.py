@@ -221,7 +221,7 @@ class _Selection:
         fill, readers = allocation.statements
         loads = {store.buffer: store.value for store in stores_in(fill)}
         values.tiles.update(loads)
-        first, last = find(Load, fill)[0], find(Load, fill)[-1]
+        first, last = (find(Load, stores_in(fill)[n])[-1] for n in (0, -1))  # Any others are in their indices.
         assert values.loop
         step, stride = (stride_along(first.index, axis) for axis in (fill.axis, values.loop.axis))
         corner = values.pointer(first.buffer, substitute(first.index, {fill.axis: fill.start}))

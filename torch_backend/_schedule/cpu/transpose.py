@@ -75,7 +75,7 @@ def _in_registers(nest: Statement, numbers: Blocking, target: CpuTarget, peels: 
     is_light = len(stores) == len(tiles) == 1 and len(straight) <= 1 and cost(*stores) <= TUNING.most_unrolled_tile_cost
 
     def with_prefetch(fill: Statement) -> Statement:
-        (loop,), first = band(fill)[0], find(Load, fill)[0]
+        (loop,), first = band(fill)[0], find(Load, stores_in(fill)[0])[-1]
         ahead = _next_block(first, rows, numbers) or (stride_along(first.index, loop.axis) or 0) * _near(first)
         return prefetch(fill, loop.axis, [Load(first.buffer, first.index + ahead)], level=2)
 
@@ -117,7 +117,9 @@ def _tiled_loads(nest: Statement) -> list[list[Load]]:
 
 
 def _plain_loads(nest: Statement) -> list[Load]:
-    return [node for node in unconditional(stores_in(nest)) if isinstance(node, Load) and not find(Lookup, node.index)]
+    axes = {loop.axis for loop in band(nest)[0]}
+    loads = (node for node in unconditional(stores_in(nest)) if isinstance(node, Load))
+    return [load for load in loads if axes.isdisjoint(axes_of(*find(Lookup, load.index)))]
 
 
 def _straight(nest: Statement) -> list[Load]:
