@@ -29,6 +29,11 @@ def test_average_pooling():
     )
 
 
+@pytest.mark.parametrize("calls", [STATIC, CHANNELS_LAST, DYNAMIC], ids=["static", "channels_last", "dynamic"])
+def test_an_adaptive_pool_with_few_outputs_adds_whole_rows_first(calls):
+    fuses(lambda x: [F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool3d(x, (2, 2, 7))], *calls, grad=True)
+
+
 @pytest.mark.parametrize("calls", [STATIC, DYNAMIC], ids=["static", "dynamic"])
 def test_adaptive_pooling(calls):
     fuses(lambda x: (F.adaptive_avg_pool2d(x, (3, 14)), *F.adaptive_max_pool2d(x, (1, 4), True)), *calls, grad=True)

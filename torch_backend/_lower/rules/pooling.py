@@ -19,14 +19,15 @@ from torch_backend._ir.view import Indices, View, computed, reduction, unrolled
 from torch_backend._lower.dequantized import dequantized
 from torch_backend._lower.formulas.positions import position_type
 from torch_backend._lower.formulas.taps import combined, provided
-from torch_backend._lower.formulas.windows import Windows, adaptive, gathered, slidings, tap_of
+from torch_backend._lower.formulas.windows import Uneven, Windows, adaptive, gathered, slidings, tap_of
 from torch_backend._lower.table import Spec, aten, lowers, with_item
-from torch_backend._symbolic.index import Extent, Ix, product
+from torch_backend._symbolic.index import Extent, Ix, hint, product
 from torch_backend._symbolic.layout import Shape, flatten
 from torch_backend._symbolic.ranges import maximum, minimum, pick
 from torch_backend.errors import Rejected
 
-Divisor = Callable[[Indices], Expr]
+Divisor = Callable[[Indices], Expr]  # From an index of the result.
+_FEW_OUTPUTS = 8
 
 
 def _by_rank(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -103,14 +104,14 @@ def _average(out: Spec, x: View, dims: Sequence[Windows], divisor: Divisor) -> V
 
     def at(i: Indices) -> Expr:
         total = combined("add", [dim.size for dim in dims], lambda tap: _read(x, dims, i, tap, "add"))
-        return total / divisor(i[-len(dims) :]).to(total.dtype)
+        return total / divisor(i).to(total.dtype)
 
     return computed(out.shape, out.dtype, at)
 
 
 def _average_backward(out: Spec, grad: View, dims: Sequence[Windows], divisor: Divisor) -> View:
     rank, dtype = len(dims), wide(out.dtype)
-    shares = computed(grad.shape, dtype, lambda i: grad[i] / divisor(i[-rank:]).to(dtype))
+    shares = computed(grad.shape, dtype, lambda i: grad[i] / divisor(i).to(dtype))
     for dim in range(-1, -rank - 1, -1):  # The last goes first: it is the dearest, and a pool has fewer rows.
         shares = _spread(shares, grad.rank + dim, dims[dim], out.shape[dim])
     return computed(out.shape, out.dtype, shares.__getitem__)
@@ -174,7 +175,7 @@ def _sliding_average(
         if divisor_override is not None:
             return iota(divisor_override)
         lengths = []
-        for dim, w, extent in zip(dims, window, plane, strict=True):
+        for dim, w, extent in zip(dims, window[-len(dims) :], plane, strict=True):
             margin = dim.padding if count_include_pad else 0
             start, stop = dim.element(w, 0), dim.element(w, dim.size)
             whole = margin == dim.padding and not ceil_mode
@@ -196,12 +197,26 @@ def avg_pool_backward(rank: int, out: Spec, grad: View, x: View, *window: Any) -
 
 def _adaptive(plane: Shape, counts: Shape) -> tuple[Sequence[Windows], Divisor]:
     dims = list(map(adaptive, plane, counts))
-    return dims, lambda window: _volume([dim.length(w) for dim, w in zip(dims, window, strict=True)], plane)
+    return dims, lambda window: _volume(
+        [dim.length(w) for dim, w in zip(dims, window[-len(dims) :], strict=True)], plane
+    )
 
 
 @_by_rank("_adaptive_avg_pool{}d")
 def adaptive_avg_pool(rank: int, out: Spec, x: View, size: Shape) -> View:
-    return _average(out, x, *_adaptive(x.shape[-rank:], out.shape[-rank:]))
+    dims, divisor = _adaptive(x.shape[-rank:], out.shape[-rank:])
+    if not (x.dtype.is_floating_point and isinstance(dims[-1], Uneven) and hint(out.shape[-1]) <= _FEW_OUTPUTS):
+        return _average(out, x, dims, divisor)
+
+    # Whole rows are added first, in vectors. So few outputs would fill none.
+    def of_rows(i: Indices) -> Expr:
+        column = x.reindexed(x.shape[:-1], lambda j: (*j, i[-1]))
+        return combined(
+            "add", [dim.size for dim in dims[:-1]], lambda tap: _read(column, dims[:-1], i[:-1], tap, "add")
+        )
+
+    rows = computed((*out.shape[:-1], x.shape[-1]), wide(x.dtype), of_rows)
+    return _average(out, rows, dims[-1:], divisor)
 
 
 @_by_rank("_adaptive_avg_pool{}d_backward")
