@@ -137,6 +137,18 @@ def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, mo
     assert not compiles(200, dynamic=True)
 
 
+def test_a_graph_whose_fast_variant_would_not_serve_is_compiled_again(tmp_path, monkeypatch):
+    def compiles_for(side):
+        torch._dynamo.reset()
+        resize = torch.compile(lambda x, like: F.interpolate(x, like.shape), backend="restride", dynamic=True)
+        with mock.patch.object(capture, "compile_graph", wraps=capture.compile_graph) as compile_graph:
+            resize(torch.randn(1, 2, 20, 21), torch.randn(side, side + 2))
+        return compile_graph.called
+
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    assert [compiles_for(side) for side in (40, 40, 50, 51)] == [True, False, True, False]
+
+
 def test_what_needs_the_stages_skips_the_cache():
     assert compiles() and not compiles()
     assert compiles(options={"verify": True}) and compiles(options={"verify": True})

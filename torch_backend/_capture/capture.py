@@ -49,6 +49,7 @@ from torch_backend._ops.usage import Reach
 from torch_backend._options import Options
 from torch_backend._runtime.collector import collecting_seldom
 from torch_backend._runtime.script import Run
+from torch_backend._symbolic.guesses import Guess
 from torch_backend.errors import Rejected
 
 
@@ -100,6 +101,7 @@ class Capture:
         self._reach: Callable[[], Reach | None] = lambda: None
         self._bundle: bytes | None = None
         self.captured: Captured | None = None
+        self.guesses: tuple[Any, ...] = ()  # Those of the forward graph's kernels, in sympy.
 
     def function(self) -> Callable[..., Any]:
         module = self._module
@@ -140,6 +142,8 @@ class Capture:
         if self._trained and (reach := self._reach()):
             amend_autograd_function(self._trained, reach)
         executable = self._forward.executable
+        sizes = (size for launch in self._forward.launches for size in launch.kernel.sizes)
+        self.guesses = tuple(dict.fromkeys(size.expr for size in sizes if isinstance(size, Guess)))
         if self._marks is not None:
             compiled = without_wrapper(self._forward.run, self._marks)
         body = self._bundle if self._marks is None else (executable, self._marks)

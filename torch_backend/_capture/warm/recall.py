@@ -45,6 +45,7 @@ class _Remembered:
     captured: Captured | None
     floats: frozenset[str]
     sizes: dict[str, int]
+    guesses: tuple[Any, ...]
 
 
 def recall(
@@ -73,7 +74,7 @@ def recall(
             if entry.captured is None:
                 restart_with_constants(entry.floats)
                 continue  # That restart is behind us, and left the graph as it was.
-            if not guards.are_near(entry.sizes) and has_compiler():
+            if not (guards.are_near(entry.sizes) and guards.bear_out(entry.guesses)) and has_compiler():
                 continue
             function = entry.captured.revived(later, lambda: module)
             guards.impose(entry.guards)
@@ -89,7 +90,7 @@ def recall(
     def remember(captured: Captured | None) -> None:
         if key and (added := guards.added()) is not None:
             floats = frozenset(TensorifyState.force_specializations)
-            store(make_key(f"{key} {slot}"), _Remembered(added, captured, floats, guards.sizes()))
+            store(make_key(f"{key} {slot}"), _Remembered(added, captured, floats, guards.sizes(), capture.guesses))
 
     capture = Capture(module, inputs, options, observe or _ignore, later=later if key or snapshot else None)
     try:

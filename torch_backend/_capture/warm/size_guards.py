@@ -55,6 +55,10 @@ class SizeGuards:
     def are_near(self, tuned: Mapping[str, int]) -> bool:
         return all(1 / _NEAR <= size / tuned.get(name, size) <= _NEAR for name, size in self.sizes().items())
 
+    def bear_out(self, guesses: Sequence[Any]) -> bool:
+        """Whether this call would get the fast variants of kernels. A guess that fails is -1."""
+        return all(guess.xreplace(self._hints) != -1 for guess in guesses)
+
     def impose(self, guards: Sequence[Any]) -> None:
         """Dynamo then checks them on every call."""
         for guard in guards:
