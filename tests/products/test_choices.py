@@ -89,3 +89,8 @@ def test_a_transposed_convolution_with_few_outputs_and_uneven_phases_is_the_libr
         lambda x, weight: F.conv_transpose2d(x, weight, stride=2).relu(), randn(2, 16, 60, 60), randn(16, 8, 3, 3)
     )
     assert ["stage each pixel often" in reason for _, reason in record.library_calls] == [True]
+
+
+def test_a_gram_matrix_of_interleaved_channels_runs_along_the_sum():
+    record = agrees_with_eager(lambda x: x.mT @ x, randn(2, 5003, 3) / 70)
+    assert "along the sum" in record.kernels[0].schedule.traced.reason

@@ -63,7 +63,7 @@ def choose_streaming(products: Products, terms: Sequence[Term], target: CpuTarge
             len(columns.loops) > 1
             or node_count(weight) > TUNING.most_streamed_nodes
             or not load
-            or pace(load.index, outer[-1]) != 1
+            or pace(load.index, outer[-1]) not in (1, points(many) if points(many) <= _WIDTH else 1)
         ):
             return math.inf, numbers
         run = max(hint(merge_axes(outer, [weight])[0][-1].extent if not short else outer[-1].extent), 1)
