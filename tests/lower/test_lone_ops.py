@@ -67,7 +67,7 @@ def test_a_channels_last_convolution_with_few_outputs_is_left_only_if_it_is_alon
     assert not agrees_with_eager(lambda x, weight: F.conv2d(x, weight), x.contiguous(), weight).library_calls
 
 
-def test_the_gradient_of_a_warp_with_few_channels_is_left_if_the_batch_fills_the_cores(describe_cpu):
+def test_a_warp_with_few_channels_is_left_if_the_batch_fills_the_cores(describe_cpu):
     def warp(x, grid):
         return F.grid_sample(x, grid, align_corners=False)
 

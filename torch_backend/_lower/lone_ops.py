@@ -46,8 +46,10 @@ def check_lone_op(site: Site, result: Any = None) -> None:
     args: Any = fx.node.map_arg(node.args, site.values.__getitem__)
     if node.target is aten.convolution.default:
         reason = _narrow_convolution(site, target, *args)
+    elif node.target is aten.grid_sampler_2d.default:
+        reason = _narrow_warp(target, args[0])
     elif node.target is aten.grid_sampler_2d_backward.default:
-        reason = _narrow_warp_gradient(target, args[1], result)
+        reason = result[0] and _narrow_warp(target, args[1])
     else:
         reason = _library_function(node, result)
     if reason:
@@ -95,7 +97,7 @@ def _narrow_convolution(site: Site, target: CpuTarget, x: View, weight: View, _:
     return "its few outputs would leave a register tile waiting for loads" if has_no_reorders else None
 
 
-def _narrow_warp_gradient(target: CpuTarget, image: View, results: Any) -> str | None:
+def _narrow_warp(target: CpuTarget, image: View) -> str | None:
     """Eager shares only the batch among its threads."""
-    is_level = results[0] and hint(image.shape[1]) < LEAST_CHANNELS and hint(image.shape[0]) >= target.cores
-    return "a kernel would scatter its few channels one by one" if is_level else None
+    is_level = hint(image.shape[1]) < LEAST_CHANNELS and hint(image.shape[0]) >= target.cores
+    return "a kernel would gather its few channels one by one, as eager does" if is_level else None

@@ -19,7 +19,7 @@ from torch_backend._lower.products.sums import Factors, summed
 from torch_backend._symbolic.index import Extent, hint, product
 from torch_backend._symbolic.layout import Shape, dense_strides
 from torch_backend._symbolic.ranges import ceil_div
-from torch_backend._target import CpuTarget
+from torch_backend._target import CpuTarget, library_speed
 from torch_backend.errors import Rejected
 
 
@@ -28,7 +28,8 @@ def weight_gradient(site: Site, small: View, large: View, weight: View, windows:
     row = hint(product(small.shape[3:]) * (small.shape[1] + large.shape[1]))
     band = _band(small.shape[2], row * small.dtype.itemsize, target)
     if inputs == 1 and outputs == groups != 1:
-        if hint(outputs) < target.lanes or hint(taps[-1]) <= CHOICE.widest_library_depthwise:
+        has_kernel = small.dtype == torch.float32 or library_speed(small.dtype, target) > 1
+        if hint(outputs) < target.lanes or (has_kernel and hint(taps[-1]) <= CHOICE.widest_library_depthwise):
             raise Rejected("the library should be faster for so narrow a window, or so few channels")
         return _in_bands(site, small, large, weight, windows, band, _by_channel)
     is_small = isinstance(band, int) and hint(weight.numel) <= band * row
