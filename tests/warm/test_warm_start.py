@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from support import DEVICE
+from torch.nn.functional import interpolate
 from warm_programs import CHANGED, SAME, padded
 
 from torch_backend._capture import capture
@@ -140,7 +141,7 @@ def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, mo
 def test_a_graph_whose_fast_variant_would_not_serve_is_compiled_again(tmp_path, monkeypatch):
     def compiles_for(side):
         torch._dynamo.reset()
-        resize = torch.compile(lambda x, like: F.interpolate(x, like.shape), backend="restride", dynamic=True)
+        resize = torch.compile(lambda x, like: interpolate(x, like.shape), backend="restride", dynamic=True)
         with mock.patch.object(capture, "compile_graph", wraps=capture.compile_graph) as compile_graph:
             resize(torch.randn(1, 2, 20, 21), torch.randn(side, side + 2))
         return compile_graph.called
