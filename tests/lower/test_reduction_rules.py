@@ -138,6 +138,17 @@ def test_norms_of_tiny_and_huge_values(scale):
     assert_fused(fn, torch.randn(3, 4, 40) * scale, torch.zeros(4), torch.ones(4))
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="this is where eager's CPU kernel overflows")
+def test_a_group_norm_of_large_maps_with_one_huge_value():
+    """The first two places are among those that the rough mean samples."""
+    cases = [(value, place) for value in (1e30, -3e38, float("inf")) for place in (0, 1, 1008, 1009)]
+    x = torch.randn(len(cases), 2, 40, 40)
+    for sample, (value, place) in zip(x, cases, strict=True):
+        sample.view(-1)[place] = value
+    record = agrees_with_eager(lambda x: torch.native_group_norm(x, None, None, len(cases), 2, 1600, 1, 1e-5), x)
+    assert record.kernels
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="this is the rounding of eager's CPU kernels")
 def test_a_gradient_that_cancels_is_rounded_as_in_eager():
     x = (torch.rand(1, 1024) * 2 - 1).bfloat16().requires_grad_()

@@ -190,11 +190,19 @@ class _Groups:
 
 
 def _sampled_mean(rows: RowWise, x: View, dim: int) -> Maybe:
-    """Over the start of each map, whose dimensions begin at `dim`, if that saves a pass over a large one."""
+    """Over the start of each map, whose dimensions begin at `dim`, if that saves a pass over a large one.
+
+    It is 0 where its square would overflow: distances from such an outlier's mean would drown the other elements.
+    """
     if x.rank <= dim or hint(product(x.shape[dim:])) < _LEAST_SAMPLED_MAP:
         return None
     sample = x.reindexed(with_item(x.shape, dim, ceil_divide(x.shape[dim], _SAMPLED_PARTS)), lambda i: i)
-    return RowWise(sample, rows.dims).mean(same, sample)
+    mean = RowWise(sample, rows.dims).mean(same, sample)
+    return rows.per_row(lambda mean: where(is_inf(mean * mean), 0, mean), mean)
+
+
+def _nan_if_infinite(mean: Expr, value: Expr) -> Expr:
+    return where(is_inf(mean), math.nan, value)
 
 
 @lowers(aten.native_group_norm.default)
@@ -206,6 +214,8 @@ def group_norm(
     rows, x = groups.rows, groups.split(x)
     rough = _sampled_mean(rows, x, 3)
     mean, squares = rows.moments(x, rough)
+    if rough:  # Eager subtracts an infinite mean from the element that made it so.
+        squares = rows.per_row(_nan_if_infinite, mean, squares)
     if outs[0].operand_format in (torch.channels_last, torch.channels_last_3d):
         first = mean  # That kernel subtracts the mean's square from the mean square, to the same effect.
     else:
@@ -213,6 +223,7 @@ def group_norm(
         # either lets one loop run over the channels of all groups.
         is_aligned = isinstance(area, int) and area % vector_bytes() == 0
         first = _first_merged_mean(outs[0], rows, x, mean, range(3 if is_aligned else 1, x.rank), rough)
+        mean = rows.per_row(_nan_if_infinite, mean, mean) if rough else mean
     rstd = _merged_rstd(rows, first, squares, eps)
     result = _normalized(outs[0], rows, x, mean, rstd, groups.parameter(weight), groups.parameter(bias))
     return groups.joined(outs[0], result), rows.result(outs[1], mean), rows.result(outs[2], rstd)
