@@ -31,3 +31,16 @@ def test_a_size_that_is_marked_dynamic_stays_so():
         torch._dynamo.mark_dynamic(weight, 0)
         torch.testing.assert_close(compiled(x, weight), F.conv2d(x, weight))
     assert len(record.graphs) == 1
+
+
+def test_a_marked_size_stays_dynamic_if_its_tensor_is_not_read():
+    def fn(x, like):
+        return F.conv2d(x, x.new_ones(like.shape[0], 4, 3, 3)).relu()
+
+    compiled, record = compile_recorded(fn, dynamic=True)
+    for outputs in (6, 7):
+        x, like = randn(2, 4, 9, 10), randn(outputs)
+        torch._dynamo.mark_dynamic(like, 0)
+        torch.testing.assert_close(compiled(x, like), fn(x, like))
+    assert len(record.graphs) == 1
+    assert record.kernels

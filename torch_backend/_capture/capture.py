@@ -72,7 +72,7 @@ class _Abandoned(Exception):
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
     rejoin_lerps(module)
-    fix_filter_sizes(module, inputs)
+    fix_filter_sizes(module)
     mark_kept_weights(module, inputs, options)
     return Capture(module, inputs, options, observe).function()
 

@@ -60,7 +60,7 @@ def recall(
     `observe` is shown each graph's stages, so with it the cache is written but not read.
     """
     rejoin_lerps(module)
-    fix_filter_sizes(module, inputs)
+    fix_filter_sizes(module)
     mark_kept_weights(module, inputs, options)
     start, guards, key, slot = time.perf_counter(), SizeGuards(), None, 0
     later = functools.partial(recall_backward, lambda: module, options, observe=observe)
