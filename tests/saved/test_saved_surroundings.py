@@ -121,8 +121,8 @@ def test_a_call_like_the_last_skips_the_checks_and_no_other_call_does(tmp_path):
 
 
 def test_tracers_see_the_models_ops(tmp_path):
-    model, x, y = nn.Sequential(nn.Linear(8, 8), nn.GELU()), randn(4, 8), randn(4, 8)
-    loaded = shipped(tmp_path, model, x)
+    model, x, y = nn.Sequential(nn.Linear(8, 64), nn.GELU()), randn(4, 8), randn(4, 8)
+    loaded = shipped(tmp_path, model, x)  # Its weight is packed, and tracing is the first to need it whole.
     compiled = torch.compile(lambda x: loaded(x + 0) * 1, backend="restride")
     compiled(x)
     for traced in (make_fx(lambda x: loaded(x))(x), compiled):

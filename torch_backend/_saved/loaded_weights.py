@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from torch_backend._ops.weights import unpack_panels
@@ -57,9 +58,9 @@ class LoadedWeights:
         with self._lock, torch.inference_mode(False):
             if number not in self._tensors:
                 name = self.described[number]["block"]
-                self._tensors[number] = tensor_in(
-                    self.blocks.setdefault(name, self._block(name)), self.described[number]
-                )
+                with _disable_current_modes(), torch._C.DisableTorchFunction():  # It outlasts a caller's tracing.
+                    block = self.blocks.setdefault(name, self._block(name))
+                    self._tensors[number] = tensor_in(block, self.described[number])
                 self._numbers[id(self._tensors[number])] = number
             return self._tensors[number]
 
