@@ -41,7 +41,7 @@ lint: $(VENV)/installed-dev
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
-# Every figure in the README, into build/benchmarks/.
+# Every figure in the manual, into build/benchmarks/.
 bench: $(VENV)/installed-benchmark
 	$(RUN) -m pip install --quiet --no-deps openvino nncf # Which would otherwise bring a telemetry package.
 	$(RUN) -m benchmarks all $(ARGS)

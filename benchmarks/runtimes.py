@@ -17,9 +17,8 @@ from benchmarks.models import FirstOutput
 
 def add_arguments(parser):
     parser.add_argument("--set", choices=("deployed", "zoo"), default="deployed", help="(default: deployed)")
-    weights = parser.add_mutually_exclusive_group()
-    weights.add_argument("--live", action="store_true", help="run the backend without freezing, unlike its peers")
-    weights.add_argument("--saved", action="store_true", help="run restride from a saved file, without Dynamo")
+    parser.add_argument("--live", action="store_true", help="also run the backend without freezing, unlike its peers")
+    parser.add_argument("--saved", action="store_true", help="also run restride from a saved file, without Dynamo")
     common.add_tuning_argument(parser)
 
 
@@ -27,11 +26,13 @@ def run(options):
     from benchmarks import architectures, zoo
 
     suite = zoo.MODELS if options.set == "zoo" else architectures.DEPLOYED
-    runtimes = ["eager", "openvino", "onnxruntime", *common.backends(options), *common.tuned(options)]
+    ways = [way for way in ("live", "saved") if getattr(options, way)]
+    runtimes = ["eager", "openvino", "onnxruntime", *common.backends(options), *ways, *common.tuned(options)]
     columns = {f"{name} ms": common.cell("seconds", name, 1e3, 1) for name in runtimes}
     table = common.Table(options, columns | {"vs best peer": common.versus_best_peer(options.backend)})
     table.fill({build.__name__: build for build in suite}, lambda b: measure(b, runtimes, options))
-    return table.finish(common.speedups(table.rows, options.backend), "speed_over_eager")
+    others = {f"{way}_{key}": x for way in ways for key, x in common.speedups(table.rows, way).items() if "best" in key}
+    return table.finish(common.speedups(table.rows, options.backend) | others, "speed_over_eager")
 
 
 def measure(build, runtimes, options):
@@ -82,7 +83,7 @@ def prepare(runtime, model, x, onnx_file, options):
         return in_openvino(onnx_file, {"INFERENCE_PRECISION_HINT": "f32"})
     if runtime == "onnxruntime":
         return in_onnxruntime(onnx_file)
-    if runtime == "restride" and options.saved:
+    if runtime == "saved":
         path = Path(onnx_file).with_suffix(".restride")
         torch_backend.save(model, x, path)
         return torch_backend.load(path)
@@ -91,10 +92,10 @@ def prepare(runtime, model, x, onnx_file, options):
         import torch._inductor.config as config
 
         config.freezing = True  # Dynamo reads it too, before the options reach Inductor.
+    if runtime == "eager":
+        return model
+    if runtime == "live":
+        return torch.compile(model, backend=options.backend)
     if runtime == common.TUNED:
-        model = torch.compile(
-            model, backend=options.backend, options={"freezing": not options.live, "max_autotune": True}
-        )
-    elif runtime != "eager":
-        model = torch.compile(model, backend=runtime, options={"freezing": runtime == "inductor" or not options.live})
-    return model
+        return torch.compile(model, backend=options.backend, options={"freezing": True, "max_autotune": True})
+    return torch.compile(model, backend=runtime, options={"freezing": True})
