@@ -39,6 +39,26 @@ def speed_over_eager(figure, record):
     _bars(figure, record, "eager", "Speed, as a multiple of eager's").xaxis.set_major_formatter("{x:.1f}x")
 
 
+def speed_over_peers(figure, record):
+    """Each row has `speedups`, by the way in which restride ran."""
+    rows = record["rows"]
+    ways = list(dict.fromkeys(way for row in rows.values() for way in row["speedups"]))
+    figure.set_size_inches(7.5, 1.3 + 0.42 * len(rows))
+    axes, height = figure.subplots(), 0.8 / len(ways)
+    for number, (way, color) in enumerate(zip(ways, (OURS, "#56b4e9", "#e69f00"))):
+        found = {n: row["speedups"][way] for n, row in enumerate(rows.values()) if way in row["speedups"]}
+        places = [n + (number + 0.5) * height - 0.4 for n in found]
+        axes.bar_label(
+            axes.barh(places, found.values(), height, label=way, color=color), fmt="%.2fx", padding=2, size=7
+        )
+    axes.axvline(1, color=COLORS["copy"], linewidth=0.8, linestyle="--", zorder=0)
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_xlabel("Speed over the faster of OpenVINO and ONNX Runtime, at the same precision")
+    axes.xaxis.set_major_formatter("{x:.1f}x")
+    figure.legend(loc="outside upper center", ncols=len(ways))
+
+
 def _bars(figure, record, baseline, title):
     times = [row["seconds"] for row in record["rows"].values()]
     names = list(dict.fromkeys(name for t in times for name in t if name != baseline))

@@ -11,7 +11,7 @@ import torch
 from support import DEVICE, agrees_with_eager
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import accuracy, cliffs, common, hashes, int8, kernels, tokens
+from benchmarks import accuracy, cliffs, common, hashes, int8, kernels, manual, tokens
 from benchmarks.workloads import SETS
 
 
@@ -93,3 +93,16 @@ def test_hashes_are_listed_for_every_target_with_no_compiler(monkeypatch, capsys
     assert list(kernels_of) == list(hashes.TARGETS)
     assert all(len(names) >= 2 for names in kernels_of.values()), "a forward kernel and a backward one"
     assert kernels_of["avx2"] != kernels_of["avx512"] != kernels_of["cuda"]
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_the_manuals_tables_are_those_of_the_records(page):
+    text = page.read_text("utf-8")
+    assert "<!-- table " in text and manual.with_tables(text) == text
+    assert manual.with_tables(text.replace("| --- |", "| 1 |")) == text
+
+
+def test_the_records_are_of_one_machine_and_have_no_failures():
+    records = [manual.record(path.stem) for path in manual.RESULTS.glob("*.json")]
+    assert len({record["machine"] for record in records}) == 1
+    assert not any(record["failures"] for record in records)
