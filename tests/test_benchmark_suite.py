@@ -99,7 +99,7 @@ def test_hashes_are_listed_for_every_target_with_no_compiler(monkeypatch, capsys
 def test_the_manuals_tables_are_those_of_the_records(page):
     text = page.read_text("utf-8")
     assert "<!-- table " in text and manual.with_tables(text) == text
-    assert manual.with_tables(text.replace("| --- |", "| 1 |")) == text
+    assert manual.with_tables(text.replace("<!-- end -->", "| stale |\n<!-- end -->")) == text
 
 
 def test_the_records_are_of_one_machine_and_have_no_failures():
