@@ -35,7 +35,7 @@ class ChoiceTuning:
     least_library_pixels: int = 600  # In a weight's gradient, from which the library makes up for its reorders.
     widest_library_depthwise: int = 3  # Taps in a row, up to which it has a kernel for a depthwise weight's gradient.
     copied_terms: int = 60  # Multiply-adds in the time that it takes to copy a float.
-    most_added_outputs: float = 1.25  # Times as many as a convolution has, with zeros that fill its last panel.
+    most_added_outputs: float = 1.3  # Times as many as a convolution has, with zeros that fill its last panel.
     restaged_vector: float = 1.6  # Multiply-adds of whole vectors in the time that it takes to stage a window's float.
     least_library_gain: float = 1.35  # Over a convolution that does so for each tap, which would fuse its neighbours.
     widest_chained: int = 128  # Elements of a key or a value, up to which a second product is chained to the first,
