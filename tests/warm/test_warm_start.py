@@ -132,9 +132,9 @@ def test_a_wrapper_around_what_no_op_calls_keeps_the_cache(name, tmp_path, monke
 
 def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", os.path.basename(os.environ.get("CXX", "g++")))  # It is in the key, and found by PATH.
     assert [compiles(rows, dynamic=True) for rows in (5, 16, 4000, 3000, 4)] == [True, False, True, False, False]
     monkeypatch.setenv("PATH", "")  # With no compiler, kernels for other sizes are better than eager.
-    monkeypatch.delenv("CXX", raising=False)
     assert not compiles(200, dynamic=True)
 
 
