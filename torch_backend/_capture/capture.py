@@ -25,14 +25,12 @@ from torch_backend._capture.captured import Captured
 from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
 from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
-from torch_backend._capture.filter_sizes import fix_filter_sizes
 from torch_backend._capture.floats import restart_if_floats_are_fixed
 from torch_backend._capture.fused_layers import UNFUSED, UNFUSED_ON_THE_CPU
-from torch_backend._capture.kept_weights import mark_kept_weights
-from torch_backend._capture.list_updates import rejoin_lerps
 from torch_backend._capture.modes import amend_autograd_function
 from torch_backend._capture.overlap import entangled, watch_for
 from torch_backend._capture.partition import partition
+from torch_backend._capture.preliminaries import prepare_for_capture
 from torch_backend._capture.pt2e import pt2e_decompositions
 from torch_backend._capture.reach import masking_unused_outputs
 from torch_backend._capture.retarget import retarget
@@ -71,9 +69,7 @@ class _Abandoned(Exception):
 
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options, observe: Observer) -> Callable[..., Any]:
-    rejoin_lerps(module)
-    fix_filter_sizes(module)
-    mark_kept_weights(module, inputs, options)
+    prepare_for_capture(module, inputs, options)
     return Capture(module, inputs, options, observe).function()
 
 

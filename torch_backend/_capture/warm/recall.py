@@ -15,10 +15,8 @@ from torch._dynamo.symbolic_convert import TensorifyState
 
 from torch_backend._capture.captured import Captured
 from torch_backend._capture.fallback import LazyModule
-from torch_backend._capture.filter_sizes import fix_filter_sizes
 from torch_backend._capture.floats import restart_with_constants
-from torch_backend._capture.kept_weights import mark_kept_weights
-from torch_backend._capture.list_updates import rejoin_lerps
+from torch_backend._capture.preliminaries import prepare_for_capture
 from torch_backend._capture.warm.key import environment, gpus, graph_key
 from torch_backend._capture.warm.size_guards import SizeGuards
 from torch_backend._capture.warm.store import fetch, store
@@ -59,9 +57,7 @@ def recall(
 
     `observe` is shown each graph's stages, so with it the cache is written but not read.
     """
-    rejoin_lerps(module)
-    fix_filter_sizes(module)
-    mark_kept_weights(module, inputs, options)
+    prepare_for_capture(module, inputs, options)
     start, guards, key, slot = time.perf_counter(), SizeGuards(), None, 0
     later = functools.partial(recall_backward, lambda: module, options, observe=observe)
     try:
