@@ -1,4 +1,4 @@
-"""Dynamo wraps the loading of a graph's inputs in a profiler range, which is a third of the Python in a call."""
+"""Dynamo wraps the loading of a graph's inputs in a profiler range, which slows every call."""
 
 import contextlib
 

@@ -91,7 +91,7 @@ def require_faster(
 
 
 def require_cheap_staging(
-    site: Site, dtype: torch.dtype, rows: int, inputs: int, taps: int, outputs: int, waste: float = 1
+    site: Site, dtype: torch.dtype, rows: int, inputs: int, taps: int, outputs: int, waste: float
 ) -> None:
     """For a convolution that stages its pixels again for each tap. oneDNN reads whole vectors of them in place."""
     target = cpu_of(site, dtype)
