@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 MOST_RANK = 10  # Beyond it, a few elements along each dimension are too many.
 # By name, the operands that hold positions or choices rather than values, with their usual types.
-_SELECTORS = {"index": torch.int64, "indices": torch.int64, "mask": torch.bool, "condition": torch.bool}
+_POSITIONS = ("index", "indices", "offsets", "offset2bag", "bag_size", "maximum_indices")
+_SELECTORS = {**dict.fromkeys(_POSITIONS, torch.int64), "mask": torch.bool, "condition": torch.bool}
 
 
 class Miniature(NamedTuple):

@@ -154,6 +154,8 @@ def cudnn_grid_sample_backward(outs: Any, x: View, grid: View, grad: View) -> tu
 
 @lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
 def grid_sample_backward(outs: Any, grad: View, x: View, grid: View, mode: int, *how: Any) -> tuple[View | None, View]:
+    if grad.dtype != x.dtype:
+        raise Rejected("eager refuses a gradient of another type than the image's")
     if order := _order_for_pixels(outs[1], x, grid):
         x, grad = stored(x, order), stored(grad, order)
     sampler = _Sampler(outs[1], x, grid, mode, *how[:2])
