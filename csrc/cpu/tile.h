@@ -7,11 +7,12 @@
 namespace restride {
 
 // sums[r * pitch + c] = the sum over k of broadcast[r * row + k * step] * panel[k * stride + c], plus its old value if
-// it is to `accumulate`. Each of the `groups` has `depth` steps. Meanwhile `upcoming` is prefetched, `pace` bytes a step.
+// it is to `accumulate`. Each of the `groups` has `depth` steps. Meanwhile `upcoming` is prefetched, `pace` bytes a step,
+// unless it starts past `last`.
 template <class Sum, class G> struct Operands {
   Sum* sums;
   const i32 *broadcast, *panel;
-  const char* upcoming;
+  const char *upcoming, *last;
   i64 pitch, row, step, stride, depth, pace;
   bool accumulate;
   G groups;
@@ -46,7 +47,8 @@ template <auto Add, WordOrder order, int R, int Lines, bool UnitStep> struct Til
     using Vector = Vec<typename Either<GROUPED, i32, Sum>::type>;
     const i32 *broadcast[R], *panel = given.panel;
     const char* upcoming = given.upcoming;
-    const i64 hop = UnitStep ? PARTS : given.step, stride = given.stride, pace = given.pace, depth = given.depth, pitch = given.pitch;
+    const i64 hop = UnitStep ? PARTS : given.step, stride = given.stride, depth = given.depth, pitch = given.pitch;
+    const i64 pace = upcoming > given.last ? 0 : given.pace;
     const G groups = given.groups;
     groups.find(broadcast, given.broadcast, given.row, rows);
     for (i64 g = 0, at = 0; g < groups.count; g++) {
@@ -113,16 +115,18 @@ struct OperandPrefetch {
   i64 bytes, row_bytes;
 };
 
-// A block of `rows` by `columns` sums. Strides count words. The prefetch is spread evenly over the tiles.
+// A block of `rows` by `columns` sums. Strides count words. A run's prefetch is spread evenly over the tiles.
+// Of rows, each tile fetches the next line until none is left, since fetching a line again can evict the operands.
 template <auto Add, WordOrder order, int R, int Widths, int Lines, bool UnitStep, class Sum, class G, class... Epilogue>
 RS_OUTLINE void multiply(Sum* sums, i64 pitch, bool accumulate, const void* broadcast, i64 row, i64 step, const void* panel, i64 stride,
                          i64 rows, i64 columns, i64 depth, G groups, OperandPrefetch next, Epilogue... epilogue) {
   constexpr int WIDEST = 31 - __builtin_clz(Widths);
   const i64 vectors = (columns + W - 1) / W, count = (rows + R - 1) / R * ((vectors + WIDEST - 1) / WIDEST);
-  const i64 terms = depth * groups.count * groups.runs, steps = larger(next.row_bytes ? count : count * terms, 1);
+  const i64 terms = depth * groups.count * groups.runs, steps = larger(count * terms, 1);
   const i64 share = next.bytes ? smaller((next.bytes + steps - 1) / steps, 64 * Lines) : 0;
-  const i64 pace = next.row_bytes ? next.row_bytes : share, hop = next.row_bytes ? share : share * terms;
-  const Operands<Sum, G> block{sums, (const i32*)broadcast, (const i32*)panel, (const char*)next.first,
+  const i64 pace = next.row_bytes ? next.row_bytes : share, hop = next.row_bytes ? 64 : share * terms;
+  const char *first = (const char*)next.first, *last = first + next.bytes + 62;  // A run may start at a line's end.
+  const Operands<Sum, G> block{sums, (const i32*)broadcast, (const i32*)panel, first, last,
                                pitch, row, step, stride, depth, pace, accumulate, groups};
   Tiles<Add, order, R, Lines, UnitStep>::template cover<Widths, WIDEST>(block, rows, 0, vectors, hop, epilogue...);
 }
