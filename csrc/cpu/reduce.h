@@ -29,7 +29,7 @@ template <class By, class V, bool = isa::HAS_NAN_MAX> struct Total {
 // Combines lane i into p[offsets[i] * stride], in order.
 template <class By, class T, class I> RS_INLINE void scatter_by(T* p, Vec<T> v, I offsets, i64 stride, int n) {
   const auto* places = (const decltype(lane(offsets, 0))*)&offsets;
-  for (int i = 0; i < n; i++) {
+  RS_UNROLL for (int i = 0; i < n; i++) {
     T &total = p[places[i] * stride], term = ((const T*)&v)[i];
     if constexpr (same<By, by_add>) total += term;
     else if constexpr (same<By, by_mul>) total *= term;
