@@ -9,7 +9,7 @@ from torch._functorch import config
 
 from torch_backend._capture.dynamo_callbacks import register_dynamo_callbacks
 from torch_backend._capture.fallback import skip_unsupported_platform
-from torch_backend._capture.pregraph_range import omit_pregraph_range
+from torch_backend._capture.input_loads import shorten_input_loads
 from torch_backend._capture.recurrent_layers import register_recurrent_kernels
 from torch_backend._capture.streams import skip_if_streams_change
 from torch_backend._capture.warm import shipping
@@ -35,7 +35,7 @@ def restride(
     chosen = parse(mode, options)
     skip_unsupported_platform(chosen)
     skip_if_streams_change(module, chosen)
-    omit_pregraph_range()
+    shorten_input_loads()
     ahead_of_time = config.force_autograd_cache  # As `aot_compile` sets it.
     function, captured = recall(module, inputs, chosen, snapshot=ahead_of_time, observe=_observe)
     if captured and torch._dynamo.config.caching_precompile:
