@@ -75,3 +75,21 @@ def test_a_warp_with_few_channels_is_left_if_the_batch_fills_the_cores(describe_
     for batch in (1, 2):
         x, grid = randn(batch, 3, 110, 110, requires_grad=True), randn(batch, 20, 20, 2, requires_grad=True)
         assert is_left(agrees_with_eager(warp, x, grid, tolerance=1e-3)) == (batch == 2)
+
+
+@pytest.mark.parametrize("channels, left", [(3, True), (40, False)])
+def test_a_transposed_convolutions_gradients_are_left_if_its_input_has_few_channels(channels, left):
+    x = randn(2, channels, 48, 48).contiguous(memory_format=torch.channels_last).requires_grad_()
+    weight = randn(channels, 8, 3, 3, requires_grad=True)
+    report = torch_backend.explain(lambda x, weight: F.conv_transpose2d(x, weight, stride=2), x, weight)
+    assert any("nothing fuses" in op.reason for op in report.library_ops if op.phase == "backward") == left
+    agrees_with_eager(lambda x, weight: F.conv_transpose2d(x, weight, stride=2), x, weight, tolerance=1e-3)
+
+
+def test_a_product_of_two_crossed_factors_is_left_only_if_it_is_large_and_alone(monkeypatch):
+    monkeypatch.setenv("RESTRIDE_TARGET", "generic")
+    x, y = randn(600, 64), randn(600, 80)
+    assert is_left(agrees_with_eager(lambda x, y: x.T @ y, x, y, tolerance=1e-3))
+    assert not is_left(agrees_with_eager(lambda x, y: (x.T @ y).relu(), x, y, tolerance=1e-3))
+    assert not is_left(agrees_with_eager(lambda x, y: x.T @ y, x[:, :24], y, tolerance=1e-3))
+    assert not is_left(agrees_with_eager(lambda x, y: x @ y, x.T.contiguous(), y, tolerance=1e-3))

@@ -27,6 +27,8 @@ _INLINE = {
     torch.float64: {"exp", "log"},
 }
 _LEAST_ELEMENTS = 1 << 15  # From which eager uses all its threads, and a call into torch costs little.
+_LEAST_CROSSED_SIDE, _LEAST_CROSSED_DEPTH = 64, 128  # From which the factors' slabs outgrow the first cache.
+_LIBRARY_LANES = 8
 
 
 class FasterInEager(Rejected):
@@ -46,6 +48,10 @@ def check_lone_op(site: Site, result: Any = None) -> None:
     args: Any = fx.node.map_arg(node.args, site.values.__getitem__)
     if node.target is aten.convolution.default:
         reason = _narrow_convolution(site, target, *args)
+    elif node.target is aten.convolution_backward.default:
+        reason = _narrow_gradient(site, target, *args)
+    elif node.target in (aten.mm.default, aten.bmm.default):
+        reason = _crossed_product(site, target, *args)
     elif node.target is aten.grid_sampler_2d.default:
         reason = _narrow_warp(target, args[0])
     elif node.target is aten.grid_sampler_2d_backward.default:
@@ -95,6 +101,25 @@ def _narrow_convolution(site: Site, target: CpuTarget, x: View, weight: View, _:
         return None
     has_no_reorders = memory.strides[1] == 1 or (inputs < target.lanes and groups == 1 and not transposed)
     return "its few outputs would leave a register tile waiting for loads" if has_no_reorders else None
+
+
+def _narrow_gradient(site: Site, target: CpuTarget, grad: View, _: View, weight: View, *settings: Any) -> str | None:
+    """The gradient of a transposed convolution's input is a plain convolution."""
+    _, stride, padding, dilation, transposed, _, groups, wanted = settings
+    if not (transposed and wanted[0]):
+        return None
+    return _narrow_convolution(site, target, grad, weight, None, stride, padding, dilation, False, (), groups)
+
+
+def _crossed_product(site: Site, target: CpuTarget, left: View, right: View) -> str | None:
+    """As in `x.T @ y`. With wider vectors than these, the library may use only half of each."""
+    first, second = map(site.builder.as_strided, (left, right))
+    if not (first and second and left.dtype == torch.float32 and target.lanes <= _LIBRARY_LANES):
+        return None
+    rows, depth, columns = map(hint, (*left.shape[-2:], right.shape[-1]))
+    is_large = min(rows, columns) >= _LEAST_CROSSED_SIDE and depth >= _LEAST_CROSSED_DEPTH
+    is_crossed = first.strides[-2] == 1 and second.strides[-1] == 1
+    return "both its factors lie across a long sum, so tiles would wait for loads" if is_large and is_crossed else None
 
 
 def _narrow_warp(target: CpuTarget, image: View) -> str | None:
