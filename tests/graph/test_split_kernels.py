@@ -36,6 +36,14 @@ def test_a_result_that_lies_along_a_third_axis_is_transposed_afterwards():
     assert record.tactics == ["reduce", "transpose"]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dim, tactics", [(1, ["transpose", "reduce"]), (2, ["reduce", "transpose"])])
+def test_a_scan_between_two_layouts_runs_across_its_rows(dim, tactics, dynamic):
+    calls = [(channels_last(2, 32 + n, 40, 41 + n),) for n in (0, 3)]
+    record = agrees_on_calls(lambda x: x.cumsum(dim), calls[: 1 + dynamic], dynamic=dynamic)
+    assert record.tactics == tactics
+
+
 @pytest.mark.parametrize("options", [None, {"verify": True}])
 def test_a_channels_last_layer_norm_has_eagers_gradients(options):
     x, weight = channels_last(2, 24, 20, 41, grad=True), randn(41, requires_grad=True)

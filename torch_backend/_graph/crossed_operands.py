@@ -27,8 +27,11 @@ def align_operands(kernel: Kernel, allocate: Callable[[Extent, torch.dtype], Buf
     terms = [x for x in find(Load, *reductions) if x in accesses]
     if not terms or any(store.combine for store in fine.stores):
         return [kernel]
-    row = row_axes(*reductions)
-    candidates = (_crossed(accesses, buffer, row) for buffer in dict.fromkeys(x.buffer for x in terms))
+    scanned = {x.over[0] for x in reductions if x.upto is not None}
+    # Vectors scan several rows at once faster than they scan one, so then the result's layout is the better one.
+    models = [x.buffer for x in terms if _in_order(x)[-1] not in scanned]
+    models = models or [x.buffer for x in accesses if isinstance(x, Store)] or [x.buffer for x in terms]
+    candidates = (_crossed(accesses, buffer, reductions) for buffer in dict.fromkeys(models))
     crossed = min(candidates, key=lambda orders: len({x.buffer for x in orders}))
     if not crossed:
         return [kernel]
@@ -57,9 +60,13 @@ def _is_strided(x: Access) -> bool:
     return linear_form(x.index, [*axes_of(x.index)]) is not None
 
 
-def _crossed(accesses: Sequence[Access], model: Buffer, row: frozenset[Axis]) -> dict[Access, list[Axis]]:
+def _crossed(accesses: Sequence[Access], model: Buffer, reductions: Sequence[Reduce]) -> dict[Access, list[Axis]]:
     """The accesses that are far apart along the vectors of `model`, each with its axes in that one's order."""
-    orders = {axes_of(x.index): _in_order(x) for x in accesses if x.buffer is model}
+    models, row = [_in_order(x) for x in accesses if x.buffer is model], row_axes(*reductions)
+    pairs = [(x.over[0], x.upto) for x in reductions if isinstance(x.upto, Axis)]  # A scan's terms, and its results.
+    twins = dict([*pairs, *(pair[::-1] for pair in pairs)])
+    models += [[twins.get(axis, axis) for axis in order] for order in models]
+    orders = {frozenset(order): order for order in models}
     crossed = {}
     for x in accesses:
         order = orders.get(axes_of(x.index))
