@@ -80,18 +80,19 @@ def _tiles(
     (rows, columns), width, strides = at.sides[-2:], outputs.total, at.window.strides
     step, line = strides[-1] * at.steps[-1], strides[-2] * at.steps[-2]
     *runs, run = depth.loops
-    gap = (stride_along(pixel.index, runs[0].axis) or 0) - run.length if runs else 0
+    hop = stride_along(pixel.index, run.axis) or 0  # With a single channel, a run goes through taps.
+    gap = (stride_along(pixel.index, runs[0].axis) or 0) - run.length * hop if runs else 0
     shape = best_shape(_likely(rows) * _likely(columns), width // target.lanes, depth.size, target)
     first = [corner(x, *at.sides, outputs, depth) for x in (sums, pixel, weight)]
     upcoming = Load(weight.buffer, first[2].index + depth.count * width), streams * depth.count * width * WORD_BYTES, 0
     operands = (
-        *(first[0], width, accumulate, first[1], step, 1, first[2], width),
+        *(first[0], width, accumulate, first[1], step, hop, first[2], width),
         *(rows.count * columns.count, width, run.length),
         Record("Windowed", (runs[0].length if runs else 1, gap, columns.count, line - columns.count * step)),
         Record("OperandPrefetch", upcoming),
     )
     lines = min(ceil_div(shape.vectors * shape.rows, rows.size * columns.size), shape.vectors)
-    parameters = FLOAT_TILE, "BROADCAST_FIRST", shape.rows, widths_of({width}, shape, target.lanes), lines, True
+    parameters = FLOAT_TILE, "BROADCAST_FIRST", shape.rows, widths_of({width}, shape, target.lanes), lines, hop == 1
     loops = [*rows.loops, *columns.loops, *outputs.loops]
     zero = when(-accumulate, nested(loops, assign([Store(sums.buffer, sums.index, const(0, sums.dtype), None)])))
     update = nested([*loops, *depth.loops], assign([Store(sums.buffer, sums.index, pixel * weight, "add")]))
