@@ -54,6 +54,14 @@ def test_an_index_out_of_range_raises_as_in_eager(fn, bad):
     torch.testing.assert_close(compiled(x, indices * 0)[1:], fn(x, indices * 0)[1:])
 
 
+@pytest.mark.parametrize("width", [5, 100])
+def test_rows_of_a_half_table_are_copied_and_checked(width):
+    table, indices = torch.randn(9, width).bfloat16(), torch.tensor([8, 0, 3, 3])
+    assert len(agrees_with_eager(lambda i, w: F.embedding(i, w), indices, table).kernels) == 1
+    with pytest.raises(IndexError, match="out of range"):
+        torch.compile(lambda i, w: F.embedding(i, w), backend="restride")(indices + 1, table)
+
+
 def test_an_embedding_fuses_with_its_neighbours():
     report = agrees_with_eager(lambda i, w, p: F.embedding(i, w) * 8 + p, INDICES, torch.randn(4, 9), torch.randn(3, 9))
     assert (len(report.kernels), report.fallbacks) == (1, [])

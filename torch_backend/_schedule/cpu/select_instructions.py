@@ -160,9 +160,10 @@ class _Selection:
         (store,) = stores_in(loop)
         nodes, dtype = packed_nodes(store.value, loop.axis), store.buffer.dtype
         fixed = [x for x in nodes if loop.axis not in x.axes]
-        with values.sharing(fixed) as first:
+        rows = [x for x in unconditional([store]) if isinstance(x, Lookup) and loop.axis not in x.axes]
+        with values.sharing([*fixed, *rows]) as first:
             packed: dict[Expr, Node] = {x: call(template("repeated", dtype), values.value(x)) for x in fixed}
-        hoisted = (*first, *packed.values())
+            hoisted = (*first, *packed.values(), *map(values.scalar, rows))
         for x in (x for x in nodes if x not in packed):
             if isinstance(x, Load):
                 pointer = Address(Cast(dtype, x.buffer), values.scalar(x.index))
