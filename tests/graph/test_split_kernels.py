@@ -64,3 +64,9 @@ def test_a_transposed_table_is_stored_unless_few_rows_are_read(lookup, count, ta
     table, indices = randn(64, 500), torch.randint(500, (count, 6))
     record = agrees_with_eager(lambda table, indices: lookup(indices, table.t().contiguous()), table, indices)
     assert ("transpose" in record.tactics) == (tactic is not None)
+
+
+@pytest.mark.parametrize("mode, kernels", [("bilinear", 1), ("bicubic", 2)])
+def test_a_resize_of_many_channels_stores_its_first_pass_only_if_it_has_many_taps(mode, kernels):
+    record = agrees_with_eager(lambda x: F.interpolate(x, scale_factor=1.5, mode=mode), channels_last(1, 64, 90, 90))
+    assert record.tactics == ["resample"] * kernels

@@ -39,7 +39,8 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
         return Summary(strides, 0, view.dtype.itemsize, frozenset())
     size, element = max(hint(view.numel), 1), as_guessed(view.element)
     inputs = dict.fromkeys(read.view for read in reads)
-    ops, traffic = float(_own_ops(element) + FUSION.tap * (len(reads) - len(inputs))), 0.0
+    row = [k for k, n, step in zip(view.own_indices, view.shape, strides) if step == 1 and hint(n) >= FUSION.long_row]
+    ops, traffic = float(_own_ops(element, axes_of(*row)) + FUSION.tap * (len(reads) - len(inputs))), 0.0
     sources: set[View] = set()
     for source in inputs:
         share, summary = min(hint(source.numel) / size, 1), known[source]
@@ -58,10 +59,14 @@ def summarize(view: View, reads: Sequence[Read], memory: Memory | None, known: M
     return Summary(strides, ops, traffic, frozenset(sources), reduces, follows, taps, chain)
 
 
-def _own_ops(element: Expr) -> int:
-    """What depends on one index alone, such as a weight, is hoisted or tabulated. Coordinates still cost a permute."""
+def _own_ops(element: Expr, row: frozenset[Axis]) -> int:
+    """What depends on one index alone, such as a weight, is hoisted or tabulated.
+
+    Coordinates still cost a permute, unless they stay the same along a long `row`, as of a pixel's channels.
+    """
     tabulated = [x for x in find(Expr, element) if not x.reads and len(x.axes) <= 1 < len(element.axes)]
-    return cost(element) - cost(*tabulated) + cost(*(lookup for lookup in find(Lookup, element) if lookup.ordered))
+    coordinates = [x for x in find(Lookup, element) if x.ordered and row <= x.axes]
+    return cost(element) - cost(*tabulated) + cost(*coordinates)
 
 
 def as_stored(view: View, summary: Summary) -> Summary:

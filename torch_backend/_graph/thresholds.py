@@ -9,6 +9,7 @@ from torch_backend._target import CpuTarget, Target
 class FusionTuning:
     lanes: int = 16  # Elements of a vector. A value hoisted out of a row is still computed in a whole one.
     table: int = 4096  # Elements of the longest axis whose values the tactics tabulate.
+    long_row: int = 32  # Elements, from which a value that is hoisted out of a row costs next to nothing.
     byte: float = 3  # Ops for a byte to or from memory, which are more where vectors are wider.
     launch: int = 400_000  # Ops for one more kernel, with its allocation.
     tap: int = 3  # Ops for one more load of the same input, as in a stencil.
