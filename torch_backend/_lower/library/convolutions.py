@@ -59,6 +59,8 @@ def _suits_channels_last(site: Site, x: View, weight: View, result: Shape) -> bo
         return x.rank == 4 and _takes_tensor_cores(site, x, weight, result)
     if not (site.has_onednn and x.rank == 4 and x.dtype in (torch.float32, torch.bfloat16)):
         return False
+    if x.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False  # Torch's own kernels then run, which are up to ten times as slow on channels-last pixels.
     return weight.shape[2:] == (1, 1) or hint(weight.numel) <= 2 * hint(x.numel + product(result))
 
 
