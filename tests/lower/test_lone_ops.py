@@ -77,10 +77,10 @@ def test_a_warp_with_few_channels_is_left_if_the_batch_fills_the_cores(describe_
         assert is_left(agrees_with_eager(warp, x, grid, tolerance=1e-3)) == (batch == 2)
 
 
-@pytest.mark.parametrize("channels, left", [(3, True), (40, False)])
-def test_a_transposed_convolutions_gradients_are_left_if_its_input_has_few_channels(channels, left):
-    x = randn(2, channels, 48, 48).contiguous(memory_format=torch.channels_last).requires_grad_()
-    weight = randn(channels, 8, 3, 3, requires_grad=True)
+@pytest.mark.parametrize("outputs, left", [(4, True), (40, False)])
+def test_the_gradients_of_a_convolution_with_few_outputs_are_left_too(outputs, left):
+    x = randn(2, 16, 48, 48).contiguous(memory_format=torch.channels_last).requires_grad_()
+    weight = randn(16, outputs, 3, 3, requires_grad=True)
     report = torch_backend.explain(lambda x, weight: F.conv_transpose2d(x, weight, stride=2), x, weight)
     assert any("nothing fuses" in op.reason for op in report.library_ops if op.phase == "backward") == left
     agrees_with_eager(lambda x, weight: F.conv_transpose2d(x, weight, stride=2), x, weight, tolerance=1e-3)

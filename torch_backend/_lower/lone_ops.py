@@ -49,7 +49,7 @@ def check_lone_op(site: Site, result: Any = None) -> None:
     if node.target is aten.convolution.default:
         reason = _narrow_convolution(site, target, *args)
     elif node.target is aten.convolution_backward.default:
-        reason = _narrow_gradient(site, target, *args)
+        reason = _narrow_convolution(site, target, *args[1:-1])
     elif node.target in (aten.mm.default, aten.bmm.default):
         reason = _crossed_product(site, target, *args)
     elif node.target is aten.grid_sampler_2d.default:
@@ -101,14 +101,6 @@ def _narrow_convolution(site: Site, target: CpuTarget, x: View, weight: View, _:
         return None
     has_no_reorders = memory.strides[1] == 1 or (inputs < target.lanes and groups == 1 and not transposed)
     return "its few outputs would leave a register tile waiting for loads" if has_no_reorders else None
-
-
-def _narrow_gradient(site: Site, target: CpuTarget, grad: View, _: View, weight: View, *settings: Any) -> str | None:
-    """The gradient of a transposed convolution's input is a plain convolution."""
-    _, stride, padding, dilation, transposed, _, groups, wanted = settings
-    if not (transposed and wanted[0]):
-        return None
-    return _narrow_convolution(site, target, grad, weight, None, stride, padding, dilation, False, (), groups)
 
 
 def _crossed_product(site: Site, target: CpuTarget, left: View, right: View) -> str | None:
