@@ -146,7 +146,9 @@ def checked_calls(fn, args, backend, dynamic, backward):
 
 
 def runs_in_eager(seed):
-    _, fn, args, _, backward = drawn(seed)
+    name, fn, args, _, backward = drawn(seed)
+    if backward and name.startswith("grid_sample") and args[0].dtype == torch.bfloat16:
+        return False  # Eager's gradient can corrupt the heap on a large image.
     try:
         stepper(fn, args, backward)()
     except RuntimeError:
