@@ -85,7 +85,9 @@ def test_a_direct_call_of_forward_is_named():
     compile_in_place(model)
     report = explain(model.score, x())
     assert not report.kernels and "score bypasses what was compiled" in report.notes[0]
-    assert explain(model.forward, x()).kernels
+    report = explain(model.forward, x())
+    assert report.kernels and "model.forward bypasses model.compile()" in report.notes[0]
+    assert not explain(Translator().forward, x()).notes
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo compiles it")

@@ -26,18 +26,23 @@ class ModuleCall:
         if isinstance(fn, nn.Module):
             return ModuleCall(fn, None) if fn._compiled_call_impl else None
         module, name = getattr(fn, "__self__", None), getattr(fn, "__name__", "forward")
-        if not isinstance(module, nn.Module) or name == "forward":
+        if not isinstance(module, nn.Module) or (name == "forward" and not module._compiled_call_impl):
             return None
         return ModuleCall.of(module) if fn == module.__call__ else ModuleCall(module, name)
 
     @property
     def is_set_up(self) -> bool:
         """Whether the user has compiled something, and so wants to know what the call does as it stands."""
-        return bool(self.compiled) or self._is_bypass
+        return self._method != "forward" and (bool(self.compiled) or self._is_bypass)
 
     def notes_if_compiled_whole(self) -> list[str]:
         if not self._method:
             return []
+        if self._method == "forward":
+            return [
+                "This is the report for torch.compile(model.forward). A call of model.forward bypasses "
+                "model.compile() and runs in eager. Call the model itself instead."
+            ]
         return [
             f"This is the report for torch.compile(model.{self._method}). torch.compile(model).{self._method} "
             f"would bypass the compiled forward and run in eager. {_IN_PLACE} serves the model's own calls too."
