@@ -130,6 +130,16 @@ def test_a_wrapper_around_what_no_op_calls_keeps_the_cache(name, tmp_path, monke
     assert not compiles()
 
 
+def test_a_function_under_one_of_torchs_contexts_is_not_torchs_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    layer, x, linear = torch.nn.MultiheadAttention(16, 2), torch.randn(5, 2, 16), torch.nn.functional.linear
+    for enabled, dtype in [(False, torch.float32), (True, torch.bfloat16)]:
+        torch._dynamo.reset()
+        monkeypatch.setattr(torch.nn.functional, "linear", torch.autocast("cpu", enabled=enabled)(linear))
+        with torch.no_grad():
+            assert torch.compile(lambda x: layer(x, x, x)[0], backend="restride")(x).dtype == dtype
+
+
 def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", os.path.basename(os.environ.get("CXX", "g++")))  # It is in the key, and found by PATH.

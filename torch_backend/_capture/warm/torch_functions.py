@@ -3,6 +3,7 @@
 Dynamo leaves a call to one of torch's Python functions in its graph, and that looks up others while it is traced.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -55,7 +56,7 @@ def _origin(function: Any) -> str | None:
     if isinstance(function, types.MethodType | torch.nn.Module):  # Its name does not tell its object's state.
         return None
     if isinstance(function, types.FunctionType):
-        if not is_fixed_source(function.__code__.co_filename):
+        if not is_fixed_source(function.__code__.co_filename) or _enters_a_context(function):
             return None
     elif not _comes_with_torch(function):
         return None
@@ -63,6 +64,16 @@ def _origin(function: Any) -> str | None:
     inner = _origin(wrapped) if callable(wrapped) else ""
     name = getattr(function, "__qualname__", type(function).__name__)
     return None if inner is None else f"{getattr(function, '__module__', '')}.{name} {inner}"
+
+
+def _enters_a_context(function: types.FunctionType) -> bool:
+    """As `torch.autocast("cpu")(F.linear)` does. The code is torch's, but the settings are the program's."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            held = cell.cell_contents
+            if hasattr(type(held.__self__ if isinstance(held, types.MethodType) else held), "__enter__"):
+                return True
+    return False
 
 
 def is_fixed_source(file: str) -> bool:
