@@ -285,3 +285,9 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     with pytest.raises(OSError, match="disk full"):
         torch_backend.save(nn.ReLU(), randn(3), path, targets=[])
     assert [*tmp_path.iterdir()] == [path] and path.read_text() == "old"
+
+
+def test_an_expanded_weight_is_packed(round_trip):
+    model, x = nn.Conv2d(3, 16, 3).eval(), randn(2, 3, 20, 20)
+    model.weight = nn.Parameter(randn(16, 1, 3, 3).expand(-1, 3, -1, -1))
+    agrees(round_trip(model, (x,)), model, x)

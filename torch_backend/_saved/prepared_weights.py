@@ -59,6 +59,8 @@ def prepare_weights(
             name = f"{table.described[sources[0]]['name']}.prepared"
             prepared[key] = tree_map_only(torch.Tensor, _numberer(table, name), result)
             for panels, weight, groups in watcher.packed:
+                if _is_expanded(weight):  # The panels could not be copied back into it.
+                    continue
                 if (block := table.block_of(weight)) and any(panels is each for each in tree_leaves(result)):
                     pieces[block].append({"panels": table.number(panels, name), "groups": groups, **place_of(weight)})
     for number in needed:
@@ -68,6 +70,10 @@ def prepare_weights(
 
 def _numberer(table: WeightTable, name: str) -> Callable[[torch.Tensor], WeightNumber]:
     return lambda x: WeightNumber(table.number(x, name))
+
+
+def _is_expanded(x: torch.Tensor) -> bool:
+    return any(n > 1 and stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True))
 
 
 def _is_plain(x: Any) -> bool:
