@@ -13,6 +13,7 @@ from torch.nn.functional import interpolate
 from warm_programs import CHANGED, SAME, padded
 
 from torch_backend._capture import capture
+from torch_backend._capture.warm.torch_functions import torch_functions
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the programs are the CPU's")
 HERE = Path(__file__).parent
@@ -138,6 +139,15 @@ def test_a_function_under_one_of_torchs_contexts_is_not_torchs_own(tmp_path, mon
         monkeypatch.setattr(torch.nn.functional, "linear", torch.autocast("cpu", enabled=enabled)(linear))
         with torch.no_grad():
             assert torch.compile(lambda x: layer(x, x, x)[0], backend="restride")(x).dtype == dtype
+
+
+def test_the_settings_of_one_of_torchs_wrappers_are_in_the_key(monkeypatch):
+    def origins(**settings):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.nn.functional, "relu", torch.vmap(torch.relu, **settings))
+            return list(torch_functions())
+
+    assert origins(in_dims=0) == origins(in_dims=0) != origins(in_dims=1)
 
 
 def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):

@@ -55,25 +55,32 @@ def _origin(function: Any) -> str | None:
         return str(function)
     if isinstance(function, types.MethodType | torch.nn.Module):  # Its name does not tell its object's state.
         return None
+    held = list(_closed_over(function))
     if isinstance(function, types.FunctionType):
-        if not is_fixed_source(function.__code__.co_filename) or _enters_a_context(function):
+        if not is_fixed_source(function.__code__.co_filename) or any(map(_is_a_context, held)):
             return None
     elif not _comes_with_torch(function):
         return None
     wrapped = getattr(function, "__wrapped__", None)
     inner = _origin(wrapped) if callable(wrapped) else ""
     name = getattr(function, "__qualname__", type(function).__name__)
-    return None if inner is None else f"{getattr(function, '__module__', '')}.{name} {inner}"
+    settings = list(filter(_is_a_setting, held))  # Such as the dimensions of `torch.vmap(F.linear, in_dims=1)`.
+    return None if inner is None else f"{getattr(function, '__module__', '')}.{name} {settings} {inner}"
 
 
-def _enters_a_context(function: types.FunctionType) -> bool:
-    """As `torch.autocast("cpu")(F.linear)` does. The code is torch's, but the settings are the program's."""
-    for cell in function.__closure__ or ():
+def _closed_over(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or () if isinstance(function, types.FunctionType) else ():
         with contextlib.suppress(ValueError):  # The cell is empty.
-            held = cell.cell_contents
-            if hasattr(type(held.__self__ if isinstance(held, types.MethodType) else held), "__enter__"):
-                return True
-    return False
+            yield cell.cell_contents
+
+
+def _is_a_context(x: Any) -> bool:
+    """As in `torch.autocast("cpu")(F.linear)`. The code is torch's, but the settings are the program's."""
+    return hasattr(type(x.__self__ if isinstance(x, types.MethodType) else x), "__enter__")
+
+
+def _is_a_setting(x: Any) -> bool:
+    return all(map(_is_a_setting, x)) if type(x) is tuple else isinstance(x, int | float | str | torch.dtype | None)
 
 
 def is_fixed_source(file: str) -> bool:
