@@ -1,5 +1,8 @@
 """Torch's recurrent and transformer layers, which it exports otherwise than it runs them."""
 
+import io
+import logging
+
 import pytest
 import torch
 from c_library import Library
@@ -36,3 +39,14 @@ def test_an_encoder_pads_its_result_as_eager_does(tmp_path):
     for padding in (at_the_ends, at_the_ends.flip(1)):  # Eager nests the first, and has rows of NaN for the second.
         assert_values(loaded(x, padding), model(x, padding))
     assert kernels_of(lambda: loaded(x, padding))
+
+
+def test_a_size_at_which_an_op_raises_is_left_out_quietly(tmp_path, monkeypatch):
+    printed = io.StringIO()
+    monkeypatch.setattr(
+        logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [logging.StreamHandler(printed)]
+    )
+    model, x = torch.nn.ReplicationPad2d(1), torch.randn(1, 2, 5, 6)
+    torch_backend.save(model, (x,), tmp_path / "model", ({3: torch.export.Dim.AUTO},))
+    assert torch.equal(torch_backend.load(tmp_path / "model")(x), model(x))
+    assert not printed.getvalue()

@@ -1,8 +1,10 @@
 """A model's exported graphs, each with its part of the manifest."""
 
 import io
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -24,6 +26,8 @@ from torch_backend._saved.unsaved_state import require_no_effect
 from torch_backend._saved.weight_table import WeightTable
 from torch_backend._symbolic.layout import stride_order
 from torch_backend.errors import RestrideError
+
+_OP_ERRORS = logging.getLogger("torch._subclasses.fake_tensor")  # It prints a traceback for each op that raises.
 
 
 def export_graphs(
@@ -61,7 +65,8 @@ def export_graphs(
         try:
             corner = [corner_of(*pair, hints, fixed) for pair in zip(leaves.values(), general["inputs"], strict=True)]
             values, dims = zip(*corner, strict=True)
-            graph, data = exported(values, by_argument(module, structure, dims))
+            with patch.object(_OP_ERRORS, "disabled", True):
+                graph, data = exported(values, by_argument(module, structure, dims))
         except Exception as error:  # A call with these sizes will be refused.
             logger.info("restride: no graph is saved for the sizes %s: %s", hints, error)
         else:
