@@ -61,16 +61,19 @@ class ModuleCall:
                 names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES} more"]
             listed = printable(", ".join(names))
             return [f"No graph reads the weights of {listed}. Those ran in eager, if they ran."] if names else []
+        notes = []  # Either may be the cause, since nothing shows which modules the call reached.
         if skipped := next(filter(_is_skipped_by_dynamo, self._module.modules()), None):
             kind = type(skipped).__name__
-            return [f"Dynamo starts no graph in torch's own {kind}.forward. Wrap that module in torch.compile instead."]
+            notes.append(
+                f"Dynamo starts no graph in torch's own {kind}.forward. Wrap that module in torch.compile instead."
+            )
         if self._method:
-            return [
+            notes.append(
                 f"{self._method} bypasses what was compiled. If it calls an inner module, compile that one. "
                 "If it calls forward itself, which model.compile() does not serve, "
                 'set model.forward = torch.compile(model.forward, backend="restride").'
-            ]
-        return []
+            )
+        return notes
 
 
 def _compiled_functions(module: nn.Module) -> list[Any]:
