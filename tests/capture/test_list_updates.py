@@ -37,6 +37,13 @@ def test_differences_that_the_program_takes_first_stay_first():
     agrees_with_eager(fn, torch.randn(5), torch.randn(5))
 
 
+def test_a_formula_on_one_line_is_not_taken_for_a_lerp():
+    def fn(a, b):
+        torch._foreach_add_([a, a], torch._foreach_mul(torch._foreach_sub([b, b], [a, a]), 0.2))
+
+    agrees_with_eager(fn, torch.randn(5), torch.randn(5))
+
+
 @pytest.mark.filterwarnings("ignore:restride.*shares memory")
 def test_a_moving_average_of_tied_weights():
     """A state dict has two tensors for a tied weight, and the decay changes from call to call."""

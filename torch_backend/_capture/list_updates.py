@@ -5,11 +5,12 @@ Tracing reads all the members first. So where two positions share memory, the op
 _foreach_add_([a, b, a], [x, y, z])  =>  _foreach_add_([a], [x]); _foreach_add_([b], [y]); _foreach_add_([a], [z])
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, _foreach_addcmul_, _foreach_sub, _refs, full_like, fx, tensor
+from torch import Tensor, _foreach_add_, _foreach_addcmul_, _foreach_mul, _foreach_sub, _refs, full_like, fx, tensor
 from torch._C import _has_storage
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -83,16 +84,28 @@ def _rejoin_lerp(difference: fx.Node) -> bool:
     pieces = [difference]
     while place and (node := pieces[-1].next).meta.get("stack_trace") == place and node.target is not _foreach_sub:
         pieces.append(node)
-    first_use = next((piece for piece in pieces if piece.target in _FIRST_USES_OF_WEIGHT), None)
-    if first_use is None or not any(piece.target is _foreach_addcmul_ for piece in pieces):
+    if (first_use := _first_use_of_weight(pieces, place or "")) is None:
         return False
     (ends, starts), weight = difference.args, first_use.args[-1]
     with graph.inserting_after(pieces[-1]):
-        if first_use.target == "abs":
+        if isinstance(weight, fx.Node) and isinstance(weight.meta.get("example_value"), Tensor):
             graph.call_function(aten._foreach_lerp_.List, (starts, ends, [weight] * len(ends)))  # type: ignore[arg-type]
         else:
             graph.call_function(aten._foreach_lerp_.Scalar, (starts, ends, weight))
     for piece in reversed(pieces):
+        if piece.target is operator.getitem and piece.all_input_nodes[0].target is _foreach_add_:
+            piece.replace_all_uses_with(starts[piece.args[1]])  # type: ignore[index, arg-type]
         if not piece.users:
             graph.erase_node(piece)
     return True
+
+
+def _first_use_of_weight(pieces: Sequence[fx.Node], place: str) -> fx.Node | None:
+    """None unless the pieces are Dynamo's formula for a lerp."""
+    targets = [piece.target for piece in pieces]
+    if _foreach_addcmul_ in targets:
+        return next((piece for piece in pieces if piece.target in _FIRST_USES_OF_WEIGHT), None)
+    # Torch 2.11's formula is so plain that a program may write it too. Only the source line tells the two apart.
+    line = place.rpartition("File ")[2].partition("\n")[2]
+    is_lerp = _foreach_mul in targets and _foreach_add_ in targets and "_foreach_lerp_" in line
+    return pieces[targets.index(_foreach_mul)] if is_lerp else None
