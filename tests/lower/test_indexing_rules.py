@@ -72,4 +72,4 @@ def test_the_gradient_of_a_fill_value_counts_a_repeated_index_once():
     x, value = torch.randn(4, 5, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     record = agrees_with_eager(lambda x, i, v: x.index_fill(1, i, v), x, torch.tensor([3, 0, 3]), value, fused=False)
     assert record.kernels
-    assert {op for op, _ in record.fallbacks} == {"aten._unique.default"}
+    assert {op for op, _ in record.fallbacks} == {"aten._unique2.default"}

@@ -128,6 +128,7 @@ DECOMPOSITIONS = {
     **get_decompositions(FROM_TORCH),
     aten.native_dropout.default: _dropout,
     aten.bernoulli.p: _bernoulli,
+    aten._unique.default: lambda *args: aten._unique2.default(*args)[:2],  # Torch 2.11 traces its size as 1.
     aten._foreach_pow.ScalarAndTensor: lambda base, xs: [torch.pow(base, x) for x in xs],  # For eager's strides.
     **{norm: _in_float32(norm) for norm in _NORMS},
     **{(op := getattr(aten, f"{name}_backward").default): _without_values(op) for name in _SHAPED_BY_OPERAND},
