@@ -18,6 +18,7 @@ from torch_backend._runtime import build
 from torch_backend._target import CpuTarget, can_run, cpu_target_names, target_for
 
 TARGETS_WITH_FEATURES = ("avx512+vnni+bf16", "avx512", "avx2+avx_vnni", "avx2", "neon+dot", "neon", "generic")
+DYNAMIC_SETTINGS = ("assume_static_by_default", "automatic_dynamic_shapes")
 
 
 def pytest_addoption(parser):
@@ -53,7 +54,12 @@ def fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
     CacheArtifactManager.clear()  # It holds on to every graph that was stored.
-    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):  # Tests patch the compiler, which no key sees.
+    # On torch 2.11, threads that call one function at once can leave its `dynamic` setting on for the process.
+    shapes = {name: getattr(torch._dynamo.config, name) for name in DYNAMIC_SETTINGS}
+    with (
+        torch._dynamo.config.patch(shapes),
+        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),  # Tests patch the compiler, which no key sees.
+    ):
         yield
 
 

@@ -21,7 +21,8 @@ def test_an_odd_row_gets_a_kernel_for_its_end():
 def test_the_end_of_a_symbolic_row_may_be_empty_or_all_of_it():
     calls = [(randn(2, 3, h, w, requires_grad=True),) for h, w in ((90, 101), (7, 40), (8, 5), (5, 6))]
     record = agrees_on_calls(lambda x: F.max_pool2d(x, 3, 2, 1), calls, dynamic=True)
-    assert "interleave" in record.tactics and len(record.graphs) == 2
+    graphs = 2 if torch.__version__ >= "2.13" else 4  # Torch 2.11 guards on whether a side is odd.
+    assert "interleave" in record.tactics and len(record.graphs) == graphs
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -282,6 +282,8 @@ def test_a_pt2e_block_stays_in_bytes():
     observed = flow.prepare_pt2e(torch.export.export(Block().eval(), (x,)).module(), quantizer)
     observed(x)
     model = flow.convert_pt2e(observed)
+    if "quantize" not in model.code:
+        pytest.skip("torchao's quantizer finds no layer in this torch's graphs")
     compiled, record = compile_recorded(model, options={"freezing": True, "strict": True})
     assert (compiled(x) - model(x)).norm() < 0.003 * model(x).norm()  # A value near a tie may get the next code.
     floats = [store for code in record.kernels for store in code.kernel.stores if store.buffer.dtype.is_floating_point]
