@@ -13,6 +13,7 @@ from torch_backend._ir.loops import Kind, loops_in
 from torch_backend._symbolic.index import hint
 
 pytestmark = pytest.mark.usefixtures("only_on_the_cpu")
+FLEX_FUSES = torch.__version__ >= "2.13"  # Torch 2.11 lays out the result with `as_strided_scatter`, a fallback.
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -83,14 +84,18 @@ def test_flex_attention(dynamic):
         grouped = flex_attention(q, k[:, :2], v[:, :2], alibi, mask, enable_gqa=True)
         return flex_attention(q, k, v, lambda score, *_: 9 * (score / 9).tanh(), scale=0.5), grouped
 
-    record = agrees_with_eager(fn, *(randn(2, 300, 4, 16).transpose(1, 2) for _ in range(3)), dynamic=dynamic)
+    record = agrees_with_eager(
+        fn, *(randn(2, 300, 4, 16).transpose(1, 2) for _ in range(3)), dynamic=dynamic, fused=FLEX_FUSES
+    )
     assert record.tactics.count("attention") == 2 and record.library_calls == []
     assert dynamic or largest_buffer(record) <= 300 * 300  # At most the mask, which all heads share.
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
 def test_flex_attention_with_its_row_sums():
-    agrees_with_eager(lambda q, k: flex_attention(q, k, k, return_lse=True), randn(1, 2, 40, 8), randn(1, 2, 50, 8))
+    agrees_with_eager(
+        lambda q, k: flex_attention(q, k, k, return_lse=True), randn(1, 2, 40, 8), randn(1, 2, 50, 8), fused=FLEX_FUSES
+    )
 
 
 def test_a_score_that_is_not_finite_spoils_only_its_query(cpu_target):
@@ -152,7 +157,7 @@ def test_one_query_takes_vectors_along_its_keys_and_values(cpu_target, causal):
 def test_flex_attention_skips_the_blocks_that_its_mask_hides():
     documents = torch.arange(700) // 384
     mask = create_block_mask(lambda b, h, m, n: documents[m] == documents[n], None, None, 700, 700, "cpu")
-    compiled, _ = compile_recorded(lambda *x: flex_attention(*x, block_mask=mask), options={"strict": True})
+    compiled, _ = compile_recorded(lambda *x: flex_attention(*x, block_mask=mask), options={"strict": FLEX_FUSES})
     q, k, v = randn(3, 1, 2, 700, 16)
     expected = flex_attention(q, k, v, block_mask=mask)
     torch.testing.assert_close(compiled(q, k, v), expected, rtol=1e-4, atol=1e-4)
