@@ -22,7 +22,7 @@ from torch_backend._capture.autograd import (
 )
 from torch_backend._capture.bundle import BackwardCompiler, HeldBackward, HeldCode, bundle_bytes, bundling
 from torch_backend._capture.captured import Captured
-from torch_backend._capture.direct import Marks, marks_alone, without_wrapper
+from torch_backend._capture.direct import Marks, has_subclasses, marks_alone, without_wrapper
 from torch_backend._capture.exact_layers import exempt_weights, notices
 from torch_backend._capture.fallback import OVERLAP, LazyModule, excuse
 from torch_backend._capture.floats import restart_if_floats_are_fixed
@@ -172,7 +172,7 @@ class Capture:
         if phase == "forward":
             self._trained = traced_facts()
         elif (self._modes_are_off or not calls_torch) and len(compiled.translation.inputs) == count:
-            self._marks = marks_alone(traced_facts(), count)
+            self._marks = None if has_subclasses(self._module) else marks_alone(traced_facts(), count)
         return HeldCode(compiled.executable, compiled.run)
 
     def _hold_backward(self, graph: fx.GraphModule, _: Any) -> HeldBackward:

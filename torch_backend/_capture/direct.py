@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from torch import fx
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 from torch_backend._runtime.script import Run
 
@@ -43,6 +46,12 @@ def marks_alone(facts: Any, count: int) -> Marks | None:
         return None
     marks = tuple((n, info.dynamic_dims) for n, info in enumerate(facts.output_info) if info.dynamic_dims)
     return None if marks and not _mark_dynamic else marks
+
+
+def has_subclasses(module: fx.GraphModule) -> bool:
+    """In Dynamo's graph. The wrapper takes them apart and joins them, and the facts show only their plain parts."""
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(map(is_traceable_wrapper_subclass, values))
 
 
 def without_wrapper(run: Run, marks: Marks) -> Callable[..., Any]:
