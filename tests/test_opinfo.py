@@ -44,7 +44,7 @@ DECLINED_IN_COMPLEX = re.compile(
 # Ours, which have no OpInfo, and those that tracing puts in the place of the op that eager runs.
 TESTED_ELSEWHERE = {"apply_scale", "rescale", "broadcast_shapes", "random_mask", "native_dropout_backward"}
 TESTED_ELSEWHERE |= {"affine_grid_generator", "_embedding_bag_forward_only"}
-TESTED_ELSEWHERE |= {"cudnn_grid_sampler", "cudnn_grid_sampler_backward"}
+TESTED_ELSEWHERE |= {"cudnn_grid_sampler", "cudnn_grid_sampler_backward", "quantize_rows"}
 TRACED_ONLY = {
     *("interpolate", "interpolate_backward", "circular_pad", "circular_pad_backward", "narrow", "true_divide"),
     *("_native_batch_norm_legit_functional", "_fused_rms_norm", "_fused_rms_norm_backward", "reshape"),
