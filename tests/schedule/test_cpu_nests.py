@@ -206,7 +206,7 @@ NESTS = {
     "few rows": """
         # product: 2 rows are few, so vectors run along the sum
         # Streaming(weights=1, rows=48, columns=8, tile_rows=2)
-        scratch block0: f32[544]
+        scratch operand0: f32[544]
         scratch sums1: f32[80]
         scratch held2: i64[1]
         held2[0] = 0
@@ -214,7 +214,7 @@ NESTS = {
           if -index(held2[0]) >= 0:
             for i0 in [0, 2):
               vector for k0 in [0, 256) by 8:
-                block0[k0 + 272*i0] = a1[k0 + 256*i0]
+                operand0[k0 + 272*i0] = a1[k0 + 256*i0]
             held2[0] = 1
           for across in [0, 2):
             for down in [0, 1):
@@ -230,14 +230,14 @@ NESTS = {
               vector for k0 in [0, 256) by 8:
                 prefetch a2[4*k0 + 1024*across + 1024*down + 2048*i1b8 + 2048] into L2
                 prefetch a2[4*k0 + 1024*across + 1024*down + 2048*i1b8 + 2064] into L2
-                sums1_dots[0] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8]
-                sums1_dots[4] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8]
-                sums1_dots[1] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 256]
-                sums1_dots[5] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 256]
-                sums1_dots[2] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 512]
-                sums1_dots[6] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 512]
-                sums1_dots[3] += block0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 768]
-                sums1_dots[7] += block0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 768]
+                sums1_dots[0] += operand0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8]
+                sums1_dots[4] += operand0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8]
+                sums1_dots[1] += operand0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 256]
+                sums1_dots[5] += operand0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 256]
+                sums1_dots[2] += operand0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 512]
+                sums1_dots[6] += operand0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 512]
+                sums1_dots[3] += operand0[k0 + 544*down] * a2[k0 + 1024*across + 2048*i1b8 + 768]
+                sums1_dots[7] += operand0[k0 + 544*down + 272] * a2[k0 + 1024*across + 2048*i1b8 + 768]
               sums1[4*across + 16*down] = sums1_dots[0]
               sums1[4*across + 16*down + 1] = sums1_dots[1]
               sums1[4*across + 16*down + 2] = sums1_dots[2]

@@ -44,3 +44,10 @@ def test_symbolic(programs, long):
         with random_picks(seed):
             compared += check_symbolic(seed, large=seed % 2, generate=programs)
     assert compared
+
+
+def test_a_transposes_block_is_not_the_staged_operand(monkeypatch):
+    """With these picks both have 384 bytes, and only their names tell them apart."""
+    monkeypatch.setenv("RESTRIDE_TARGET", "generic")
+    with random_picks(21682787):
+        check_static([21682790], large=True, generate=generate_with_products)

@@ -99,7 +99,7 @@ def along_sums(products: Products, terms: Sequence[Term], numbers: Streaming, ta
         depth = whole([*outer[:-1], *short, outer[-1]])
         held = within(term.factors[1 - weights], rows)
         if not (isinstance(held, Load) and _is_best_in_place(held, rows, depth, outer[-1], target)):
-            held = task.hold("block", held, rows, depth)
+            held = task.hold("operand", held, rows, depth)
         sums = results[term.dot] = task.sums("sums", rows, columns)
         over, factors = merge_axes(outer, [held, within(term.factors[weights], columns)])
         pitch = task.pitch(columns.longest)

@@ -73,8 +73,8 @@ def attention(products: Products, target: CpuTarget) -> Plan:
             if not is_reused or max(strides) <= 2 * depth.size:
                 return placed
         if queries.number > 1 and WORD_BYTES * keys.total * depth.total <= target.l2_bytes:
-            return within(task.hold("block", value, *_cheaper_layout(value, whole(dot.over), depth, lanes)), keys)
-        place, fill = task.stage("block", placed, *_cheaper_layout(placed, keys, depth, lanes))
+            return within(task.hold("operand", value, *_cheaper_layout(value, whole(dot.over), depth, lanes)), keys)
+        place, fill = task.stage("operand", placed, *_cheaper_layout(placed, keys, depth, lanes))
         steps.append(fill)
         return place
 

@@ -28,7 +28,7 @@ def expanded(at: Pixels, task: Task) -> Statement:
     shape = best_shape(hint(line.longest), ceil_div(channels.size, target.lanes), depth.total, target)
     step = tiles(Slab(sums, inputs, panel, line, channels, depth), 0, shape, target)
     place = Load(at.buffer, at.start + channels.position)
-    tables = {x: task.hold("table", x, whole([]), channels) for x in _by_channel(at.value, channels)}
+    tables = {x: task.hold("listed", x, whole([]), channels) for x in _by_channel(at.value, channels)}
     finish = task.compute([across, *channels.loops], place, replace(at.value, {dot: sums, **tables}))
     return block(task.padding(at.buffer, at.loops, at.start, channels), nested(lines, block(fill, step, finish)))
 

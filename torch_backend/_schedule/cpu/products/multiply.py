@@ -34,7 +34,7 @@ def multiply(products: Products, terms: Sequence[Term], numbers: Tiling, target:
         value: Expr, word: Sequence[Axis], reading: Reading, side: Blocks, depth: Blocks
     ) -> tuple[Load, Statement]:
         """Where tiles read a slab of it, and what brings it there."""
-        value, name, pads = within(value, side), "panel" if side is columns else "block", side is columns
+        value, name, pads = within(value, side), "panel" if side is columns else "operand", side is columns
         if reading is Reading.IN_PLACE:
             assert isinstance(value, Load)
             return within(value, depth), block()
