@@ -33,7 +33,7 @@ MOST_CALLS = 500  # Max pooling has thousands, each a kernel of its own.
 # The reasons for which a sample may run in eager. Its results are still compared.
 DECLINED = re.compile(
     "empty|by a mask|does not fit|size is not known|pooling of \\S+ is not fused|to the half type|by frequency"
-    "|aten.(digamma|_unique).default: there is no rule"  # The gradients of lgamma and of index_fill's value.
+    "|aten.(digamma|_unique2).default: there is no rule"  # The gradients of lgamma and of index_fill's value.
     "|gain nothing from a kernel|embedding_renorm|only dense tensors"
     "|an integer range has a fractional start or step"
     "|aten.mul.Scalar: an argument is neither"  # A float computed from a symbolic size, in the gradient of var.
