@@ -199,6 +199,18 @@ def statements(nest: Statement) -> Iterator[Statement]:
             yield from statements(child)
 
 
+def rebound(nest: Statement, outside: frozenset[Node] = frozenset()) -> Iterator[Node]:
+    """The buffers and axes that are introduced again where they are already in scope."""
+    if isinstance(nest, Allocate | For):
+        variable = nest.buffer if isinstance(nest, Allocate) else nest.axis
+        if variable in outside:
+            yield variable
+        outside |= {variable}
+    for child in nest.children:
+        if isinstance(child, Statement):
+            yield from rebound(child, outside)
+
+
 def loops_in(nest: Statement) -> list[For]:
     return [statement for statement in statements(nest) if isinstance(statement, For)]
 

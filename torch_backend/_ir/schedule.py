@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import sympy
 
 from torch_backend._ir.kernel import Kernel
-from torch_backend._ir.loops import Statement, block
+from torch_backend._ir.loops import Statement, block, rebound
 from torch_backend._symbolic.index import Extent, Size, hint
 
 THREADS = Size(sympy.Symbol("threads", integer=True), 1, 1 << 20)  # How many the pool has at a launch.
@@ -40,6 +40,12 @@ class Schedule(Generic[V]):
 
     kernel: Kernel
     variants: tuple[V, ...]
+
+    def __post_init__(self) -> None:
+        """Equal nodes are one object, so two tactics that choose the same name would silently share a variable."""
+        for variant in self.variants:
+            shared = [*rebound(variant.nest)]
+            assert not shared, f"the {variant.tactic} tactic has two variables named {shared[0]}"
 
     @property
     def traced(self) -> V:

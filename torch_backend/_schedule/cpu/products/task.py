@@ -11,19 +11,7 @@ import torch
 
 from torch_backend._ir.expr import Buffer, Expr, Load, const
 from torch_backend._ir.kernel import Store
-from torch_backend._ir.loops import (
-    Allocate,
-    For,
-    Space,
-    Statement,
-    allocated,
-    assign,
-    band,
-    block,
-    loop_over,
-    nested,
-    stores_in,
-)
+from torch_backend._ir.loops import For, Space, Statement, allocated, assign, band, block, loop_over, nested, stores_in
 from torch_backend._ir.tiles import WORD_BYTES
 from torch_backend._schedule.accesses import SHORT, pace
 from torch_backend._schedule.cpu.plan import Plan
@@ -128,8 +116,6 @@ class Task:
 
     def plan(self, tactic: str, reason: str, numbers: object, *steps: Statement) -> Plan:
         start, fills = block(), block(*self._fills)
-        inner = {x.buffer for x in find(Allocate, fills, *steps)}  # Buffers of one name, type and length are one.
-        assert inner.isdisjoint(self._buffers), "a layout tactic's buffer has the name of one of the task's"
         if self._fills and len(self._held_for) < len(self._outer):
             memo = self.new("held", 1, torch.int64)
             start, fills = assign([Store(memo, 0, const(0, memo.dtype), None)]), refilled(fills, self._held_for, memo)
