@@ -85,7 +85,7 @@ def _few_rows(store: Store, serial: Sequence[Axis], piece: int, target: CpuTarge
     """The index that chooses among rows so few that each is updated often, and a thread's piece of all is small."""
     match [atoms for atoms in grouped(store.index) if not axes_of(*atoms).isdisjoint(serial)]:
         case [(Lookup(within=int(count)) as row,)] if row.axes <= {*serial}:
-            fits = count * piece * store.buffer.dtype.itemsize <= 2 * target.l2_bytes
+            fits = count * piece * store.buffer.dtype.itemsize <= TUNING.most_local_rows * target.l2_bytes
             return row if fits and points(serial) >= TUNING.least_table_reuse * count else None
     return None
 

@@ -35,6 +35,7 @@ class CpuTuning:
     window_slack: float = 1.1  # Times the average step of ordered lookups that a window of loads allows for.
     most_window_words: int = 16  # For each lane of such a window.
     long_scattered_row: int = 64  # Elements, past which a longer axis suits a scatter's vectors no better.
+    most_local_rows: int = 2  # Times L2, for a thread's own copy of the rows that a scatter updates.
 
     # Prefetching
     most_rows_ahead: int = 6  # For short rows that lie far apart.
