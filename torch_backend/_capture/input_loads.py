@@ -8,7 +8,7 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.source import AttrSource, GetItemSource, TensorProperty, TensorPropertySource
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+from torch_backend._runtime.conform import PLAIN_TENSORS
 
 
 def shorten_input_loads() -> None:
@@ -31,7 +31,7 @@ def _read_sizes_directly(output: Any) -> None:
     """
     if output.torch_function_mode_stack:
         return
-    plain = {arg.source for arg in output.graphargs if type(arg.example) in _PLAIN}
+    plain = {arg.source for arg in output.graphargs if type(arg.example) in PLAIN_TENSORS}
     for arg in output.graphargs:
         source = arg.source
         if isinstance(source, TensorPropertySource) and source.prop is TensorProperty.SIZE and source.base in plain:

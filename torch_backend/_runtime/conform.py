@@ -11,12 +11,12 @@ from torch import Tensor
 from torch_backend.errors import RestrideError
 
 Ints = tuple[int, ...]
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def as_traced(x: Any, shape: Ints, strides: Ints, dtype: torch.dtype, device: torch.device, source: str) -> Tensor:
     """For a kernel or a view: the same values in plain memory, with the traced dtype and strides."""
-    if type(x) not in _PLAIN or x.layout is not torch.strided or x.shape != shape or x.device != device:
+    if type(x) not in PLAIN_TENSORS or x.layout is not torch.strided or x.shape != shape or x.device != device:
         of_traced_shape(x, shape, strides, dtype, device, source)
         if x.layout != torch.strided or torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
             misjudged(f"a {type(x).__name__} with layout {x.layout}", "a plain dense tensor", source)
@@ -46,7 +46,7 @@ def with_traced_strides(
     x: Any, shape: Ints, strides: Ints, dtype: torch.dtype, device: torch.device, source: str
 ) -> Any:
     """For a value that is only handed whole to eager ops, which check it themselves."""
-    if type(x) in _PLAIN and x.layout is torch.strided and x.stride() != strides and x.shape == shape:
+    if type(x) in PLAIN_TENSORS and x.layout is torch.strided and x.stride() != strides and x.shape == shape:
         return as_traced(x, shape, strides, x.dtype, x.device, source)
     return x
 

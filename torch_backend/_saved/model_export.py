@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from torch_backend._capture.recurrent_layers import recurrent_layers_kept_whole
+from torch_backend._runtime.conform import PLAIN_TENSORS
 from torch_backend._saved.argument_edits import Edit, WatchedArguments
 from torch_backend._saved.export_errors import explaining_refusals
 from torch_backend._saved.model_state import Slot, Snapshot, restored
@@ -151,7 +152,7 @@ def _writing_only_to_fakes() -> Iterator[None]:
     versions: dict[int, tuple[torch.Tensor, int]] = {}
 
     def guarded(mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if real := {id(x): x for x in _written_by(op, args, kwargs) if type(x) in (torch.Tensor, torch.nn.Parameter)}:
+        if real := {id(x): x for x in _written_by(op, args, kwargs) if type(x) in PLAIN_TENSORS}:
             for key, x in real.items():
                 if not x.is_inference():
                     versions.setdefault(key, (x, x._version))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_backend._runtime.conform import PLAIN_TENSORS
 from torch_backend._saved.model_state import Snapshot, restored
 from torch_backend.errors import RestrideError
 
@@ -111,7 +112,7 @@ def _scaled(example: Any, scale: float) -> Any:
 def _values_restored(tensors: Collection[torch.Tensor]) -> Iterator[None]:
     """The tensors get copies of their memory for a while. Those that share memory still do."""
     copies: dict[int, torch.UntypedStorage] = {}
-    dense = {id(x): x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided}
+    dense = {id(x): x for x in tensors if type(x) in PLAIN_TENSORS and x.layout == torch.strided}
     originals = [(x, x.data, None if x.is_inference() else x._version) for x in dense.values() if not x.is_quantized]
     try:
         for x, data, _ in originals:

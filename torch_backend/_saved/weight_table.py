@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from torch_backend._runtime.conform import PLAIN_TENSORS
 from torch_backend.errors import RestrideError
 
 
 def require_plain(x: Any, what: str) -> None:
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_quantized or x.is_nested:
+    if type(x) not in PLAIN_TENSORS or x.layout != torch.strided or x.is_quantized or x.is_nested:
         raise RestrideError(f"restride: a saved model takes only plain dense tensors, and {what} is not one")
     if not x.is_cpu:
         raise RestrideError(f"restride: a saved model runs on the CPU, and {what} is on {x.device}")

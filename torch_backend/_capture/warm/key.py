@@ -29,6 +29,7 @@ from torch_backend._capture.warm.torch_functions import torch_functions
 from torch_backend._ops.overrides import overrides
 from torch_backend._options import Options
 from torch_backend._runtime.cache import make_key
+from torch_backend._runtime.conform import PLAIN_TENSORS
 from torch_backend._runtime.identity import builder, processor
 from torch_backend._runtime.settings import tuning_seconds
 from torch_backend._target import target_for
@@ -131,7 +132,7 @@ def _inputs(inputs: Sequence[Any], examples: Sequence[Any]) -> Iterator[str]:
         if not isinstance(x, torch.Tensor):
             yield _text(x, {})
             continue
-        if type(given) not in (torch.Tensor, torch.nn.Parameter) or type(x) is not FakeTensor:
+        if type(given) not in PLAIN_TENSORS or type(x) is not FakeTensor:
             raise Rejected(f"an input is a {type(given).__name__}, whose code may change")
         if given.layout != torch.strided or given.is_nested or given.is_quantized:
             raise Rejected("an input is not a dense tensor")
