@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, agrees_with_eager
+from torch._dynamo import polyfills
+
+from torch_backend.errors import RestrideError
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="on CUDA, eager's updates race")
 aten = torch.ops.aten
@@ -21,6 +24,10 @@ UPDATES = {
     "large lerp": lambda a, b, c: torch._foreach_lerp_([a, b, a], [b, a, c], 0.7),
     "tensor lerp": lambda a, b, c: torch._foreach_lerp_([a, a], [b, c], c[0]),
     "lerps in a loop": lambda a, b, c: [torch._foreach_lerp_([a, a], [b, c], w) for w in (0.1, 0.9)],
+    "lerp by another name": lambda a, b, c, move=torch._foreach_lerp_: move([a, a], [b, c], 0.5),
+    "lerp and a read on one line": lambda a, b, c: (torch._foreach_lerp_([a, a], [b, c], 0.5), a * 1)[1],
+    "lerp with no source": eval("lambda a, b, c: torch._foreach_lerp_([a, a], [b, c], 0.5)"),
+    "lerp of its own weight": lambda a, b, c: torch._foreach_lerp_([a, a], [b, c], a[0]),
 }
 
 
@@ -39,9 +46,30 @@ def test_differences_that_the_program_takes_first_stay_first():
 
 def test_a_formula_on_one_line_is_not_taken_for_a_lerp():
     def fn(a, b):
-        torch._foreach_add_([a, a], torch._foreach_mul(torch._foreach_sub([b, b], [a, a]), 0.2))
+        torch._foreach_add_([a, a], torch._foreach_mul(torch._foreach_sub([b, b], [a, a]), 0.2))  # Not _foreach_lerp_.
 
+    usual = polyfills.foreach_lerp_inplace
     agrees_with_eager(fn, torch.randn(5), torch.randn(5))
+    assert polyfills.foreach_lerp_inplace is usual
+
+
+def test_a_tied_lerp_between_graph_breaks():
+    def fn(a, b):
+        scale = a.tolist()[0]
+        torch._foreach_lerp_([a, a], [b, b], b[0])
+        return a * scale + a.tolist()[1]
+
+    ours, b = torch.randn(5), torch.randn(5)
+    expected = fn(ours.clone(), b)
+    torch.testing.assert_close(torch.compile(fn, backend="restride")(ours, b), expected)
+
+
+def test_a_tied_lerp_is_refused_where_dynamo_cannot_trace_again():
+    def fn(a, b):
+        torch._foreach_lerp_([a, a], [b, b], b[0])
+
+    with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(RestrideError, match="one by one"):
+        torch.compile(fn, backend="restride", fullgraph=True).aot_compile(((torch.randn(5), torch.randn(5)), {}))
 
 
 @pytest.mark.filterwarnings("ignore:restride.*shares memory")

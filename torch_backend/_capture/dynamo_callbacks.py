@@ -17,10 +17,15 @@ def register_dynamo_callbacks() -> None:
         callback_handler.register_end_callback(_end)
 
 
+def during_dynamos_compile(context: contextlib.AbstractContextManager[object]) -> None:
+    """Enters `context` until the compilation ends, so that it holds through Dynamo's restarts."""
+    _dynamos_compile.enter_context(context)
+
+
 def _start(args: CallbackArgs) -> None:
     if args.callback_trigger is CallbackTrigger.DYNAMO:
         exempt_duplicates()
-    _dynamos_compile.enter_context(collecting_seldom())
+    during_dynamos_compile(collecting_seldom())
 
 
 def _end(_: CallbackArgs) -> None:

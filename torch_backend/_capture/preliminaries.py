@@ -7,11 +7,11 @@ from torch import fx
 
 from torch_backend._capture.filter_sizes import fix_filter_sizes
 from torch_backend._capture.kept_weights import mark_kept_weights
-from torch_backend._capture.list_updates import rejoin_lerps
+from torch_backend._capture.lerps import restart_with_whole_lerps
 from torch_backend._options import Options
 
 
 def prepare_for_capture(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
-    rejoin_lerps(module)
+    restart_with_whole_lerps(module)
     fix_filter_sizes(module)
     mark_kept_weights(module, inputs, options)
