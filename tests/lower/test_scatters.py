@@ -170,3 +170,19 @@ def test_threads_accumulate_few_rows_apart(dynamic, describe_cpu, only_on_the_cp
     calls = [(torch.randn(d), torch.randint(5, (n,)), torch.randn(n, d)) for n, d in sizes]
     record = agrees_on_calls(fn, calls, dynamic=dynamic, tolerance=0)
     assert "rows" in [buffer.name for buffer in find(Buffer, record.kernels[-1].schedule.traced.nest)]
+
+
+def test_padding_adds_nothing_to_a_bags_gradients_whatever_it_holds():
+    ids, offsets = torch.tensor([1, 0, 2, 0]), torch.tensor([0, 2])
+    table, factors = torch.ones(4, 8), torch.tensor([1, torch.inf, 1, torch.nan])
+    table[0] = torch.nan
+
+    def fn(table, factors):
+        return F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=factors, padding_idx=0)
+
+    def gradients(run):
+        leaves = [x.clone().requires_grad_() for x in (table, factors)]
+        return torch.autograd.grad(run(*leaves).sum(), leaves)
+
+    compiled = torch.compile(fn, backend="restride", options={"strict": True})
+    torch.testing.assert_close(gradients(compiled), gradients(fn))

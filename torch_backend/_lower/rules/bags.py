@@ -161,21 +161,23 @@ def embedding_bag(
     ]
 
 
-def _gradient_of_each(
+def _members(
     out: Spec, grad: View, indices: View, offsets: View, owners: View, padding: int
-) -> tuple[Callable[[Ix], Ix], View]:
-    """For each index, its bag, and that bag's gradient. Eager's forward pass does not always give the `owners`."""
+) -> tuple[Callable[[Ix], Ix], Callable[[Ix], Expr]]:
+    """For each index, its bag, and whether it counts there. Eager's forward pass does not always give the `owners`.
+
+    One that does not count gets a 0 by selection, since a product with 0 would keep a NaN.
+    """
     _require_plain(indices, *grad.shape)
     owners, bags = _bag_of_each(out, offsets, indices.numel) if owners.numel == 0 else owners, grad.shape[0]
 
     def bag(k: Ix) -> Ix:
         return Lookup(greatest(least(owners[(k,)].to(torch.int64), iota(bags - 1)), 0), bags, False)
 
-    def at(i: Indices) -> Expr:
-        counts = owners[i[:1]].to(torch.int64) < iota(bags)
-        return where(counts & indices[i[:1]].ne(padding), grad[bag(i[0]), i[1]], 0)
+    def counts(k: Ix) -> Expr:
+        return (owners[(k,)].to(torch.int64) < iota(bags)) & indices[(k,)].ne(padding)
 
-    return bag, computed((indices.numel, grad.shape[1]), opmath(grad.dtype), at)
+    return bag, counts
 
 
 @lowers(aten._embedding_bag_backward.default)
@@ -200,13 +202,15 @@ def embedding_bag_backward(
     if mode == _MAX:
         terms = computed(grad.shape, dtype, lambda i: where(sizes[i[:1]].eq(0), 0, grad[i]))
         return accumulated(out, zeros, terms, lambda i: (Datum(greatest(chosen[i], 0), rows, _BAD_INDEX), i[1]))
-    bag, shares = _gradient_of_each(out, grad, indices, offsets, owners, padding)
+    bag, counts = _members(out, grad, indices, offsets, owners, padding)
 
     def term(i: Indices) -> Expr:
-        value = shares[i] * factors[i[:1]].to(dtype) if factors else shares[i]
-        return value * (1 / greatest(sizes[(bag(i[0]),)], 1).to(dtype)) if mode == _MEAN else value
+        value = grad[bag(i[0]), i[1]].to(dtype)
+        value = value * factors[i[:1]].to(dtype) if factors else value
+        value = value * (1 / greatest(sizes[(bag(i[0]),)], 1).to(dtype)) if mode == _MEAN else value
+        return where(counts(i[0]), value, 0)
 
-    terms = computed(shares.shape, dtype, term)
+    terms = computed((indices.numel, grad.shape[1]), dtype, term)
     return accumulated(out, zeros, terms, lambda i: (Datum(indices[i[:1]], rows, _BAD_INDEX), i[1]))
 
 
@@ -214,9 +218,12 @@ def embedding_bag_backward(
 def factors_backward(
     out: Spec, grad: View, weight: View, indices: View, offsets: View, owners: View, mode: Any, padding: int = -1
 ) -> View:
-    _, shares = _gradient_of_each(out, grad, indices, offsets, owners, padding)
-    spec = Spec(shares.shape, shares.dtype, out.device, out.target)
+    bag, counts = _members(out, grad, indices, offsets, owners, padding)
+    spec = Spec((indices.numel, grad.shape[1]), opmath(grad.dtype), out.device, out.target)
     rows = loaded(spec, weight, lambda i: (Datum(indices[i[:1]], weight.shape[0], _BAD_INDEX), i[1]))
-    return computed(
-        out.shape, out.dtype, lambda i: reduction("add", grad.shape[1:], lambda k: shares[i + k] * rows[i + k])
-    )
+
+    def at(i: Indices) -> Expr:
+        dot = reduction("add", grad.shape[1:], lambda k: grad[bag(i[0]), k[0]].to(spec.dtype) * rows[i + k])
+        return where(counts(i[0]), dot, 0)
+
+    return computed(out.shape, out.dtype, at)
