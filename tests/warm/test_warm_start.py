@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from warm_programs import CHANGED, SAME, padded
 
 from torch_backend._capture import capture
 from torch_backend._capture.warm.torch_functions import torch_functions
+from torch_backend.errors import Rejected
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the programs are the CPU's")
 HERE = Path(__file__).parent
@@ -148,6 +150,35 @@ def test_the_settings_of_one_of_torchs_wrappers_are_in_the_key(monkeypatch):
             return list(torch_functions())
 
     assert origins(in_dims=0) == origins(in_dims=0) != origins(in_dims=1)
+
+
+def test_a_functions_defaults_are_in_the_key(monkeypatch):
+    usual = list(torch_functions())
+    monkeypatch.setattr(torch.nn.functional.normalize, "__defaults__", (1.0, 1, 1e-12, None))
+    assert list(torch_functions()) != usual
+
+
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+STAND_INS = {
+    "scripted": lambda: torch.jit.script(twice),
+    "traced": lambda: torch.jit.trace(twice, torch.ones(2)),
+    "custom op": lambda: torch.library.custom_op("warm_start::twice", twice, mutates_args=()),
+    "partial method": lambda: functools.partialmethod(torch.Tensor.mul, 2),
+    "class": lambda: type("Twice", (), {"__new__": lambda _, x: x * 2}),
+    "bound method": lambda: torch.tensor(2.0).mul,
+    "module": torch.nn.PReLU,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("make", STAND_INS.values(), ids=STAND_INS)
+def test_an_object_in_a_functions_place_has_no_key(make, monkeypatch):
+    monkeypatch.setattr(torch, "relu", make())
+    with pytest.raises(Rejected, match="torch.relu is not torch's own"):
+        list(torch_functions())
 
 
 def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):

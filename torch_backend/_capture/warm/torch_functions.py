@@ -23,7 +23,13 @@ _MODULES = """
     torch torch.functional torch.nn.functional torch._C._nn torch._VF torch.linalg torch.special torch.fft torch._refs
     torch._refs.nn.functional torch._prims torch._decomp.decompositions torch._meta_registrations
 """.split()
-_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_NATIVE = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+)
+_WRAPPERS = (staticmethod, classmethod, functools._lru_cache_wrapper)
 _NEVER_TRACED = ("__repr__", "__str__", "__format__")
 # No op calls these functions of `torch`, and libraries wrap them: importing Lightning replaces `torch.compile`.
 _NEVER_CALLED_BY_OPS = ("compile", "load", "save")
@@ -37,10 +43,18 @@ def torch_functions() -> Iterator[str]:
             if namespace is torch and name in _NEVER_CALLED_BY_OPS:
                 continue
             member = member.fget if type(member) is property else member
-            if callable(member) and not isinstance(member, type) and name not in _NEVER_TRACED:
+            if (callable(member) or hasattr(type(member), "__get__")) and name not in _NEVER_TRACED:
                 if (origin := _origin(member)) is None:
                     raise Rejected(f"{owner}.{name} is not torch's own")
-                yield f"{name}={origin}"
+                yield f"{name}={origin}{_defaults(member)}"
+
+
+def _defaults(function: Any) -> list[Any]:
+    """A program can assign these at any time, so they are not remembered with the origin."""
+    if not isinstance(function, types.FunctionType):
+        return []
+    given = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return list(filter(_is_a_setting, given))
 
 
 @functools.lru_cache(1 << 13)
@@ -53,8 +67,6 @@ def _origin(function: Any) -> str | None:
         return None if None in (inner, *parts) else f"{inner}({[*function.keywords]} {parts})"
     if isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return str(function)
-    if isinstance(function, types.MethodType | torch.nn.Module):  # Its name does not tell its object's state.
-        return None
     held = list(_closed_over(function))
     if isinstance(function, types.FunctionType):
         if not is_fixed_source(function.__code__.co_filename) or any(map(_is_a_context, held)):
@@ -90,17 +102,12 @@ def is_fixed_source(file: str) -> bool:
 
 
 def _comes_with_torch(x: Any) -> bool:
-    """For what is no Python function: a native one, a type alias, a cache or a static method."""
-    module = getattr(x, "__module__", None) if isinstance(x, _NATIVE) else type(x).__module__
-    known = (
-        "torch",
-        "builtins",
-        "math",
-        "_operator",
-        "_functools",
-        "functools",
-        "typing",
-        "typing_extensions",
-        "types",
-    )
-    return (module or "torch").partition(".")[0] in known
+    """For what is no Python function. Any object with state of its own is refused, since its name does not tell that.
+
+    Such are a module, a bound method, a scripted function and a custom op.
+    """
+    if isinstance(x, (type, *_NATIVE)):
+        package = (getattr(x, "__module__", None) or "torch").partition(".")[0]
+        is_bound = isinstance(x, _NATIVE) and isinstance(getattr(x, "__self__", None), torch.Tensor)
+        return not is_bound and (package in ("torch", "typing_extensions") or package in sys.stdlib_module_names)
+    return isinstance(x, (*_WRAPPERS, types.GenericAlias)) or type(x).__module__ in ("typing", "typing_extensions")
