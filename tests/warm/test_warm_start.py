@@ -181,6 +181,17 @@ def test_an_object_in_a_functions_place_has_no_key(make, monkeypatch):
         list(torch_functions())
 
 
+def test_a_jagged_tensor_made_in_the_graph(tmp_path, monkeypatch):
+    def fn(values, offsets):
+        return torch.nested.nested_tensor_from_jagged(values * 2, offsets).sin().values()
+
+    monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
+    for offsets in ([0, 1, 3], [0, 2, 3]):
+        torch._dynamo.reset()
+        args = torch.randn(3, 4), torch.tensor(offsets)
+        torch.testing.assert_close(torch.compile(fn, backend="restride")(*args), fn(*args))
+
+
 def test_a_graph_that_met_toy_sizes_is_compiled_again_for_real_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", os.path.basename(os.environ.get("CXX", "g++")))  # It is in the key, and found by PATH.

@@ -49,8 +49,9 @@ class SizeGuards:
         return all(guard.xreplace(self._hints) is sympy.true for guard in guards)
 
     def sizes(self) -> dict[str, int]:
-        """Those of this call, which kernels are tuned for."""
-        return {str(symbol): int(hint) for symbol, hint in self._hints.items() if symbol.is_integer and hint > 0}
+        """Those of this call, which kernels are tuned for. A jagged tensor's ragged size has no number."""
+        numbers = {symbol: hint for symbol, hint in self._hints.items() if isinstance(hint, sympy.Integer)}
+        return {str(symbol): int(hint) for symbol, hint in numbers.items() if symbol.is_integer and hint > 0}
 
     def are_near(self, tuned: Mapping[str, int]) -> bool:
         return all(1 / _NEAR <= size / tuned.get(name, size) <= _NEAR for name, size in self.sizes().items())
