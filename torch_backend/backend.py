@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch._functorch import config
 
+from torch_backend._capture.device_guard import install_device_guard
 from torch_backend._capture.dynamo_callbacks import register_dynamo_callbacks
 from torch_backend._capture.fallback import skip_unsupported_platform
 from torch_backend._capture.input_loads import shorten_input_loads
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 register_dynamo_callbacks()  # `torch.compile` imports this before the first trace.
 register_recurrent_kernels()
+install_device_guard()
 
 
 def restride(

@@ -30,8 +30,6 @@ def breaks_at_once(x):
 
 def call_together(compiled, inputs):
     """Every thread has missed Dynamo's cache before the first may compile."""
-    if torch.__version__ < "2.13":
-        pytest.skip("Dynamo refuses a call while another thread traces")
 
     def waiting():
         return sum(frame.f_code is convert_frame.CatchErrorsWrapper.__call__.__code__ for frame in frames().values())

@@ -8,9 +8,6 @@ import torch
 import torch.nn.functional as F
 from support import compile_recorded
 
-# Before 2.13, Dynamo refuses a call while another thread traces.
-COMPILES_BESIDE_CALLS = torch.__version__ >= "2.13"
-
 
 def layer(x):
     return F.pad(x, (1, 2)).t().contiguous().softmax(1)
@@ -23,11 +20,23 @@ def check(compiled, rows=300):
 
 def test_many_threads_call_at_once():
     compiled, record = compile_recorded(layer, dynamic=True, options={"strict": True})
-    if not COMPILES_BESIDE_CALLS:
-        check(compiled, 20)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: check(compiled, 20 + 7 * n), range(64)))
     assert record.kernels
+
+
+def test_a_call_goes_through_while_another_thread_is_tracing():
+    warm, calls = torch.compile(layer, backend="restride"), []
+    check(warm)
+
+    @torch.compiler.allow_in_graph
+    def traced(x):
+        with ThreadPoolExecutor(1) as pool:
+            calls.append(pool.submit(check, warm))
+        return x + 1
+
+    torch.compile(lambda x: traced(x) * 2, backend="restride")(torch.randn(3))
+    assert len(calls) > 1 and [call.exception() for call in calls] == [None] * len(calls)
 
 
 def test_an_error_in_one_thread_stays_there():
@@ -40,14 +49,19 @@ def test_an_error_in_one_thread_stays_there():
         except IndexError:
             return None
 
-    if not COMPILES_BESIDE_CALLS:
-        call(0)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, range(100))) == [2 * n if n < 10 else None for n in range(20)] * 5
 
 
 def compile_and_check():
     check(torch.compile(layer, backend="restride", options={"strict": True}))
+
+
+def compile_in_a_thread_and_after_its_end():
+    compiled = torch.compile(layer, backend="restride")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(check, compiled).result()
+    check(compiled, 200)
 
 
 def exit_code(method, target):
@@ -76,3 +90,7 @@ def test_forked_worker_after_the_thread_pool_was_used():
 
 def test_spawned_worker():
     assert exit_code("spawn", compile_and_check) == 0
+
+
+def test_the_thread_that_compiled_first_may_end():
+    assert exit_code("spawn", compile_in_a_thread_and_after_its_end) == 0

@@ -53,6 +53,8 @@ def tracing_as_eager_runs() -> Iterator[None]:
         config.patch(backward_pass_autocast=autocast),
         corrected_stand_ins(),
         recurrent_layers_kept_whole(),
+        # Or on torch 2.11, a compiled function that another thread calls meanwhile believes that FX is tracing it.
+        patch.object(torch.compiler, "_is_compiling_flag", True),
         patch.object(fx.Node, "is_impure", lambda node, *a, **k: _gives_a_size(node) or is_impure(node, *a, **k)),
         patch.object(
             dedupe_symint_uses, "dedupe_symints", lambda g: any(map(_gives_a_size, g.nodes)) or merge_sizes(g)
