@@ -1,7 +1,9 @@
 """What restride does around the whole of a compilation by Dynamo."""
 
 import contextlib
+from typing import Any
 
+from torch._dynamo import symbolic_convert
 from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 
 from torch_backend._capture.recompile_limit import exempt_duplicates
@@ -15,6 +17,11 @@ def register_dynamo_callbacks() -> None:
     if _start not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(_start)
         callback_handler.register_end_callback(_end)
+
+
+def current_translator() -> Any:
+    """Dynamo's, for the frame that this thread is compiling. None outside one, as in `aot_compile`'s backend."""
+    return getattr(symbolic_convert.tls, "current_tx", None)
 
 
 def during_dynamos_compile(context: contextlib.AbstractContextManager[object]) -> None:

@@ -5,15 +5,15 @@ import functools
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert
 from torch._dynamo.source import AttrSource, GetItemSource, TensorProperty, TensorPropertySource
 
+from torch_backend._capture.dynamo_callbacks import current_translator
 from torch_backend._runtime.conform import PLAIN_TENSORS
 
 
 def shorten_input_loads() -> None:
     """For the frame that is being compiled."""
-    if (translator := getattr(symbolic_convert.tls, "current_tx", None)) is not None:
+    if (translator := current_translator()) is not None:
         _omit_profiler_range(translator.output)
         _read_sizes_directly(translator.output)
 

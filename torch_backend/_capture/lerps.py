@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import polyfills, symbolic_convert
+from torch._dynamo import polyfills
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 
-from torch_backend._capture.dynamo_callbacks import during_dynamos_compile
+from torch_backend._capture.dynamo_callbacks import current_translator, during_dynamos_compile
 from torch_backend._capture.list_updates import is_list_update, positions_share_memory
 from torch_backend.errors import RestrideError
 
@@ -22,7 +22,7 @@ def restart_with_whole_lerps(module: fx.GraphModule) -> None:
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     if polyfills.foreach_lerp_inplace is _whole_lerp or not any(map(_may_hold_a_tied_lerp, graphs)):
         return
-    if (translator := getattr(symbolic_convert.tls, "current_tx", None)) is None:
+    if (translator := current_translator()) is None:
         raise RestrideError(
             "restride: a list of tensors that share memory is updated in place from their differences, as by "
             "_foreach_lerp_, which cannot be compiled ahead of time. Update the tensors one by one"

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._dynamo import symbolic_convert
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import unimplemented
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_backend._capture.dynamo_callbacks import current_translator
 from torch_backend._capture.recompile_limit import is_restride
 from torch_backend._ops.recurrent import GATES, plain_recurrence, recurrence, recurrent_layers
 from torch_backend.errors import Rejected
@@ -70,7 +70,7 @@ def recurrent_layers_kept_whole() -> Iterator[None]:
 
 def _our_dynamo_frame() -> Any:
     """The frame that Dynamo is tracing, if restride is to compile it."""
-    frame = getattr(symbolic_convert.tls, "current_tx", None)
+    frame = current_translator()
     if frame is None or frame.output.compiler_fn is None:
         return None
     return frame if is_restride(innermost_backend(frame.output.compiler_fn)) else None

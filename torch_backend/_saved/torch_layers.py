@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.nn.modules import activation
 
 from torch_backend._capture.fused_layers import UNFUSED
+from torch_backend._runtime.conform import PLAIN_TENSORS
 
-_PLAIN_TYPES = (Tensor, nn.Parameter, torch._subclasses.FakeTensor)
+_PLAIN_TYPES = (*PLAIN_TENSORS, torch._subclasses.FakeTensor)
 _is_in_layer = contextvars.ContextVar("is_in_layer", default=False)
 
 
